@@ -1,0 +1,24 @@
+"""Fully sharded training for PyTorch: any model, as in one process, from one line.
+
+import shardwise as sw                  # torchrun --nproc-per-node 8 train.py
+
+model = sw.shard(MyModel(), precision="bf16")
+"""
+
+from shardwise._api.clip import clip_grad_norm_
+from shardwise._api.contexts import gathered, join, no_sync
+from shardwise._api.shard import shard
+from shardwise._api.state import full_state_dict
+from shardwise._api.world import mesh
+from shardwise._options import Precision
+
+__all__ = [
+    "Precision",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "gathered",
+    "join",
+    "mesh",
+    "no_sync",
+    "shard",
+]

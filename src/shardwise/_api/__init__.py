@@ -1,0 +1,1 @@
+"""The public functions, and the steps of sharding a model."""

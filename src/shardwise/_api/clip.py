@@ -1,0 +1,94 @@
+"""`clip_grad_norm_`."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._api.lookup import runtimes_of
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import weight_of
+from shardwise._hooks.slots import at_rest
+from shardwise._wire.votes import Vote
+
+_PHASE = "clip_grad_norm_()"
+
+
+def clip_grad_norm_(
+    model: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Scale gradients down to a global norm of at most `max_norm`. Every rank calls this.
+
+        norm = shardwise.clip_grad_norm_(model, 1.0)
+
+    Takes a model or parameters, sharded or not. Returns the norm before clipping as a plain
+    tensor, the same on all ranks, and does not wait for the device.
+    """
+    order = float(norm_type)
+    if not order > 0:
+        raise ValueError(f"norm_type={norm_type!r} is not supported. Use a positive number or inf.")
+    given = (
+        model.parameters()
+        if isinstance(model, nn.Module)
+        else [model]
+        if isinstance(model, Tensor)
+        else model
+    )
+    parameters = list({id(each): each for each in map(at_rest, given)}.values())
+    weights = [weight_of(each) for each in parameters]
+    runtimes = runtimes_of(weight.unit for weight in weights if weight is not None)
+    for runtime in runtimes:
+        waiting = bool(runtime.passes.gradients.deferring_units())
+        if runtime.passes.meet(_PHASE, Vote({}, {"waiting": waiting})).union["waiting"]:
+            runtime.passes.flush(_PHASE)
+
+    with _private.hidden():
+        sharded: dict[Runtime, list[Tensor]] = {runtime: [] for runtime in runtimes}
+        whole, every = [], []
+        for parameter, weight in zip(parameters, weights, strict=True):
+            grad = parameter.grad
+            if grad is None:
+                continue
+            every.append(_private.local(grad) if isinstance(grad, DTensor) else grad)
+            if weight is not None and weight.split.dim is not None:
+                sharded[weight.unit.runtime].append(every[-1])
+            elif weight is None and isinstance(grad, DTensor):
+                whole.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
+            else:
+                whole.append(every[-1])
+        wide = any(each.dtype in (torch.float64, torch.complex128) for each in parameters)
+        device = runtimes[0].link.device if runtimes else every[0].device if every else "cpu"
+        zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
+        total = _norm(whole, order, zero)
+        for runtime, grads in sharded.items():
+            # Whole tensors count once, as the first rank has them.
+            norms = _from_all_ranks(runtime, torch.stack([total, _norm(grads, order, zero)]))
+            total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for place in {each.device for each in every}:
+            _private.scale_all([each for each in every if each.device == place], factor.to(place))
+    return total
+
+
+def _norm(tensors: Sequence[Tensor], order: float, zero: Tensor) -> Tensor:
+    norms = [zero]
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for each in tensors:
+        if each.numel():
+            groups.setdefault((each.device, each.dtype), []).append(each)
+    for (_, dtype), group in groups.items():
+        each_norm = _private.norm_all(group, order, dtype=torch.promote_types(dtype, torch.float32))
+        norms.append(torch.linalg.vector_norm(torch.stack(each_norm), order).to(zero))
+    return torch.linalg.vector_norm(torch.stack(norms), order)
+
+
+def _from_all_ranks(runtime: Runtime, own: Tensor) -> Tensor:
+    """Gathered, not reduced: a maximum over ranks may drop a NaN."""
+    link = runtime.link
+    rows = own.to(link.device).repeat(link.ranks, 1)
+    if link.ranks > 1:
+        pairs = [(rows.view(-1), rows[link.rank])]
+        link.wait(_private.all_gather_together(pairs, link.group()), "the norm of the gradients")
+    return rows.to(own.device)

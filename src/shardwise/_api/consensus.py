@@ -1,0 +1,94 @@
+"""Checking that all ranks brought the same model, and sharing one rank's error with all."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+
+from shardwise._api.inventory import Inventory, Recipe
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Weight
+from shardwise._wire.votes import Vote
+
+PHASE = "shard()"
+
+
+@contextlib.contextmanager
+def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
+    """Run rank-local work, then a round. An error on one rank is raised on all.
+
+    The block may fill in the vote, which afterwards holds the verdict.
+    """
+    vote = Vote({}, {})
+    try:
+        yield vote
+    except Exception as error:
+        if not runtime.link.watch.broken and not runtime.passes.meetings.joined:
+            runtime.passes.meet(phase, error=error)
+        raise
+    verdict = runtime.passes.meet(phase, vote)
+    vote.lowest.update(verdict.lowest)
+    vote.union.update(verdict.union)
+
+
+def same_weights(runtime: Runtime, phase: str, weights: Iterable[Weight]) -> None:
+    with together(runtime, phase) as vote:
+        digest = hash(tuple((weight.unit.id, weight.index) for weight in weights))
+        vote.lowest.update(least=digest, greatest=-digest)
+    if vote.lowest["least"] != -vote.lowest["greatest"]:
+        raise RuntimeError(f"The ranks called {phase} for different modules. Pass the same on all.")
+
+
+def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
+    """All that must be the same on every rank, the model's own tensors first."""
+    lines = []
+    for entry in found.entries:
+        tensor = entry.tensor
+        kind = (
+            "buffer"
+            if entry.split is None
+            else "parameter"
+            if tensor.requires_grad
+            else "frozen parameter"
+        )
+        ties = f" with {len(entry.places)} names" if len(entry.places) > 1 else ""
+        lines.append(f"{kind} {entry.name} of shape {list(tensor.shape)} and {tensor.dtype}{ties}")
+    lines.append("no further tensor")
+    for entry in found.entries:
+        if entry.split is not None:
+            unit = found.modules[entry.heads[-1]] or "the root"
+            lines.append(f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}")
+    return [*lines, repr(recipe.precision), wire]
+
+
+def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
+    digest = int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:16], "big")
+    vote.lowest.update(least=digest, greatest=-digest)
+    if rank == 0:
+        vote.union["meta"] = sum(each.tensor.is_meta << i for i, each in enumerate(found.entries))
+
+
+def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory) -> None:
+    """Raise if the models differ. A tensor counts as meta if the first rank's is."""
+    if verdict.lowest["least"] != -verdict.lowest["greatest"]:
+        raise ValueError(_first_difference(runtime, lines))
+    for index, entry in enumerate(found.entries):
+        entry.is_meta = bool(verdict.union["meta"] >> index & 1)
+
+
+def _first_difference(runtime: Runtime, lines: list[str]) -> str:
+    link = runtime.link
+    packed = {"lines": zlib.compress(json.dumps(lines).encode())} if link.rank == 0 else {}
+    first = json.loads(
+        zlib.decompress(runtime.passes.meet(PHASE, Vote(packed, {})).lowest["lines"])
+    )
+    pairs = enumerate(itertools.zip_longest(first, lines, fillvalue="nothing"))
+    own = [(i, link.members[link.rank], *pair) for i, pair in pairs if pair[0] != pair[1]]
+    verdict = runtime.passes.meet(PHASE, Vote({"difference": own[0]} if own else {}, {}))
+    _, rank, expected, actual = verdict.lowest["difference"]
+    return (
+        f"The models differ between ranks: rank {link.members[0]} has {expected}, where rank "
+        f"{rank} has {actual}. Build the same model, with the same options, on every rank."
+    )

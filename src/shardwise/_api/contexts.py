@@ -1,0 +1,133 @@
+"""`no_sync`, `join` and `gathered`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+from shardwise import _private
+from shardwise._api.consensus import same_weights, together
+from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
+from shardwise._engine import lending
+from shardwise._engine.edits import write_back
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Weight
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Accumulate gradients without communication, in the backwards that run inside.
+
+        with shardwise.no_sync(model):
+            model(first).loss.backward()
+        model(last).loss.backward()
+
+    Each rank holds full-size gradients until the next backward outside, clip or step.
+    Accumulating without this context gives the same result in less memory.
+    """
+    before = {unit: unit.settings.sync for unit in sharded_units(model, "no_sync")}
+    for unit in before:
+        unit.settings.sync = False
+    try:
+        yield
+    finally:
+        for unit, sync in before.items():
+            unit.settings.sync = sync
+
+
+@contextlib.contextmanager
+def join(model: nn.Module) -> Iterator[None]:
+    """Let ranks call the model, and backward, different numbers of times.
+
+        with shardwise.join(model):
+            for batch in this_ranks_batches:
+                model(batch).loss.backward()
+        optimizer.step()
+
+    A rank that has finished serves the others until all have. Gradients are still divided by all
+    ranks. Clip and step after leaving. It covers every model that is sharded on the same ranks.
+    """
+    runtimes = runtimes_of(sharded_units(model, "join"))
+    if len(runtimes) > 1:
+        raise RuntimeError(
+            "join() needs all parts of the model on the same ranks, and these are on "
+            f"{len(runtimes)} different sets. Join each part where it is called."
+        )
+    if not runtimes or runtimes[0].passes.meetings.joined:
+        yield
+        return
+    passes = runtimes[0].passes
+    passes.meet("join()")
+    passes.meetings.joined = True
+    try:
+        yield
+    except Exception as error:
+        if not passes.link.watch.broken:
+            passes.leave_join(error)
+        raise
+    else:
+        passes.leave_join(None)
+    finally:
+        passes.meetings.joined = False
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module, writeback: bool = False) -> Iterator[None]:
+    """Give a model, or any submodule, plain full weights in the shards' dtype.
+
+        with shardwise.gathered(model.head, writeback=True), torch.no_grad():
+            nn.init.orthogonal_(model.head.weight)
+
+    Every rank enters and leaves. Inside, a rank may call that module alone. `writeback` keeps
+    edits: each element takes its value from the first rank that changed it.
+    """
+    weights = weights_under(model, "gathered")
+    with contextlib.ExitStack() as stack:
+        for runtime in runtimes_of(weight.unit for weight in weights):
+            # While the model computes, its weights are full already.
+            if not runtime.computing:
+                own = [weight for weight in weights if weight.unit.runtime is runtime]
+                stack.enter_context(_lent(runtime, own, writeback=writeback))
+        yield
+
+
+@contextlib.contextmanager
+def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterator[None]:
+    phase = f"gathered(writeback={bool(writeback)})"
+    same_weights(runtime, phase, weights)
+    for weight in weights:
+        runtime.unsharded.end(weight.unit)
+    borrowed = [weight for weight in weights if weight.stand_in is None]
+    try:
+        for weight in borrowed:
+            lending.lend(weight, lending.whole(weight))
+        with together(runtime, f"the end of {phase}") as vote:
+            yield
+            vote.union["grads"] = any(
+                w.stand_in is not None and w.stand_in.grad is not None for w in borrowed
+            )
+        if writeback:
+            for weight in weights:
+                _keep_edits(weight)
+        for weight in borrowed:
+            assert weight.stand_in is not None
+            if weight.stand_in.requires_grad != weight.shard.requires_grad:
+                weight.shard.requires_grad = weight.stand_in.requires_grad
+            lending.forward_gradients(weight, weight.stand_in)
+    finally:
+        for weight in borrowed:
+            lending.take_back(weight)
+    if vote.union["grads"]:
+        runtime.passes.flush(f"the end of {phase}")
+
+
+def _keep_edits(weight: Weight) -> None:
+    full, runtime = weight.stand_in, weight.unit.runtime
+    assert full is not None
+    if full.shape != weight.split.shape:
+        raise RuntimeError(
+            f"{weight.name} changed its shape inside gathered(). Assign a new nn.Parameter instead."
+        )
+    runtime.invalidate(weight.unit)
+    with _private.hidden():
+        write_back(weight, full, weight.local.dtype, runtime.link)

@@ -1,0 +1,228 @@
+"""Sharding a model: all that can fail comes first, and only then is the model changed."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _options, _private
+from shardwise._api import consensus, inventory
+from shardwise._api.initialise import materialise
+from shardwise._api.inventory import Entry, Inventory, Recipe
+from shardwise._engine import unreduced
+from shardwise._engine.gather import leaves
+from shardwise._engine.lazy import Retired
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Settings, Slots, Unit, Weight, placements_of
+from shardwise._hooks import calls, dtensors, growth, loading, optimizers, sites, slots
+from shardwise._hooks.sites import Site
+from shardwise._wire import pieces, transport
+from shardwise._wire.link import Link
+
+Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
+"""The modules to shard as one, how, and the ids of what to ignore."""
+
+
+def refuse_sharded(module: nn.Module) -> None:
+    site = sites.site_of(module)
+    if site is None:
+        return
+    name, root = type(module).__name__, sites.root_of(module)
+    if root is module or site.casts_output:
+        raise RuntimeError(f"This {name} is sharded already. Shard each module only once.")
+    raise RuntimeError(
+        f"This {name} is part of a {type(root).__name__} that is sharded already. "
+        "Shard inner modules first, and the outer one last."
+    )
+
+
+def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
+    """`read_request` checks the options, so that a bad one on any rank stops all."""
+    link = runtime.link
+    with consensus.together(runtime) as vote:
+        roots, recipe, ignored = read_request()
+        wire = transport.choose(_options.transport_name(), link.backend, link.device)
+        pack_below = _options.pack_below()
+        found = inventory.take(roots, recipe, ignored)
+        lines = consensus.describe(
+            found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
+        )
+        consensus.propose(vote, lines, found, link.rank)
+    consensus.conclude(runtime, vote, lines, found)
+    values = _initial_values(runtime, roots[0], recipe, found)
+
+    carrier = wire(link.group(), link.pool)
+    make_settings = functools.partial(
+        Settings, recipe.precision, recipe.reshard_after_forward, carrier, carrier, pack_below
+    )
+    _mark_modules(runtime, roots, recipe, found)
+    for head, entries in found.groups().items():
+        weights = []
+        for entry in entries:
+            value = values.pop(entry, None)
+            if value is None:
+                value = _own_part(entry, _first_ranks_value(entry, link), link)
+            if entry.split is None:
+                _place_buffer(entry, value, recipe)
+            else:
+                weights.append(_place_weight(entry, value, recipe))
+        if weights := [weight for weight in weights if not hasattr(weight, "unit")]:
+            unit = Unit(_unit_name(head, found), weights, make_settings(), runtime)
+            for each in roots if head is roots[0] else [head]:
+                sites.site(each).owned = [*sites.site(each).owned, unit]
+    _finish(roots, found)
+    dtensors.watch(recipe.mesh)
+    optimizers.watch()
+    growth.watch()
+
+
+def _unit_name(head: nn.Module, found: Inventory) -> str:
+    name = found.modules[head]
+    return f"unit {name}" if name else f"the root unit ({type(head).__name__})"
+
+
+def _initial_values(
+    runtime: Runtime, root: nn.Module, recipe: Recipe, found: Inventory
+) -> dict[Entry, Tensor]:
+    """This rank's part of each meta tensor."""
+    link = runtime.link
+    if recipe.as_fsdp is not None:
+        return {}
+    if not any(entry.is_meta for entry in found.entries):
+        if recipe.init is not None:
+            raise ValueError(
+                "init= is for a model on the meta device, and this one has real weights. Build it "
+                "under `with torch.device('meta'):`, or call model.apply(init) before sharding."
+            )
+        return {}
+    with consensus.together(runtime) as vote:
+        vote.lowest["seed"] = (link.rank, int(torch.randint(2**62, (), device="cpu")))
+    seed = vote.lowest["seed"][1]
+    with (
+        consensus.together(runtime),
+        contextlib.closing(materialise(root, found, recipe.init, seed, link.device)) as fulls,  # type: ignore[type-var]
+    ):
+        values = {entry: _own_part(entry, full, link) for entry, full in fulls}
+    return values
+
+
+def _first_ranks_value(entry: Entry, link: Link) -> Tensor:
+    tensor = entry.tensor.detach()
+    if isinstance(tensor, DTensor):
+        return tensor.full_tensor()
+    if entry.is_meta:
+        return tensor.to("meta")
+    if link.rank == 0 or _private.is_wrapper_subclass(tensor):
+        full = tensor.to(link.device).contiguous()
+    else:
+        full = torch.empty(tensor.shape, dtype=tensor.dtype, device=link.device)
+    for leaf in leaves(full):
+        link.broadcast(leaf, f"the first rank's {entry.name}")
+    return full
+
+
+def _own_part(entry: Entry, full: Tensor, link: Link) -> Tensor:
+    if entry.split is None:
+        return full if full.is_meta else full.to(link.device)
+    return pieces.cut(full, entry.split, link.rank, link.device)
+
+
+def _keeps_dtype(entry: Entry) -> bool:
+    """Kernels want a norm's weights in the dtype of its running statistics."""
+    return any(
+        isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None
+        for module, _ in entry.places
+    )
+
+
+def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
+    old, dtype = entry.tensor, recipe.precision.buffer_dtype
+    if dtype is not None and value.is_floating_point() and not _keeps_dtype(entry):
+        value = value.to(dtype)
+    if (old.device, old.dtype) == (value.device, value.dtype):
+        old.data = value  # Whoever else holds the buffer keeps it.
+        return
+    for module, name in entry.places:
+        _private.buffers_of(module)[name] = value
+
+
+def _replaced_weight(entry: Entry) -> Weight | None:
+    """The weight whose only place a new parameter of the same shape has taken."""
+    module, name = entry.places[0]
+    table = _private.parameters_of(module)
+    weight = table.weights.get(name) if isinstance(table, Slots) else None
+    if weight is None or weight.split != entry.split or any(True for _ in weight.own_slots()):
+        return None
+    return weight
+
+
+def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
+    assert entry.split is not None
+    old, shape = entry.tensor, entry.tensor.shape
+    stride = torch.empty(shape, device="meta").stride()
+    values = DTensor.from_local(
+        local, recipe.mesh, placements_of(entry.split), run_check=False, shape=shape, stride=stride
+    )
+    shard: DTensor = nn.Parameter(values, old.requires_grad)  # type: ignore[assignment]
+    if not _private.is_wrapper_subclass(old):
+        vars(shard).update(vars(old))
+    if getattr(old, "grad_dtype", old.dtype) not in (old.dtype, None):
+        shard.grad_dtype = old.grad_dtype
+    _private.move_hooks(old, shard)
+    weight = _replaced_weight(entry)
+    if weight is None:
+        weight = Weight(entry.name, shard, entry.split, keeps_dtype=_keeps_dtype(entry))
+    else:
+        weight.rebind(shard)
+        weight.unit.runtime.invalidate(weight.unit)
+    if hasattr(local, "fsdp_pre_all_gather"):
+        weight.extension = (entry.places[0][0], recipe.as_fsdp or recipe.precision)
+    if old.grad is not None and not isinstance(old.grad, DTensor) and not old.is_meta:
+        mean = old.grad.to(local.device).contiguous()
+        shard.grad = unreduced.wrap(weight, mean).redistribute(placements=shard.placements)
+    for module, name in entry.places:
+        slots.place(weight, module, name)
+    Retired.retire(old, weight)
+    return weight
+
+
+def _mark_modules(
+    runtime: Runtime, roots: Sequence[nn.Module], recipe: Recipe, found: Inventory
+) -> None:
+    adopt = functools.partial(_adopt, dataclasses.replace(recipe, init=None))
+    for module in found.modules:
+        if sites.site_of(module) is None:
+            site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
+            site.is_head = module in found.heads
+            site.casts_output = module in roots and recipe.as_fsdp is not None
+            sites.set_site(module, site)
+            module.register_load_state_dict_pre_hook(loading.before_load)
+
+
+def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
+    for weight, module, name in found.aliases:
+        slots.place(weight, module, name)
+    for module in found.modules:
+        sites.site(module).fresh.clear()
+        table = _private.parameters_of(module)
+        if isinstance(table, Slots):
+            table.weights = {k: w for k, w in table.weights.items() if table.stored(k) is not None}
+    for root in roots:
+        sites.survey(root)
+    for module in found.modules:
+        if sites.site(module).units:
+            calls.attach(module)
+
+
+def _adopt(recipe: Recipe, root: nn.Module) -> None:
+    found = inventory.take([root], recipe, ())
+    if found.entries:
+        install(sites.site(root).runtime, lambda: ([root], recipe, ()))
+    else:  # Nothing to agree on, so one rank may do this alone.
+        _mark_modules(sites.site(root).runtime, [root], recipe, found)
+        _finish([root], found)

@@ -1,0 +1,143 @@
+"""Listing the tensors that a call has to shard, without changing the model."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardwise import _private
+from shardwise._api.units import Chooser
+from shardwise._engine.unit import Weight, weight_of
+from shardwise._hooks import sites
+from shardwise._hooks.slots import at_rest
+from shardwise._layout import Split, split
+from shardwise._options import Precision
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of one call, once checked."""
+
+    mesh: DeviceMesh
+    precision: Precision
+    reshard_after_forward: bool
+    choose: Chooser
+    dim_of: Callable[[Tensor], int | None] = lambda _: None
+    init: Callable[[nn.Module], object] | None = None
+    as_fsdp: Any = None
+    """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
+
+
+@dataclass(eq=False)
+class Entry:
+    """A parameter or a buffer, however many names it has."""
+
+    name: str
+    tensor: Tensor
+    heads: list[nn.Module]
+    """Those around all of its uses, outermost first."""
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    split: Split | None = None
+    """`None` for a buffer."""
+    is_meta: bool = False
+
+
+@dataclass
+class Inventory:
+    entries: list[Entry] = field(default_factory=list)
+    modules: dict[nn.Module, str] = field(default_factory=dict)
+    heads: set[nn.Module] = field(default_factory=set)
+    aliases: list[tuple[Weight, nn.Module, str]] = field(default_factory=list)
+    """New names for weights that are sharded already."""
+
+    def groups(self) -> dict[nn.Module, list[Entry]]:
+        """The entries of each head, in the model's order."""
+        groups: dict[nn.Module, list[Entry]] = {module: [] for module in self.modules}
+        for entry in self.entries:
+            groups[entry.heads[-1]].append(entry)
+        return {head: entries for head, entries in groups.items() if entries}
+
+
+def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -> Inventory:
+    """`ignored` has the ids of modules and parameters. Several roots make one unit."""
+    found = Inventory()
+    chosen = {head for root in roots for head in recipe.choose(root)}
+    entries: dict[int, Entry] = {}
+
+    def note(
+        tensor: Tensor, module: nn.Module, name: str, prefix: str, heads: list[nn.Module]
+    ) -> Entry:
+        entry = entries.setdefault(id(tensor), Entry(prefix + name, tensor, heads))
+        entry.heads = [head for head in entry.heads if head in heads]
+        if (module, name) not in entry.places:
+            entry.places.append((module, name))
+        return entry
+
+    def visit(
+        module: nn.Module, prefix: str, heads: list[nn.Module], above: set[nn.Module], skip: bool
+    ) -> None:
+        site = sites.site_of(module)
+        skip = skip or id(module) in ignored
+        found.modules.setdefault(module, prefix[:-1])
+        if module in roots or (site.is_head if site else module in chosen):
+            found.heads.add(module)
+            heads = heads if module in roots else [*heads, module]
+        for name, value in _private.parameters_of(module).items():
+            if value is None or skip or id(value) in ignored or (site and name not in site.fresh):
+                continue
+            value = at_rest(value)
+            if (weight := weight_of(value)) is not None:
+                found.aliases.append((weight, module, name))
+            else:
+                _check(
+                    value,
+                    prefix + name,
+                    recipe,
+                    is_new=site is not None or sites.site_of(roots[0]) is not None,
+                )
+                entry = note(value, module, name, prefix, heads)
+                entry.split = entry.split or split(
+                    tuple(value.shape), recipe.mesh.size(), recipe.dim_of(value)
+                )
+        for name, value in _private.buffers_of(module).items():
+            if value is not None and not skip and site is None:
+                _check(value, prefix + name, recipe, is_new=False)
+                note(value, module, name, prefix, heads)
+        for name, child in _private.children_of(module).items():
+            if child is not None and child not in above:
+                visit(child, f"{prefix}{name}.", heads, above | {child}, skip)
+
+    for index, root in enumerate(roots):
+        visit(root, f"{index}." if len(roots) > 1 else "", [roots[0]], {root}, False)
+    found.entries = list(entries.values())
+    return found
+
+
+def _check(tensor: Tensor, name: str, recipe: Recipe, *, is_new: bool) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"{name} is lazy and has no shape yet. Run one forward before sharding."
+        )
+    if isinstance(tensor, DTensor):
+        if not (is_new or tensor.placements == (Replicate(),)) or tensor.device_mesh != recipe.mesh:
+            raise ValueError(
+                f"{name} is a DTensor already, from FSDP or tensor parallelism, which shardwise "
+                "does not combine with. Shard the plain model, or list it in `ignore`."
+            )
+    elif tensor.layout != torch.strided or tensor.is_quantized:
+        raise ValueError(
+            f"{name} is sparse or quantized, and cannot be sharded. List its module in `ignore`."
+        )
+    elif (
+        _private.is_wrapper_subclass(tensor)
+        and isinstance(tensor, nn.Parameter)
+        and not hasattr(tensor, "fsdp_pre_all_gather")
+    ):
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__}, which does not say how it is gathered. Give the "
+            "class fsdp_pre_all_gather and fsdp_post_all_gather, or list it in `ignore`."
+        )

@@ -1,0 +1,44 @@
+"""From what a user passes to the engine's own objects."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from shardwise import _private
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Slots, Unit, Weight
+from shardwise._hooks import growth, sites
+
+
+def _catch_up(model: nn.Module) -> None:
+    """Shard what the model has gained, unless that has to wait."""
+    site = sites.site_of(model)
+    if site is not None and not site.runtime.scopes:
+        growth.adopt_new_parameters(model)
+
+
+def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{caller}() takes an nn.Module, and got a {type(model).__name__}.")
+    _catch_up(model)
+    units = sites.units_under(model)
+    if not units and sites.site_of(model) is None:
+        raise ValueError(
+            f"{caller}() needs a sharded model, and this {type(model).__name__} is not one. "
+            "Call shardwise.shard(model) first."
+        )
+    return units
+
+
+def weights_under(model: nn.Module, caller: str) -> list[Weight]:
+    sharded_units(model, caller)
+    tables = (_private.parameters_of(module) for module in model.modules())
+    return list(
+        dict.fromkeys(
+            w for table in tables if isinstance(table, Slots) for w in table.weights.values()
+        )
+    )
+
+
+def runtimes_of(units: Iterable[Unit]) -> list[Runtime]:
+    return list(dict.fromkeys(unit.runtime for unit in units))

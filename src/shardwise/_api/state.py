@@ -1,0 +1,45 @@
+"""`full_state_dict`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise._api.consensus import same_weights
+from shardwise._api.lookup import runtimes_of, weights_under
+from shardwise._engine import lending
+from shardwise._engine.unit import weight_of
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The state dict as plain CPU tensors on the first rank, and `{}` on the others.
+
+        state = shardwise.full_state_dict(model)    # on every rank
+        if state:
+            torch.save(state, "model.pt")
+
+    A device holds one full weight at a time. Tied weights stay one tensor.
+    """
+    weights = weights_under(model, "full_state_dict")
+    runtimes = runtimes_of(weight.unit for weight in weights)
+    for runtime in runtimes:
+        same_weights(
+            runtime, "full_state_dict()", (w for w in weights if w.unit.runtime is runtime)
+        )
+    widest = max((runtime.link for runtime in runtimes), key=lambda link: link.ranks, default=None)
+    is_first = widest is None or widest.rank == 0
+    state = model.state_dict(keep_vars=True)
+    unsharded = {id(w.stand_in): w for w in weights if w.unit in w.unit.runtime.unsharded}
+    done: dict[int, Tensor | None] = {}
+    result = type(state)()
+    vars(result).update(vars(state))
+    for key, value in state.items():
+        if isinstance(value, Tensor) and id(value) not in done:
+            if (weight := weight_of(value) or unsharded.get(id(value))) is not None:
+                full = lending.whole(weight)
+            else:
+                full = value.detach()
+                full = full.full_tensor() if isinstance(full, DTensor) else full
+            done[id(value)] = full.to("cpu", copy=True) if is_first else None
+        result[key] = done.get(id(value), value)
+    return result if is_first else {}

@@ -1,0 +1,155 @@
+"""Starting the process group, reading a mesh, and finding the engine for its ranks."""
+
+import atexit
+import math
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise import _options, _private
+from shardwise._engine.runtime import Runtime
+from shardwise._wire.link import Link
+
+_world: Any = None
+_meshes: dict[tuple[Any, str], DeviceMesh] = {}
+_runtimes: dict[tuple[Any, ...], Runtime] = {}
+
+
+def _start() -> None:
+    global _world
+    if not dist.is_initialized():
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        backend = dist.Backend.default_device_backend_map.get(getattr(accelerator, "type", ""))
+        options: dict[str, Any] = {}
+        if backend not in (None, "gloo") and accelerator is not None:
+            _take_device(accelerator.type)
+            backend = f"cpu:gloo,{accelerator.type}:{backend}"
+        if (seconds := _options.timeout_seconds()) is not None:
+            options["timeout"] = timedelta(seconds=seconds)
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            options.update(store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend or "gloo", **options)
+        atexit.register(_stop, dist.group.WORLD)
+    if _world is not dist.group.WORLD:
+        _world = dist.group.WORLD
+        _meshes.clear()
+        _runtimes.clear()
+
+
+def _stop(world: object) -> None:
+    if dist.group.WORLD is world:
+        dist.destroy_process_group()
+
+
+def _take_device(kind: str) -> None:
+    """One device for each local rank, unless the user has chosen another than the first."""
+    count, index = torch.accelerator.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if count > 1 and index >= count:
+        raise RuntimeError(
+            f"Local rank {index} has no {kind} device: this host has {count}. "
+            f"Start torchrun with --nproc-per-node {count}."
+        )
+    if count > 1 and torch.accelerator.current_device_index() == 0:
+        torch.accelerator.set_device_index(index)
+
+
+def _backends(group: Any) -> dict[str, str]:
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def _device_type(group: Any, hint: str | None) -> str:
+    """The accelerator that the group has a backend for. Gloo serves one only if asked to."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backend = None if accelerator is None else _backends(group).get(accelerator.type)
+    if accelerator is None or backend is None or (backend == "gloo" and hint != accelerator.type):
+        return "cpu"
+    if backend != "gloo":
+        _take_device(accelerator.type)
+    return accelerator.type
+
+
+def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> DeviceMesh:
+    """A `DeviceMesh` over all ranks, with the axes "replicate", "shard" and "tensor".
+
+        model = shardwise.shard(model, mesh=shardwise.mesh(shard=8))
+
+    `shard=None` takes the ranks that are left. Every rank calls this.
+    """
+    _start()
+    ranks, sizes = dist.get_world_size(), {"replicate": replicate, "shard": shard, "tensor": tensor}
+    given = [size for name, size in sizes.items() if size is not None or name != "shard"]
+    valid = all(type(size) is int and size > 0 for size in given)
+    if valid and shard is None:
+        shard = ranks // (replicate * tensor)
+    if not valid or math.prod((replicate, shard or 0, tensor)) != ranks:
+        asked = ", ".join(f"{name}={size!r}" for name, size in sizes.items())
+        raise ValueError(
+            f"mesh({asked}) does not fit the {ranks} ranks of this job. The sizes must be positive "
+            f"whole numbers whose product is {ranks}; shard=None takes the ranks that are left."
+        )
+    shape = (replicate, shard or 0, tensor)
+    return init_device_mesh(_device_type(_world, None), shape, mesh_dim_names=tuple(sizes))
+
+
+def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
+    """The one axis to shard over. `hint` is the type of the device that the model is on."""
+    _start()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if given is None or isinstance(given, dist.ProcessGroup):
+        group = _world if given is None else given
+        key = (group, _device_type(group, hint))
+        if key not in _meshes:
+            _meshes[key] = DeviceMesh.from_group(*key, mesh_dim_names=("shard",))
+        return _meshes[key]
+    if given is dist.GroupMember.NON_GROUP_MEMBER or given == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            f"mesh: rank {rank} is not in this process group. Give each rank a group that it is in."
+        )
+    if not isinstance(given, DeviceMesh):
+        raise ValueError(
+            f"mesh={given!r} is not a mesh. Pass a DeviceMesh, a ProcessGroup or None."
+        )
+    members = given.mesh.flatten().tolist()
+    if rank not in members or max(members) >= ranks:
+        raise ValueError(
+            f"The mesh does not fit the ranks: it has {members}, and this is rank {rank} of "
+            f"{ranks}. Give each rank a mesh that it is in, or None for all ranks."
+        )
+    if given.ndim == 1:
+        return given
+    names = given.mesh_dim_names or ()
+    axis = names.index("shard") if "shard" in names else 1
+    if given.size(axis) != given.size():
+        raise ValueError(
+            f"A mesh of shape {tuple(given.shape)} is not supported: shardwise shards over one "
+            "axis. Pass a one-axis mesh, or None for all ranks."
+        )
+    return (
+        given[names[axis]]
+        if names
+        else DeviceMesh.from_group(given.get_group(axis), given.device_type)
+    )
+
+
+def runtime_for(mesh: DeviceMesh) -> Runtime:
+    """All models on the same ranks share one engine, and so one order of communication."""
+    members, group, kind = mesh.mesh.tolist(), mesh.get_group(), mesh.device_type
+    backend = _backends(group).get(kind)
+    if backend is None:
+        raise ValueError(
+            f"The mesh is for {kind}, but its process group has no backend for that device "
+            f"({dist.get_backend_config(group)}). Start the group with one."
+        )
+    device = torch.device(kind)
+    if kind != "cpu":
+        device = torch.device(kind, torch.accelerator.current_device_index())
+    timeout = _options.timeout_seconds() or _private.timeout_of(group, device).total_seconds()
+    key = (*members, kind)
+    if key not in _runtimes or _runtimes[key].link.watch.broken:
+        _runtimes[key] = Runtime(Link(members, backend, device, timeout))
+    _runtimes[key].link.set_timeout(timeout)
+    return _runtimes[key]

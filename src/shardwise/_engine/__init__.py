@@ -1,0 +1,1 @@
+"""Units, the schedule that orders their traffic, and their place in autograd."""

@@ -1,0 +1,74 @@
+"""Gathering a DTensor that is not a shard, as `functional_call` and `torch.func` supply them.
+
+These go over the tensor's own mesh, outside the schedule, so all ranks must use the same ones.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from shardwise import _private
+
+
+def is_foreign(value: object) -> bool:
+    return isinstance(value, Tensor) and isinstance(_private.below_transforms(value), DTensor)
+
+
+def gather(value: Tensor) -> Tensor:
+    inner: Any = _private.below_transforms(value)
+    # Without the batch dims of `vmap`, which come first.
+    placements = _shift(inner.placements, value.dim() - inner.dim())
+    with _private.no_torch_function():
+        return _Gather.apply(value, (inner.device_mesh, placements))
+
+
+def _shift(placements: Any, dims: int) -> tuple[Any, ...]:
+    return tuple(Shard(max(each.dim + dims, 0)) if each.is_shard() else each for each in placements)
+
+
+class _Linear(Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.layout = inputs[1]
+
+
+class _Gather(_Linear):
+    @staticmethod
+    def forward(value: Any, layout: Any) -> Tensor:  # type: ignore[override]
+        return _private.like(value, _private.local(value)).full_tensor().clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Mean.apply(grad, ctx.layout), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return _Gather.apply(tangent, ctx.layout)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, value: Tensor, layout: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+        return _Gather.apply(value.movedim(dims[0], 0), (layout[0], _shift(layout[1], 1))), 0
+
+
+class _Mean(_Linear):
+    @staticmethod
+    def forward(grad: Tensor, layout: Any) -> Tensor:  # type: ignore[override]
+        mesh, placements = layout
+        parts = DTensor.from_local(
+            grad.contiguous() / mesh.size(), mesh, [Partial()], run_check=False
+        )
+        return parts.redistribute(placements=placements)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Gather.apply(grad, ctx.layout), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return _Mean.apply(tangent, ctx.layout)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, grad: Tensor, layout: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+        return _Mean.apply(grad.movedim(dims[0], 0), (layout[0], _shift(layout[1], 1))), 0

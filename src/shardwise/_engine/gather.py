@@ -1,0 +1,189 @@
+"""Turning one unit's shards into full weights."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._engine.unit import Unit, Weight
+from shardwise._layout import GatherLayout, gather_layout
+from shardwise._wire import pieces
+from shardwise._wire.link import Link
+from shardwise._wire.pool import Lease, Pool
+
+
+class Origin(NamedTuple):
+    """Attached to the storage of a full weight, and so seen through every view of it.
+
+    It keeps the buffer out of the pool for as long as anything points into that storage.
+    """
+
+    weight: Weight
+    leaf: int
+    version: int
+    lease: Lease | None
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    try:
+        return getattr(tensor.untyped_storage(), "shardwise_origin", None)
+    except RuntimeError:  # Sparse tensors and those of torch.func have no storage.
+        return None
+
+
+def leaves(tensor: Any) -> Iterator[Tensor]:
+    """The plain tensors inside a tensor subclass, or the tensor itself."""
+    if _private.is_wrapper_subclass(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from leaves(getattr(tensor, name))
+    else:
+        yield tensor
+
+
+class _Views(NamedTuple):
+    blocks: list[Tensor]
+    """What travels."""
+    own: list[Tensor]
+    """Where this rank's shards go, in the order of the weights that these views cover."""
+    parts: list[Tensor]
+    """One side of the copies that bring packed weights home."""
+
+
+def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+    views = _Views([], [], [])
+    for index, (split, home) in enumerate(zip(layout.splits, layout.homes, strict=True)):
+        dtype = dtypes[index]
+        if index not in layout.packed:
+            block = data[home:][: split.ranks * split.piece * dtype.itemsize].view(split.ranks, -1)
+            views.blocks.append(block)
+            views.own.append(pieces.shard_in(block[rank].view(dtype), split, rank))
+            continue
+        full = data[home:][: split.numel * dtype.itemsize].view(dtype).view(split.shape)
+        views.parts.extend([full] if split.dim is None else pieces.full_parts(full, split))
+    return views
+
+
+def _packed_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+    ranks = layout.splits[0].ranks
+    block = data[: ranks * layout.row].view(ranks, layout.row)
+    views = _Views([block] if layout.row else [], [], [])
+    for index, start in layout.packed.items():
+        split, dtype = layout.splits[index], dtypes[index]
+        if not split.numel:
+            views.own.append(data.new_empty(split.shape, dtype=dtype))
+            views.parts.append(views.own[-1])
+            continue
+        rows = block[:, start : start + split.piece * dtype.itemsize].view(dtype)
+        views.own.append(pieces.shard_in(rows[rank], split, rank))
+        parts = pieces.row_parts(rows, split)
+        views.parts.extend([parts[0][0]] if split.dim is None else parts)
+    return views
+
+
+class _Plain:
+    """The ordinary weights of a gather."""
+
+    def __init__(
+        self, weights: list[Weight], dtypes: tuple[torch.dtype, ...], pool: Pool, rank: int
+    ) -> None:
+        self.weights, self.dtypes = weights, dtypes
+        self.layout = layout = gather_layout(
+            tuple(weight.split for weight in weights),
+            tuple(dtype.itemsize for dtype in dtypes),
+            weights[0].unit.settings.pack_below,
+        )
+        self.lease = pool.take(layout.nbytes)
+        self.home = self.lease.views(
+            (layout, dtypes), lambda data: _home_views(data, layout, dtypes, rank)
+        )
+        self.staging = pool.take(layout.row * weights[0].split.ranks)
+        self.packed = self.staging.views(
+            (layout, dtypes, "packed"), lambda data: _packed_views(data, layout, dtypes, rank)
+        )
+        shards = [weight.local for i, weight in enumerate(weights) if i not in layout.packed]
+        shards += [weights[index].local for index in layout.packed]
+        _private.copy_all(self.home.own + self.packed.own, shards)
+        self.blocks = self.packed.blocks + self.home.blocks
+
+    def finish(self) -> Iterator[tuple[Weight, Tensor, Lease | None]]:
+        if self.home.parts:
+            _private.copy_all(self.home.parts, self.packed.parts)
+        data = self.lease.data
+        storage, base = data.untyped_storage(), data.storage_offset()
+        for weight, dtype, home in zip(self.weights, self.dtypes, self.layout.homes, strict=True):
+            # A storage of its own, over the same memory, tells this weight from its neighbours.
+            own = storage[base + home : base + home + weight.split.numel * dtype.itemsize]
+            full = data.new_empty(0, dtype=dtype).set_(own)
+            yield weight, full.view(weight.split.shape), self.lease
+
+
+class _Extended:
+    """A tensor subclass that chooses what travels: `fsdp_pre_all_gather` and its twin."""
+
+    def __init__(self, weight: Weight, pool: Pool, rank: int) -> None:
+        assert weight.extension is not None
+        self.weight = weight
+        shard, hook = weight.shard, weight.local.fsdp_pre_all_gather  # type: ignore[attr-defined]
+        arguments: tuple[Any, ...] = (shard.device_mesh,)
+        if len(inspect.signature(hook).parameters) > 1:
+            arguments += (shard.size(), shard.stride(), *weight.extension)
+        inputs, self.metadata = hook(*arguments)
+        ranks, short = weight.split.ranks, weight.local.shape
+        self.outputs, self.blocks = [], []
+        for piece in inputs:
+            shape = weight.split.local_shape(0) if piece.shape == short else piece.shape
+            rows = torch.zeros(ranks, *shape, dtype=piece.dtype, device=pool.device)
+            rows[rank].view(-1)[: piece.numel()].copy_(piece.reshape(-1))
+            self.outputs.append(rows.flatten(0, 1) if shape else rows)
+            self.blocks.append(rows.view(ranks, -1).view(torch.uint8))
+
+    def finish(self) -> Iterator[tuple[Weight, Tensor, Lease | None]]:
+        weight = self.weight
+        full, _ = weight.local.fsdp_post_all_gather(  # type: ignore[attr-defined]
+            tuple(self.outputs), self.metadata, weight.dtype
+        )
+        if full.shape != weight.split.shape:
+            full = torch.as_strided(full, weight.split.shape, weight.shard.stride())
+        yield weight, full, None
+
+
+class Gather:
+    """One gather under way. `exact` gives the shards' own dtype, in memory outside the pool."""
+
+    def __init__(self, weights: list[Weight], link: Link, *, exact: bool = False) -> None:
+        unit: Unit = weights[0].unit
+        transport = unit.settings.gatherer
+        pool = Pool(link.device) if exact else transport.pool
+        self._link = link
+        self._what = f"the gather of {unit.name}"
+        self._versions = {weight: _private.version(weight.shard) for weight in weights}
+        self._parts: list[_Plain | _Extended] = [
+            _Extended(weight, pool, link.rank) for weight in weights if weight.extension
+        ]
+        if plain := [weight for weight in weights if not weight.extension]:
+            dtypes = tuple(weight.local.dtype if exact else weight.dtype for weight in plain)
+            self._parts.append(_Plain(plain, dtypes, pool, link.rank))
+        blocks = [block for part in self._parts for block in part.blocks]
+        self._works = []
+        if blocks and link.ranks > 1:
+            with link.watch.waiting(self._what):
+                self._works = transport.gather(blocks)
+
+    def wait(self) -> None:
+        works, self._works = self._works, []
+        self._link.wait(works, self._what)
+
+    def finish(self) -> list[Tensor]:
+        """The full weights, in the order in which they were asked for."""
+        self.wait()
+        fulls = {}
+        for part in self._parts:
+            for weight, full, lease in part.finish():
+                fulls[weight] = full
+                for index, leaf in enumerate(leaves(full)):
+                    origin = Origin(weight, index, self._versions[weight], lease)
+                    leaf.untyped_storage().shardwise_origin = origin  # type: ignore[attr-defined]
+        return [fulls[weight] for weight in self._versions]

@@ -1,0 +1,117 @@
+"""The round that opens everything the ranks do together, and errors that reach all ranks."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise._engine.unit import Roster, Unit
+from shardwise._wire.link import Link
+from shardwise._wire.votes import Vote
+
+FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
+
+
+def failure(error: BaseException | None) -> dict[Any, Any]:
+    """The part of a vote that tells the others of this rank's error."""
+    if error is None:
+        return {}
+    kind = type(error)
+    text = f"{kind.__name__}: {error}"[:2000]
+    return {"failure": (dist.get_rank(), kind.__module__, kind.__qualname__, text)}
+
+
+def raise_failure(verdict: Vote, during: str) -> None:
+    """Raise another rank's error here, so that an `except` for it takes all ranks the same way."""
+    if "failure" not in verdict.lowest:
+        return
+    rank, module, name, text = verdict.lowest["failure"]
+    kind = functools.reduce(
+        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
+    )
+    bases: tuple[type, ...] = (RuntimeError,)
+    if isinstance(kind, type) and issubclass(kind, Exception) and kind not in _NOT_ECHOED:
+        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
+    plain = {"__init__": BaseException.__init__, "__str__": BaseException.__str__}
+    message = f"Rank {rank} failed during {during}, so all ranks give it up. {text}"
+    try:
+        error = type("RankError", bases, {"__module__": "shardwise", **plain})(message)
+    except TypeError:
+        error = RuntimeError(message)
+    raise error
+
+
+_NOT_ECHOED = (Exception, StopIteration)
+
+
+class BackwardError(torch.OutOfMemoryError):
+    """Stands for an error in backward, which autograd shows only to its own caller.
+
+    The one such error that loops catch and survive is running out of memory.
+    """
+
+
+class Meetings:
+    def __init__(self, link: Link, roster: Roster) -> None:
+        self._link = link
+        self.roster = roster
+        self.joined = False
+
+    def refuse_in_join(self, phase: str) -> None:
+        if self.joined:
+            raise RuntimeError(
+                f"{phase} cannot be called inside shardwise.join(), where ranks may have "
+                "different amounts of work. Call it on every rank, after leaving join()."
+            )
+
+    def meet(
+        self, phase: str, vote: Vote | None = None, error: BaseException | None = None
+    ) -> tuple[Vote, dict[int, Unit], list[int]]:
+        """Check that all ranks are at `phase`. Returns the merged vote, live units and dead ids.
+
+        A rank that brings an `error` raises it itself, afterwards. The others raise here.
+        """
+        if phase not in (FORWARD, BACKWARD, LEAVE):
+            self.refuse_in_join(phase)
+        roster, alive = self.roster, self.roster.alive()
+        lowest, union = vote or ({}, {})
+        ids = {"fewest": roster.next_id, "most": -roster.next_id}
+        lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
+        union = {**union, **{("dead", id): 1 for id in roster.missing_from(alive)}}
+        verdict = self._link.agree(Vote(lowest, union), f"the others to reach {phase}")
+
+        dead = [key[1] for key in verdict.union if key[0] == "dead"]
+        roster.next_id = -verdict.lowest["most"]
+        if verdict.lowest["fewest"] != roster.next_id:
+            # Some ranks copied a model and others did not: the new ids mean different things.
+            dead += range(roster.agreed_id, roster.next_id)
+        roster.agreed_id = roster.next_id
+        roster.remove(dead)
+        for id in dead:
+            alive.pop(id, None)
+
+        if "failure" in verdict.lowest:
+            self.joined = False
+        if error is None:
+            raise_failure(verdict, "join()" if phase in (FORWARD, BACKWARD, LEAVE) else phase)
+            if not self.joined:
+                _check_phases(verdict)
+        return verdict, alive, dead
+
+
+def phases(verdict: Vote) -> dict[str, int]:
+    """What the ranks came for, each with the first rank that did."""
+    return {key[1]: rank for key, rank in verdict.lowest.items() if key[0] == "phase"}
+
+
+def _check_phases(verdict: Vote) -> None:
+    found = sorted(phases(verdict).items(), key=lambda each: each[1])
+    if len(found) > 1:
+        story = ", while ".join(f"rank {rank} is at {phase}" for phase, rank in found)
+        raise RuntimeError(
+            f"The ranks went different ways: {story}. All ranks must call the model, backward "
+            "and shardwise's functions equally often. Where they cannot, put that part of the "
+            "loop inside `with shardwise.join(model):`."
+        )

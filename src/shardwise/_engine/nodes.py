@@ -1,0 +1,137 @@
+"""A weight's way through autograd: shards -> Sink -> token -> Visit -> full weights.
+
+In backward, each Visit starts its unit's reduce and returns at once. The Sink runs last. It waits
+for the reduces, and gives autograd the mean gradients that hooks or `autograd.grad` need.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise import _private
+from shardwise._engine import unreduced
+from shardwise._engine.gradients import adapt_hooks, has_hooks
+from shardwise._engine.passes import Passes
+from shardwise._engine.unit import Unit, Weight, mask_of
+
+
+class Sink(Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, weights: list[Weight], *shards: Tensor) -> Tensor:
+        ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
+        return torch.empty(0, device=passes.link.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        settled = ctx.passes.settle()
+        grads: list[Tensor | None] = []
+        with _private.no_torch_function():
+            for weight in ctx.weights:
+                adapt_hooks(weight)
+                grad = None
+                if weight in ctx.inner:
+                    grad = unreduced.wrap(weight, ctx.inner.pop(weight))
+                elif settled is not None and weight in settled.results:
+                    grad = _private.like(weight.shard, settled.results.pop(weight))
+                    if torch.is_grad_enabled():
+                        grad = Mean.apply([grad], weight.shard, *settled.graphs.pop(weight, ()))
+                grads.append(grad)
+        return None, None, *grads
+
+
+def sink(passes: Passes, weights: list[Weight]) -> Tensor:
+    """The token that ties Visits to these weights' shards."""
+    token = Sink.apply(passes, weights, *(weight.shard for weight in weights))
+    node = token.grad_fn
+    _private.run_last(node)
+    node.leaves = {w: leaf for w, (leaf, _) in zip(weights, node.next_functions, strict=True)}
+    return token
+
+
+class Visit(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, token: Tensor | None, unit: Unit, fulls: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        ctx.unit, ctx.mask = unit, mask_of(unit.trainable())
+        ctx.set_materialize_grads(False)
+        outputs = tuple(full.data for full in fulls)
+        ctx.mark_non_differentiable(*(outputs[w.index] for w in unit.selected(~ctx.mask)))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        unit, node = ctx.unit, ctx.next_functions[0][0]
+        with_graph = torch.is_grad_enabled()
+        wanted, captured = {}, False
+        with _private.no_torch_function():
+            for weight, grad in zip(unit.weights, grads, strict=True):
+                if grad is not None and weight.shard.requires_grad:
+                    accumulates = _private.accumulates(node.leaves[weight])
+                    if accumulates is not None:
+                        wanted[weight] = _dense(weight, grad)
+                        captured |= not accumulates
+        if wanted:
+            _contribute(node, unit, ctx.mask, wanted, captured=captured, with_graph=with_graph)
+        return torch.empty(0, device=node.passes.link.device), None, None
+
+
+def _dense(weight: Weight, grad: Tensor) -> Tensor:
+    if _private.is_transformed(grad):
+        raise RuntimeError(
+            f"Batched gradients (is_grads_batched, vectorize=True) cannot reach {weight.name}, "
+            "which is sharded. Use torch.func.vmap with functional_call, or a loop."
+        )
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+def _contribute(
+    node: Any,
+    unit: Unit,
+    mask: int,
+    grads: dict[Weight, Tensor],
+    *,
+    captured: bool,
+    with_graph: bool,
+) -> None:
+    passes: Passes = node.passes
+    current = passes.open_backward()
+    passes.residence.release(unit)
+    with _private.hidden():
+        if captured and current.task != _private.current_task():
+            # A backward inside a backward cannot wait for the ranks. It gets this rank's part.
+            passes.gradients.expect_unreduced(unit)
+            current.accumulates = True
+            for weight, grad in grads.items():
+                grad = grad.to(weight.grad_dtype)
+                node.inner[weight] = node.inner[weight] + grad if weight in node.inner else grad
+            return
+        current.captures |= captured
+        current.accumulates |= not captured
+        direct = not captured and not with_graph
+        if direct and not unit.settings.sync and not any(map(has_hooks, grads)):
+            passes.gradients.defer(unit, grads)
+            return
+        if with_graph:
+            for weight, grad in grads.items():
+                current.graphs.setdefault(weight, []).append(grad)
+        passes.reduce(unit, mask, grads, direct=direct)
+
+
+class Mean(Function):
+    """Makes a mean gradient differentiable in this rank's own gradients.
+
+    Its backward does not divide by the ranks: the reduce that follows it does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, mean: list[Tensor], shard: Tensor, *own: Tensor) -> Tensor:
+        ctx.dtypes = [grad.dtype for grad in own]
+        return mean[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        full = grad.full_tensor()
+        return None, None, *(full.to(dtype) for dtype in ctx.dtypes)

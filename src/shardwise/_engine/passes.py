@@ -1,0 +1,294 @@
+"""One forward or one backward of all ranks: opening it, serving its schedule, closing it."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._engine import meetings
+from shardwise._engine.edits import write_back
+from shardwise._engine.full import Edits
+from shardwise._engine.gather import Gather
+from shardwise._engine.gradients import NOTHING, Contribution, Gradients, deliver
+from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
+from shardwise._engine.residence import Residence
+from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule
+from shardwise._engine.unit import Roster, Unit, Weight, mask_of
+from shardwise._wire.link import Link
+from shardwise._wire.votes import Vote
+
+_SMALL_SHARE = 16
+_FORWARDS_REMEMBERED = 8
+
+
+@dataclass(eq=False)
+class Pass:
+    phase: str
+    kind: int
+    units: dict[int, Unit]
+    task: int = _private.NO_TASK
+    """Autograd's id for a backward."""
+    with_grad: bool = False
+    accumulates: bool = False
+    captures: bool = False
+    """Whether `autograd.grad` has asked for a weight's gradient."""
+    results: dict[Weight, Tensor] = field(default_factory=dict)
+    """After the close: mean gradients that have yet to be handed over."""
+    graphs: dict[Weight, list[Tensor]] = field(default_factory=dict)
+    """Under `create_graph`: this rank's own gradients, which later derivatives flow into."""
+
+
+class Passes:
+    """Drives the schedule. `changed` is called when a pass has opened or closed."""
+
+    def __init__(self, link: Link, roster: Roster, changed: Callable[[], None]) -> None:
+        self.link = link
+        self.meetings = Meetings(link, roster)
+        self.schedule = Schedule(self)
+        self.gradients = Gradients(link)
+        self.residence = Residence(self.schedule)
+        self.current: Pass | None = None
+        self._changed = changed
+        self._settled: Pass | None = None
+        self._forwards: tuple[int, ...] = ()
+        self._backwards = 0
+        self._largest = 0
+        self._closing = threading.RLock()
+
+    # The schedule's driver
+
+    def issue(self, op: Op, payload: Contribution | None) -> Gather | None:
+        unit = self._unit(op.unit)
+        if op.verb == GATHER:
+            return Gather(unit.weights, self.link)
+        self.gradients.start(unit, op.mask, op.wide, payload or NOTHING)
+        return None
+
+    def abandon(self, gather: Gather) -> None:
+        gather.wait()
+
+    def is_small(self, op: Op) -> bool:
+        return self._unit(op.unit).numel * _SMALL_SHARE < self._largest
+
+    def agree(self, vote: Vote, op: Op | None) -> Vote:
+        assert self.current is not None
+        what = f"the others to finish {self.current.phase}"
+        if op is not None:
+            noun = "gather" if op.verb == GATHER else "gradients"
+            what = f"the {noun} of {self._unit(op.unit).name}"
+        return self.link.agree(vote, what)
+
+    def _unit(self, id: int) -> Unit:
+        assert self.current is not None
+        if id not in self.current.units:
+            raise RuntimeError(
+                "This sharded model does not exist on all ranks. Every rank must make each "
+                "copy.deepcopy of a sharded model, and keep it for as long as any rank calls it."
+            )
+        return self.current.units[id]
+
+    # Opening
+
+    def meet(
+        self, phase: str, vote: Vote | None = None, error: BaseException | None = None
+    ) -> Vote:
+        """A round outside any pass, before something that all ranks do in the same way."""
+        self.interrupt()
+        verdict, _, dead = self.meetings.meet(phase, vote, error)
+        self.schedule.forget(dead)
+        return verdict
+
+    def open(self, phase: str, kind: int | None, error: BaseException | None = None) -> Pass | None:
+        """Returns `None` if no rank has any work, which is how a `join` ends."""
+        self.interrupt()
+        vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
+        verdict, units, dead = self.meetings.meet(phase, vote, error)
+        if dead:
+            self.schedule.forget(dead)
+        if "kind" not in verdict.lowest or error is not None:
+            return None
+        kind, reverse = verdict.lowest["kind"]
+        self.schedule.begin(kind, reverse=reverse)
+        self._largest = max((unit.numel for unit in units.values()), default=0)
+        self.current = Pass(phase, kind, units)
+        self.residence.backward = phase == BACKWARD
+        self._changed()
+        return self.current
+
+    def open_forward(self, kind: int) -> None:
+        current = self.open(FORWARD, kind)
+        assert current is not None
+        current.with_grad = torch.is_grad_enabled()
+        if current.with_grad:
+            before = () if self._backwards else self._forwards
+            self._forwards, self._backwards = (*before, kind)[-_FORWARDS_REMEMBERED:], 0
+
+    def open_backward(self) -> Pass:
+        """The pass of the running backward, which ends when autograd is done with it."""
+        if self.current is not None and self.current.phase == BACKWARD:
+            return self.current
+        syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
+        current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
+        assert current is not None
+        self._backwards += 1
+        current.task = _private.current_task()
+        _private.after_backward(_Ending(self, current))
+        return current
+
+    # Gradients
+
+    def reduce(
+        self, unit: Unit, mask: int, grads: Mapping[Weight, Tensor], *, direct: bool
+    ) -> None:
+        """Contribute full gradients, with any of the unit's that were waiting for a reduce."""
+        waiting = self.gradients.deferred(unit) if direct else {}
+        grads = dict(grads)
+        for weight, part in waiting.items():
+            grads[weight] = part.add_(grads[weight]) if weight in grads else part
+            weight.shard.grad = None
+        op = Op(REDUCE, unit.id, mask | mask_of(waiting), bool(waiting))
+        self.schedule.need(op, Contribution(grads, direct))
+
+    def flush(self, phase: str) -> None:
+        """Reduce the gradients that are still unreduced. All ranks call this."""
+        current = self.open(phase, 1)
+        assert current is not None
+        with _private.hidden():
+            for unit in self.gradients.deferring_units():
+                self.reduce(unit, 0, {}, direct=True)
+        self.close()
+
+    def leave_join(self, error: BaseException | None) -> None:
+        """Serve the ranks that still have work."""
+        try:
+            while self.meetings.joined and self.open(LEAVE, None, error) is not None:
+                self.close()
+        finally:
+            self.meetings.joined = False
+
+    # Closing
+
+    def settle(self) -> Pass | None:
+        """Close the running backward's pass, unless this backward is inside another."""
+        task = _private.current_task()
+        if self.current is not None and self.current.task == task:
+            self._settled = self.current
+            self.close()
+        return self._settled if self._settled and self._settled.task == task else None
+
+    def interrupt(self) -> None:
+        """Close a pass that is still open: that of a method which goes on to train, say."""
+        with self._closing:
+            if self.current is None:
+                return
+            if self.current.phase != BACKWARD:
+                self.close()
+            elif _private.current_task() == _private.NO_TASK:
+                self.close(BackwardError(_BACKWARD_FAILED))
+            else:
+                raise RuntimeError(
+                    "Gradients are not complete until backward has ended. Clip, step or gather "
+                    "after backward, or in a hook from register_post_accumulate_grad_hook."
+                )
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Serve the other ranks until all are done. With an `error`, they all raise."""
+        current = self.current
+        assert current is not None
+        watch = self.link.watch
+        try:
+            if not isinstance(error, Exception | None) and self.link.ranks > 1:
+                watch.broken = watch.broken or f"{type(error).__name__} during {current.phase}."
+            if error is not None and watch.broken:
+                return
+            with _private.hidden():
+                self._finish(current, error)
+        finally:
+            self.current = None
+            self.residence.end_pass(backward_follows=current.with_grad and error is None)
+            self.link.pool.age()
+            self._changed()
+        if current.phase != BACKWARD:
+            deliver(current.results)
+
+    def _finish(self, current: Pass, error: BaseException | None) -> None:
+        edits = self.residence.all_edits()
+        refusal = None
+        if error is None and edits.refused is not None:
+            refusal = error = RuntimeError(
+                f"{edits.refused.name}: a leaf Variable that requires grad is being used in an "
+                "in-place operation. Edit it under torch.no_grad()."
+            )
+        try:
+            if error is None and current.accumulates:
+                for unit in self.gradients.deferring_units():
+                    if unit.settings.sync:
+                        self.reduce(unit, 0, {}, direct=True)
+            verdict = self.schedule.end(lambda: self._report(current, edits, error))
+        except BaseException as second:
+            self.link.watch.broken = self.link.watch.broken or str(second)
+            raise
+        mixed = verdict.union["captures"] and verdict.union["accumulates"]
+        if mixed or "failure" in verdict.lowest:
+            self.gradients.abandon()
+            if refusal is not None:
+                raise refusal
+            if error is not None:
+                return
+            meetings.raise_failure(verdict, current.phase)
+            raise RuntimeError(
+                "Some ranks called autograd.grad for a sharded parameter and others did not. "
+                "Its result is the mean over ranks, so all must call it, outside join()."
+            )
+        current.captures = bool(verdict.union["captures"])
+        current.results = self.gradients.close(verdict.union, current.units)
+        for (_, id), mask in sorted(
+            item for item in verdict.union.items() if item[0][0] == "edited"
+        ):
+            for weight in current.units[id].selected(mask):
+                write_back(weight, edits.get(weight), weight.dtype, self.link)
+            self.residence.drop(current.units[id])
+        torch.autograd.graph.increment_version([weight.shard for weight in edits.tracked])
+
+    def _report(self, current: Pass, edits: Edits, error: BaseException | None) -> Vote:
+        union = self.gradients.report()
+        union["captures"] = current.captures
+        union["accumulates"] = current.accumulates or current.phase != BACKWARD
+        for weight in edits:
+            key = ("edited", weight.unit.id)
+            union[key] = union.get(key, 0) | 1 << weight.index
+        return Vote(meetings.failure(error), union)
+
+    def end_backward(self, current: Pass, *, failed: bool) -> None:
+        with self._closing:
+            if self._settled is current:
+                self._settled = None
+            if self.current is current:
+                self.close(BackwardError(_BACKWARD_FAILED) if failed else None)
+        if failed:
+            return
+        if current.captures and current.results:
+            raise RuntimeError(
+                f"autograd.grad cannot return the gradient of {next(iter(current.results)).name} "
+                "on this rank, whose output used no weight of that model. Use backward()."
+            )
+        deliver(current.results)
+
+
+_BACKWARD_FAILED = "Its backward raised, perhaps because it ran out of memory: see its log."
+
+
+class _Ending:
+    """Autograd calls this when a backward succeeds, and only frees it when one fails."""
+
+    def __init__(self, passes: Passes, current: Pass) -> None:
+        self._passes, self._current = passes, current
+
+    def __call__(self) -> None:
+        self._passes.end_backward(self._current, failed=False)
+
+    def __del__(self) -> None:
+        self._passes.end_backward(self._current, failed=True)

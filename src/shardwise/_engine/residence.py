@@ -1,0 +1,153 @@
+"""Which units are gathered at the moment, and when they give their memory back."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._engine.full import Edits, FullWeight
+from shardwise._engine.schedule import GATHER, Op, Schedule
+from shardwise._engine.unit import Unit
+
+
+@dataclass(eq=False)
+class Claim:
+    """The weights of one unit that one stretch of the forward saved for backward."""
+
+    unit: Unit
+    count: int = 0
+
+
+@dataclass(eq=False)
+class Resident:
+    fulls: list[Tensor]
+    versions: list[int]
+    """Of the shards, when they were gathered."""
+    kept: bool = False
+    """Whether the user asked for it to last into the next forward."""
+    checked: bool = True
+    """Whether it is known to be up to date in this pass."""
+    visit: tuple[Tensor, ...] | None = None
+    """The same weights as outputs of an autograd node."""
+    owed: dict[Claim, int] = field(default_factory=dict)
+
+
+def _versions(unit: Unit) -> list[int]:
+    return [_private.version(weight.shard) for weight in unit.weights]
+
+
+class Residence:
+    """A unit stays until another is fetched, or longer if something is still using it."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._residents: dict[Unit, Resident] = {}
+        self._last: Unit | None = None
+        self._handed_out: list[weakref.ref[FullWeight]] = []
+        self.edits = Edits()
+        self.backward = False
+
+    def visit_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
+        resident = self._residents.get(unit)
+        return None if resident is None else resident.visit
+
+    def fetch(self, unit: Unit) -> Resident:
+        if unit is self._last and not self._residents[unit].kept:
+            return self._residents[unit]
+        for other in [each for each in self._residents if each is not unit and self._idle(each)]:
+            self._evict(other)
+        resident = self._residents.get(unit)
+        if resident is not None and not resident.checked:
+            # Edits through `.data` move no version, so a new forward gathers afresh.
+            resident.checked = (self.backward or resident.kept) and resident.versions == _versions(
+                unit
+            )
+        settings = unit.settings
+        depth = settings.backward_prefetch if self.backward else settings.forward_prefetch
+        if resident is not None and resident.checked:
+            resident.kept = False
+            self._schedule.prefetch(depth)
+        else:
+            self._residents.pop(unit, None)
+            del resident
+            gather = self._schedule.need(Op(GATHER, unit.id))
+            self._schedule.prefetch(depth)
+            fulls = [
+                self.edits.get(*pair) for pair in zip(unit.weights, gather.finish(), strict=True)
+            ]
+            resident = self._residents[unit] = Resident(fulls, _versions(unit))
+        self._last = unit
+        return resident
+
+    def keep(self, unit: Unit, fulls: list[Tensor]) -> None:
+        """Take weights that were gathered ahead of the forward that will use them."""
+        self._residents[unit] = Resident(fulls, _versions(unit), kept=True, checked=False)
+
+    def hand_out(self, resident: Resident, unit: Unit, visit: tuple[Tensor, ...]) -> None:
+        resident.visit = visit
+        for weight, full in zip(unit.weights, visit, strict=True):
+            if type(full) is Tensor:
+                FullWeight.dress(full, weight, self.edits)
+
+    def redeem(self, claim: Claim) -> list[Tensor]:
+        """Fetch for one saved weight, and keep the unit until the claim's others have come."""
+        resident = self.fetch(claim.unit)
+        left = resident.owed.pop(claim, claim.count) - 1
+        if left:
+            resident.owed[claim] = left
+        return resident.fulls
+
+    def release(self, unit: Unit) -> None:
+        """The unit's gradients are complete: saved weights that have not come never will."""
+        if unit in self._residents:
+            self._residents[unit].owed.clear()
+
+    def note_edits(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            for full in self.visit_of(unit) or ():
+                if isinstance(full, FullWeight):
+                    full.report()
+
+    def all_edits(self) -> Edits:
+        self.note_edits(self._residents)
+        for reference in self._handed_out:
+            if (full := reference()) is not None:
+                full.report()
+        return self.edits
+
+    def drop(self, unit: Unit) -> None:
+        """The unit's shards change, so no earlier copy may be used."""
+        self._evict(unit)
+        self._schedule.discard(unit.id)
+
+    def end_pass(self, *, backward_follows: bool) -> None:
+        for unit, resident in list(self._residents.items()):
+            if self.backward and not unit.settings.reshard_after_backward:
+                resident.kept = True
+            stays = resident.kept or (
+                not self.backward and (backward_follows or not resident.checked)
+            )
+            if not stays:
+                del self._residents[unit]
+            resident.visit, resident.checked = None, False
+            resident.owed.clear()
+        self._last, self._handed_out, self.edits = None, [], Edits()
+
+    def _idle(self, unit: Unit) -> bool:
+        resident, settings = self._residents[unit], unit.settings
+        if unit.calls or resident.owed or resident.kept or not settings.reshard_after_forward:
+            return False
+        return settings.reshard_after_backward or not self.backward
+
+    def _evict(self, unit: Unit) -> None:
+        self.note_edits([unit])
+        references = [
+            weakref.ref(full) for full in self.visit_of(unit) or () if isinstance(full, FullWeight)
+        ]
+        self._residents.pop(unit, None)
+        # The model may still hold one of them, and edit it later.
+        self._handed_out += [each for each in references if each() is not None]
+        if unit is self._last:
+            self._last = None

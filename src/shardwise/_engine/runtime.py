@@ -1,0 +1,245 @@
+"""The engine for one set of ranks: which calls are running, and what a weight reads as."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._engine import nodes, unreduced
+from shardwise._engine.lazy import Lazy
+from shardwise._engine.meetings import BACKWARD, FORWARD
+from shardwise._engine.passes import Passes
+from shardwise._engine.saved import Walk
+from shardwise._engine.unit import Roster, Unit, Weight
+from shardwise._engine.unsharded import Unsharded
+from shardwise._wire.link import Link
+
+_MAX_REOPENINGS = 4
+
+
+@dataclass(eq=False)
+class Scope:
+    """One running call of a module or of its method."""
+
+    key: int
+    """Tells calls apart, and is the same on all ranks."""
+    units: Sequence[Unit]
+    """All that have weights under the module."""
+    held: Sequence[Unit] = ()
+    """Those that stay gathered, once they are, until the call returns."""
+    is_forward: bool = False
+    """A forward always opens a pass. A method does so only if it comes to need one."""
+    computes: bool = False
+    """Whether `module.weight` is the full weight. If not, it is a lazy shard."""
+    spans: bool = False
+    """Whether all calls inside this one share a pass."""
+    passes: int = 0
+    """How many it has opened. A backward or a step inside it makes that more than one."""
+
+
+class Runtime:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.roster = Roster()
+        self.passes = Passes(link, self.roster, self._pass_changed)
+        self.scopes: list[Scope] = []
+        self.computing = False
+        self.is_lazy = False
+        self.unsharded = Unsharded(link, self.passes.residence)
+        self._paused = False
+        self._lazy: list[Weight] = []
+        self._walk: Walk | None = None
+        self._tokens: dict[Weight, Tensor] = {}
+        self._lap: set[int] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+        return self
+
+    @property
+    def in_backward(self) -> bool:
+        return self.passes.current is not None and self.passes.current.phase == BACKWARD
+
+    # Calls
+
+    def enter(self, scope: Scope, *, eager: bool) -> None:
+        in_backward = _private.current_task() != _private.NO_TASK
+        if not self.scopes:
+            if not in_backward:
+                self.passes.interrupt()
+            self._walk = Walk(self.passes.residence)
+        self.scopes.append(scope)
+        for unit in scope.held:
+            unit.calls += 1
+        self._refresh(paused=False)
+        if not scope.is_forward:
+            return
+        try:
+            self.in_pass()
+            if len(scope.units) > len(scope.held) and not in_backward:
+                self._count_lap(scope)
+            for unit in scope.held:
+                self.unsharded.end(unit)
+                if eager and not all(weight.stand_in is not None for weight in unit.weights):
+                    self._visit(unit)
+        except BaseException as error:
+            self.exit(scope, (), error)
+            raise
+
+    def exit(self, scope: Scope, outputs: Sequence[Tensor], error: BaseException | None) -> None:
+        passes = self.passes
+        try:
+            self._hand_over(scope, outputs)
+        except BaseException as own:
+            error = own
+            raise
+        finally:
+            self.scopes.pop()
+            for unit in scope.held:
+                unit.calls -= 1
+            if scope.passes and passes.current is not None and passes.current.phase == FORWARD:
+                passes.close(error)
+            else:
+                self._refresh(paused=False)
+
+    def _hand_over(self, scope: Scope, outputs: Sequence[Tensor]) -> None:
+        """Ready the graph behind a call's outputs for backward."""
+        with _private.no_torch_function():
+            found = [_private.node_of(_private.below_transforms(each)) for each in outputs]
+            made = [node for node in found if node is not None]
+            # Other ranks may be in a pass of this call, though this one has needed none.
+            expected = scope.passes or (made and scope.spans and scope is self._owner())
+            if expected and not self.link.watch.broken:
+                self.in_pass()
+            if made and self.passes.current is not None and self._walk is not None:
+                self.passes.residence.note_edits(scope.held)
+                self._walk.from_nodes(made)
+                if scope.passes:
+                    # Likewise, a rank that used no weight takes part in the backward.
+                    for node in made:
+                        node.register_prehook(self._before_backward)
+
+    def _before_backward(self, _: Any) -> None:
+        self.in_pass()
+
+    def _owner(self) -> Scope:
+        return next((scope for scope in self.scopes if scope.spans), self.scopes[0])
+
+    def _kind(self, scope: Scope) -> int:
+        with _private.no_torch_function():
+            trainable = tuple(len(unit.trainable()) for unit in scope.units)
+        return hash(
+            (scope.key, torch.is_grad_enabled(), trainable, min(scope.passes, _MAX_REOPENINGS))
+        )
+
+    def _count_lap(self, scope: Scope) -> None:
+        current = self.in_pass().current
+        assert current is not None
+        if scope.key in self._lap:
+            self._lap.clear()
+            with _private.hidden():
+                self.passes.schedule.restart(hash((current.kind, scope.key)))
+        self._lap.add(scope.key)
+
+    def in_pass(self) -> Passes:
+        """Open a pass if none is open."""
+        passes = self.passes
+        if passes.current is None:
+            if _private.current_task() != _private.NO_TASK:
+                passes.open_backward()
+            elif self.scopes:
+                owner = self._owner()
+                passes.open_forward(self._kind(owner))
+                owner.passes += 1
+            else:
+                raise RuntimeError(
+                    "A weight that autograd saved is gathered only during backward. "
+                    "Read it inside `with shardwise.gathered(model):`."
+                )
+        return passes
+
+    def pause(self, paused: bool) -> None:
+        """While an optimizer steps inside one of the model's methods, shards are plain shards."""
+        self._refresh(paused=paused)
+
+    def _pass_changed(self) -> None:
+        self._tokens, self._lap = {}, set()
+        self._refresh(paused=self._paused)
+
+    def _refresh(self, *, paused: bool) -> None:
+        self._paused = paused
+        self.computing = not paused and any(scope.computes for scope in self.scopes)
+        lazy = not paused and (bool(self.scopes) or self.in_backward)
+        if lazy != self.is_lazy:
+            self.is_lazy = lazy
+            weights = self.roster.weights() if lazy else self._lazy
+            for weight in weights:
+                weight.shard.__class__ = Lazy if lazy else DTensor
+            self._lazy = weights if lazy else []
+
+    # Weights
+
+    def read(self, weight: Weight) -> Tensor:
+        """The full weight, tied into autograd."""
+        if weight.stand_in is not None:
+            return weight.stand_in.to(weight.dtype)
+        visit = self.passes.residence.visit_of(weight.unit) or self._visit(weight.unit)
+        return visit[weight.index]
+
+    def read_loose(self, weight: Weight) -> Tensor:
+        """`read`, for a shard that may have been an argument of a custom Function."""
+        full = self.read(weight)
+        if _private.in_custom_function() and weight in self._tokens:
+            leaf = self._tokens[weight].grad_fn.leaves[weight]  # type: ignore[union-attr]
+            leaf.register_prehook(lambda grads: self._as_unreduced(weight, *grads))
+        return full
+
+    def _as_unreduced(self, weight: Weight, grad: Tensor | None) -> tuple[Tensor] | None:
+        if grad is None or isinstance(grad, DTensor):
+            return None
+        self.passes.gradients.expect_unreduced(weight.unit)
+        return (unreduced.wrap(weight, grad),)
+
+    def _visit(self, unit: Unit) -> tuple[Tensor, ...]:
+        residence = self.in_pass().residence
+        with _private.hidden():
+            if unit.weights[0].local.is_meta:
+                raise RuntimeError(
+                    f"{unit.weights[0].name} is still on the meta device. Call "
+                    "model.to_empty(device=...) and initialise or load the weights first."
+                )
+            resident = residence.fetch(unit)
+            if resident.visit is None:
+                # With gradients even under `no_grad`: the visit may outlast that block.
+                with torch.enable_grad():
+                    visit = nodes.Visit.apply(self._token(unit), unit, resident.fulls)
+                residence.hand_out(resident, unit, visit)
+        assert resident.visit is not None
+        return resident.visit
+
+    def _token(self, unit: Unit) -> Tensor | None:
+        own = unit.trainable()
+        if not own:
+            return None
+        token = self._tokens.get(own[0])
+        if token is None or any(self._tokens.get(weight) is not token for weight in own):
+            # All weights under the outermost call: another rank may use those that this skips.
+            units = next((scope.units for scope in self.scopes if unit in scope.units), [unit])
+            weights = [w for each in units for w in each.trainable() if not w.local.is_meta]
+            token = nodes.sink(self.passes, weights)
+            self._tokens.update(dict.fromkeys(weights, token))
+        return token
+
+    def fetch_early(self, unit: Unit) -> None:
+        """Gather a unit now, and keep it until its forward."""
+        residence = self.in_pass().residence
+        with _private.hidden():
+            residence.fetch(unit).kept = not unit.calls
+
+    def invalidate(self, unit: Unit) -> None:
+        """The unit's shards change."""
+        with _private.hidden():
+            self.passes.residence.drop(unit)

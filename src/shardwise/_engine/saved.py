@@ -1,0 +1,102 @@
+"""Swapping the full weights that autograd has saved for notes on how to gather them again.
+
+Only those tensors get hooks. Hooks on everything would switch off autograd's check for in-place
+edits, hide or be hidden by checkpointing's, and be refused by `torch.func`.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from shardwise import _private
+from shardwise._engine.gather import Origin, leaves, origin_of
+from shardwise._engine.residence import Claim, Residence
+from shardwise._engine.unit import Unit
+
+
+class _Note:
+    """A view of a full weight, without the memory."""
+
+    __slots__ = ("claim", "dtype", "geometry", "leaf", "version", "weight")
+
+    def __init__(self, view: Tensor, origin: Origin, claim: Claim) -> None:
+        self.weight, self.leaf, self.version = origin.weight, origin.leaf, origin.version
+        self.dtype, self.geometry = view.dtype, (view.storage_offset(), view.shape, view.stride())
+        self.claim = claim
+        claim.count += 1
+
+    def redeem(self) -> Tensor:
+        weight = self.weight
+        passes = weight.unit.runtime.in_pass()
+        with _private.hidden():
+            if _private.version(weight.shard) != self.version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by "
+                    f"an inplace operation: {weight.name} changed between forward and backward. "
+                    "Step the optimizer, or edit the weight, after backward."
+                )
+            full = passes.residence.redeem(self.claim)[weight.index]
+            base = list(leaves(full))[self.leaf]
+            view = torch.empty(0, dtype=self.dtype, device=base.device)
+            return view.set_(base.untyped_storage(), *self.geometry)
+
+
+def _unpack(packed: Any) -> Tensor:
+    if isinstance(packed, _Note):
+        return packed.redeem()
+    if isinstance(packed, Tensor):
+        return packed
+    kind, inner, *rest = packed
+    return kind.__tensor_unflatten__({name: _unpack(each) for name, each in inner.items()}, *rest)
+
+
+class Walk:
+    """Visits each node that one outermost call has made, once."""
+
+    def __init__(self, residence: Residence) -> None:
+        self._residence = residence
+        self._first = _private.next_sequence_number()
+        self._seen: set[int] = set()
+        self._claims: dict[Unit, Claim] = {}
+
+    def from_nodes(self, nodes: Iterable[Node]) -> None:
+        stack, seen = list(nodes), self._seen
+        self._claims = {}
+        while stack:
+            node = stack.pop()
+            number = _private.sequence_number(node)
+            if number < self._first or number in seen:
+                continue
+            seen.add(number)
+            for saved in _private.saved_by(node):
+                data = saved.data
+                if isinstance(data, Tensor) and any(map(self._origin, leaves(data))):
+                    with contextlib.suppress(RuntimeError):  # The user's own hooks came first.
+                        saved.register_hooks(self._pack, _unpack)
+            stack += [next for next, _ in node.next_functions if next is not None]
+
+    def _origin(self, tensor: Tensor) -> Origin | None:
+        origin = origin_of(tensor)
+        if (
+            origin is None
+            or origin.weight in self._residence.edits
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            return None
+        return origin
+
+    def _pack(self, tensor: Any) -> Any:
+        if _private.is_wrapper_subclass(tensor):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: self._pack(getattr(tensor, name)) for name in names}
+            return type(tensor), inner, context, tensor.shape, tensor.stride()
+        origin = self._origin(tensor)
+        if origin is None:
+            return tensor
+        unit = origin.weight.unit
+        return _Note(tensor, origin, self._claims.setdefault(unit, Claim(unit)))

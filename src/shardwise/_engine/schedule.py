@@ -1,0 +1,197 @@
+"""The order of gathers and reduces that all ranks follow. No torch in here.
+
+Every rank issues the same operations in the same order, whether or not it needs them. A plan
+learnt from the last pass of the same kind lists them in advance. What it does not list, the ranks
+agree on in a round, which each enters only after issuing the whole plan. A rank waits only for
+what it has issued itself, so the rank that has issued least can always go on.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Protocol
+
+from shardwise._wire.votes import Vote
+
+GATHER, REDUCE = 0, 1
+
+# What a rank wants from a round. The lowest wins.
+_NEED, _RESTART, _END = range(3)
+
+_MAX_PLANS = 256
+_MAX_AHEAD = 8
+
+
+class Op(NamedTuple):
+    verb: int
+    unit: int
+    mask: int = 0
+    """Which of the unit's weights a reduce carries."""
+    wide: bool = False
+    """Whether a reduce carries gradients that are wider than the computation's dtype."""
+
+
+class Driver(Protocol):
+    """What the schedule acts through."""
+
+    def issue(self, op: Op, payload: Any) -> Any:
+        """Start an operation. A reduce without a payload contributes zeros."""
+
+    def abandon(self, gather: Any) -> None:
+        """This rank has no use for a gather that it started."""
+
+    def is_small(self, op: Op) -> bool:
+        """Whether a gather is too small to count as a prefetch."""
+
+    def agree(self, vote: Vote, op: Op | None) -> Vote:
+        """One round. `op` is what this rank is waiting for, if anything."""
+
+
+def issue_order(plan: list[Op]) -> list[int]:
+    """Indices of a plan, with each gather moved ahead of the reduces just before it.
+
+    The wire is first come, first served, and the next unit's compute waits for its gather.
+    """
+    order: list[int] = []
+    reduces: list[int] = []
+    for index, op in enumerate(plan):
+        if op.verb == GATHER:
+            order += [index, *reduces]
+            reduces = []
+        else:
+            reduces.append(index)
+    return order + reduces
+
+
+class Schedule:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._plans: dict[int, list[Op]] = {}
+        self._reverse = False
+        self._load(0)
+
+    def begin(self, kind: int, *, reverse: bool) -> None:
+        """Start a pass of a kind that the ranks have agreed on. Backward runs in `reverse`."""
+        self._reverse = reverse
+        self._load(kind)
+
+    def _load(self, kind: int) -> None:
+        self._kind = kind
+        self._ops = list(self._plans.get(kind, ()))
+        self._order = issue_order(self._ops)
+        self._position = {index: position for position, index in enumerate(self._order)}
+        self._issued = 0  # How much of `_order` is on the wire.
+        self._cursor = 0  # This rank is past everything in `_ops` before this.
+        self._needed = 0  # A bit for each of `_ops` that this rank had a use for.
+        self._ahead: dict[int, Any] = {}  # Gathers that have started and are not yet claimed.
+
+    def need(self, op: Op, payload: Any = None) -> Any:
+        """Bring the schedule up to `op`, and return what the driver made of it."""
+        index = self._find(op)
+        if index is None:
+            return self._ask(op, payload)
+        self._cursor = index + 1
+        self._needed |= 1 << index
+        self._abandon(lambda earlier: earlier < index)
+        if index in self._ahead:
+            return self._ahead.pop(index)
+        while self._issued < self._position[index]:
+            self._issue_next()
+        result = self._driver.issue(op, payload)
+        self._issued += 1
+        return result
+
+    def prefetch(self, depth: int) -> None:
+        """Issue the gathers that come next, until `depth` of them are under way."""
+        is_small = self._driver.is_small
+        while (
+            self._issued < len(self._order)
+            and self._ops[self._order[self._issued]].verb == GATHER
+            and len(self._ahead) < max(depth, _MAX_AHEAD)
+            and sum(not is_small(self._ops[index]) for index in self._ahead) < depth
+        ):
+            self._issue_next()
+
+    def discard(self, unit: int) -> None:
+        """Give up prefetched copies of a unit whose shards have changed."""
+        self._abandon(lambda index: self._ops[index].unit == unit)
+
+    def restart(self, kind: int) -> None:
+        """Go on with the plan of `kind`, so that a loop within a pass is learnt only once."""
+        while self._round((_RESTART, kind)).lowest["choice"][0] == _NEED:
+            pass
+
+    def end(self, report: Callable[[], Vote]) -> Vote:
+        """Serve the others until all are done. Returns the merge of everybody's `report`."""
+        while True:
+            self._drain()
+            verdict = self._round((_END,), report=report())
+            if verdict.lowest["choice"][0] == _END:
+                return verdict
+
+    def forget(self, units: Collection[int]) -> None:
+        """Drop units that no longer exist from all plans."""
+        for kind, plan in self._plans.items():
+            self._plans[kind] = [op for op in plan if op.unit not in units]
+
+    def _find(self, op: Op) -> int | None:
+        for index in range(self._cursor, len(self._order)):
+            if self._ops[index] == op and (
+                index in self._ahead or self._position[index] >= self._issued
+            ):
+                return index
+        return None
+
+    def _issue_next(self) -> None:
+        index = self._order[self._issued]
+        op = self._ops[index]
+        result = self._driver.issue(op, None)
+        self._issued += 1
+        if op.verb == GATHER and index >= self._cursor:
+            self._ahead[index] = result
+        elif op.verb == GATHER:
+            self._driver.abandon(result)
+
+    def _abandon(self, unwanted: Callable[[int], bool]) -> None:
+        for index in [index for index in self._ahead if unwanted(index)]:
+            self._driver.abandon(self._ahead.pop(index))
+
+    def _drain(self) -> None:
+        self._cursor = len(self._ops)
+        self._abandon(lambda _: True)
+        while self._issued < len(self._order):
+            self._issue_next()
+
+    def _append(self, op: Op) -> None:
+        self._position[len(self._ops)] = len(self._order)
+        self._order.append(len(self._ops))
+        self._needed |= 1 << len(self._ops)
+        self._ops.append(op)
+
+    def _ask(self, op: Op, payload: Any) -> Any:
+        # The rank that is furthest behind goes first, so that it can catch up with the others.
+        choice = (_NEED, -op.unit if self._reverse else op.unit, *op)
+        while self._round(choice, op).lowest["choice"] != choice:
+            pass
+        return self.need(op, payload)
+
+    def _round(
+        self, choice: tuple[int, ...], op: Op | None = None, report: Vote | None = None
+    ) -> Vote:
+        """An operation that wins is appended to the plan, and so issued before the next round."""
+        self._drain()
+        lowest, union = report or ({}, {})
+        vote = Vote({**lowest, "choice": choice}, {**union, "needed": self._needed})
+        verdict = self._driver.agree(vote, op)
+        want, *detail = verdict.lowest["choice"]
+        if want == _NEED:
+            self._append(Op(*detail[1:]))
+            return verdict
+        self._learn(verdict.union["needed"])
+        if want == _RESTART:
+            self._load(detail[0])
+        return verdict
+
+    def _learn(self, needed: int) -> None:
+        self._plans.pop(self._kind, None)
+        self._plans[self._kind] = [op for i, op in enumerate(self._ops) if needed >> i & 1]
+        if len(self._plans) > _MAX_PLANS:
+            del self._plans[next(iter(self._plans))]

@@ -1,0 +1,210 @@
+"""A weight, and the unit of weights that are gathered together."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from shardwise import _private
+from shardwise._layout import Split
+from shardwise._options import Precision
+from shardwise._wire.transport import Transport
+
+
+@dataclass
+class Settings:
+    """What may differ between units. `shardwise.fsdp` changes these while training."""
+
+    precision: Precision
+    reshard_after_forward: bool
+    gatherer: Transport
+    reducer: Transport
+    pack_below: int
+    sync: bool = True
+    kept_as_root: bool = False
+    """Whether `reshard_after_forward` is off only until an outer module is sharded."""
+    reshard_after_backward: bool = True
+    forward_prefetch: int = 1
+    backward_prefetch: int = 1
+    reduces_in_flight: int = 1
+    divisor: float | None = None
+    after_reduce: Callable[[Tensor], None] | None = None
+    zero_unused: bool = False
+
+
+class Slots(dict[str, Any]):
+    """A module's table of parameters, which also knows the weights behind them."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        super().__init__(parameters)
+        self.weights: dict[str, Weight] = {}
+
+    def stored(self, name: str) -> Any:
+        return dict.get(self, name)
+
+    def store(self, name: str, value: Any) -> None:
+        dict.__setitem__(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Slots":
+        new = memo[id(self)] = type(self)({})
+        new.weights = copy.deepcopy(self.weights, memo)
+        for name, value in self.items():
+            weight = self.weights.get(name)
+            lent = weight is not None and value is weight.stand_in
+            new.store(name, new.weights[name].shard if lent else copy.deepcopy(value, memo))
+        return new
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise RuntimeError(
+            "A sharded model cannot be pickled: each rank holds only a part of it. "
+            "Save shardwise.full_state_dict(model) instead."
+        )
+
+
+_by_shard: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
+
+
+def weight_of(tensor: object) -> "Weight | None":
+    """The weight whose shard this is.
+
+    Found by identity: `Module.to` replaces a shard's attributes, and refuses weak references.
+    """
+    return _by_shard.get(id(tensor))
+
+
+def placements_of(split: Split) -> list[Placement]:
+    return [Replicate() if split.dim is None else Shard(split.dim)]
+
+
+class Weight:
+    """One parameter of the model, however many names it has."""
+
+    unit: "Unit"
+    index: int
+
+    def __init__(self, name: str, shard: DTensor, split: Split, *, keeps_dtype: bool) -> None:
+        self.name = name
+        self.shard = shard
+        self.split = split
+        self.keeps_dtype = keeps_dtype
+        self.slots: list[tuple[Slots, str]] = []
+        self.extension: tuple[nn.Module, Any] | None = None
+        """For a tensor subclass with gather hooks: the module and the policy that they get."""
+        self.stand_in: Tensor | None = None
+        """A plain full parameter that has the shard's place for a while."""
+        _by_shard[id(shard)] = self
+
+    @property
+    def local(self) -> Tensor:
+        return _private.local(self.shard)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the model computes in."""
+        stored, wanted = self.local.dtype, self.unit.settings.precision.param_dtype
+        if wanted is None or self.keeps_dtype or not stored.is_floating_point:
+            return stored
+        return stored if stored.itemsize == 1 else wanted
+
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        return getattr(self.shard, "grad_dtype", None) or self.local.dtype
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        dtype, wanted = self.dtype, self.unit.settings.precision.reduce_dtype
+        if dtype.is_complex:
+            return dtype
+        if self.grad_dtype != self.local.dtype:
+            dtype = torch.promote_types(dtype, self.grad_dtype)
+        # A sum over many ranks would overflow fp16.
+        return wanted or (torch.float32 if dtype == torch.float16 else dtype)
+
+    def own_slots(self) -> Iterator[tuple[Slots, str]]:
+        """The places that hold the shard now, and not a stand-in."""
+        return ((slots, name) for slots, name in self.slots if slots.stored(name) is self.shard)
+
+    def rebind(self, shard: DTensor) -> None:
+        """Take a new parameter of the same layout as the shard, under all the weight's names."""
+        for slots, name in self.own_slots():
+            slots.store(name, shard)
+        del _by_shard[id(self.shard)]
+        self.shard = shard
+        _by_shard[id(shard)] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+        shard = memo.get(id(self.shard))
+        if shard is None:
+            with _private.hidden():
+                values = _private.like(self.shard, self.local.clone())
+                shard = memo[id(self.shard)] = nn.Parameter(values, self.shard.requires_grad)
+            vars(shard).update(copy.deepcopy(vars(self.shard), memo))
+        new = memo[id(self)] = Weight(self.name, shard, self.split, keeps_dtype=self.keeps_dtype)  # type: ignore[arg-type]
+        new.index = self.index
+        new.unit, new.slots, new.extension = copy.deepcopy(
+            (self.unit, self.slots, self.extension), memo
+        )
+        return new
+
+
+class Unit:
+    def __init__(self, name: str, weights: list[Weight], settings: Settings, runtime: Any) -> None:
+        self.name = name or "the root"
+        self.weights = weights
+        self.settings = settings
+        self.runtime = runtime
+        self.id: int = runtime.roster.add(self)
+        self.calls = 0
+        """How many calls of the unit's modules are running and have a scope."""
+        for index, weight in enumerate(weights):
+            weight.unit, weight.index = self, index
+        self.numel = sum(weight.split.numel for weight in weights)
+
+    def trainable(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.shard.requires_grad]
+
+    def selected(self, mask: int) -> list[Weight]:
+        return [weight for weight in self.weights if mask >> weight.index & 1]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        new = memo[id(self)] = Unit(self.name, [], copy.copy(self.settings), self.runtime)
+        new.numel = self.numel
+        new.weights = [copy.deepcopy(weight, memo) for weight in self.weights]
+        return new
+
+
+def mask_of(weights: Iterable[Weight]) -> int:
+    return sum(1 << weight.index for weight in weights)
+
+
+class Roster:
+    """The units of all models on one set of ranks, under ids that the ranks share."""
+
+    def __init__(self) -> None:
+        self.next_id = 0
+        self.agreed_id = 0
+        """All ranks know the same units below this id."""
+        self._units: dict[int, weakref.ref[Unit]] = {}
+
+    def add(self, unit: Unit) -> int:
+        self._units[self.next_id] = weakref.ref(unit)
+        self.next_id += 1
+        return self.next_id - 1
+
+    def alive(self) -> dict[int, Unit]:
+        return {id: unit for id, ref in self._units.items() if (unit := ref()) is not None}
+
+    def missing_from(self, alive: dict[int, Unit]) -> list[int]:
+        return [id for id in self._units if id not in alive]
+
+    def remove(self, ids: list[int]) -> None:
+        for id in ids:
+            self._units.pop(id, None)
+
+    def weights(self) -> list[Weight]:
+        return [weight for unit in self.alive().values() for weight in unit.weights]

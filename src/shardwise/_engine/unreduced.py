@@ -1,0 +1,49 @@
+"""Gradients that wait for their reduce, as under `no_sync`.
+
+Such a gradient is the shard's `.grad`: a DTensor whose value is the mean of the ranks' full-size
+parts. So `zero_grad`, scaling and reading it all mean what they should.
+"""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from shardwise import _private
+from shardwise._engine.unit import Weight
+from shardwise._wire import pieces
+
+_PLACEMENTS = (Partial("avg"),)
+
+
+def part_of(weight: Weight) -> Tensor | None:
+    """This rank's full-size part, if the weight's gradient is unreduced."""
+    grad = weight.shard.grad
+    if isinstance(grad, DTensor) and grad.placements == _PLACEMENTS:
+        return _private.local(grad)
+    return None
+
+
+def make(weight: Weight) -> Tensor:
+    """`part_of`, turning the gradient into an unreduced one first if it is not."""
+    part = part_of(weight)
+    if part is None:
+        shard, reduced = weight.shard, weight.shard.grad
+        part = torch.zeros(weight.split.shape, dtype=weight.grad_dtype, device=shard.device)
+        if isinstance(reduced, DTensor):
+            reduced = reduced.redistribute(placements=shard.placements)
+            add_reduced(weight, part, _private.local(reduced))
+        shard.grad = wrap(weight, part)
+    return part
+
+
+def wrap(weight: Weight, part: Tensor) -> DTensor:
+    return DTensor.from_local(part, weight.shard.device_mesh, _PLACEMENTS, run_check=False)
+
+
+def add_reduced(weight: Weight, part: Tensor, shard: Tensor) -> None:
+    """Add a shard of a reduced gradient, scaled so that the later reduce gives it back."""
+    split, transport = weight.split, weight.unit.settings.reducer
+    factor = weight.unit.settings.divisor or split.ranks
+    if split.dim is None:
+        factor /= split.ranks
+    pieces.own_part(part, split, transport.rank).add_(shard, alpha=factor)

@@ -1,0 +1,44 @@
+"""Units that the user has gathered ahead of their forward, with `FSDPModule.unshard`."""
+
+from shardwise import _private
+from shardwise._engine import lending
+from shardwise._engine.gather import Gather
+from shardwise._engine.residence import Residence
+from shardwise._engine.unit import Unit
+from shardwise._wire.link import Link
+
+
+class Unsharded:
+    def __init__(self, link: Link, residence: Residence) -> None:
+        self._link = link
+        self._residence = residence
+        self._units: dict[Unit, Gather | None] = {}
+
+    def __contains__(self, unit: Unit) -> bool:
+        return unit in self._units
+
+    def start(self, unit: Unit) -> None:
+        """All ranks call this, outside any pass."""
+        if unit.weights[0].stand_in is not None and unit not in self._units:
+            return  # Inside `gathered`.
+        self.end(unit)
+        with _private.hidden():
+            self._units[unit] = Gather(unit.weights, self._link)
+
+    def finish(self, unit: Unit) -> None:
+        gather = self._units.get(unit)
+        if gather is not None:
+            self._units[unit] = None
+            with _private.hidden():
+                fulls = gather.finish()
+            self._residence.keep(unit, fulls)
+            for weight, full in zip(unit.weights, fulls, strict=True):
+                lending.forward_gradients(weight, lending.lend(weight, full))
+
+    def end(self, unit: Unit) -> None:
+        """Put the shards back. The gathered weights stay for the next forward."""
+        if unit in self._units:
+            self.finish(unit)
+            del self._units[unit]
+            for weight in unit.weights:
+                lending.take_back(weight)

@@ -1,0 +1,1 @@
+"""Where the engine attaches to modules, parameters and optimizers."""

@@ -1,0 +1,32 @@
+"""`load_state_dict` of plain tensors: each rank takes its own part."""
+
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._engine.lending import shard_of
+from shardwise._engine.unit import Slots
+
+
+def before_load(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    slots = _private.parameters_of(module)
+    if not isinstance(slots, Slots):
+        return
+    for name, weight in slots.weights.items():
+        value: Any = state.get(prefix + name)
+        if slots.stored(name) is not weight.shard or not isinstance(value, Tensor):
+            continue
+        if value.shape != weight.split.shape:
+            continue  # Torch reports that.
+        weight.unit.runtime.invalidate(weight.unit)
+        if not isinstance(value, DTensor):
+            value = shard_of(weight, value)
+        if metadata.get("assign_to_params_buffers"):
+            own = value.detach().redistribute(placements=weight.shard.placements)
+            weight.rebind(cast(DTensor, nn.Parameter(own, weight.shard.requires_grad)))
+            value = weight.shard
+        state[prefix + name] = value

@@ -1,0 +1,111 @@
+"""What shardwise keeps on each module of a sharded model."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from shardwise import _private
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Slots, Unit
+from shardwise._options import Precision
+
+_ATTRIBUTE = "_shardwise"
+
+
+@dataclass(eq=False)
+class Site:
+    runtime: Runtime
+    precision: Precision
+    adopt: Callable[[nn.Module], None]
+    """Shards the parameters that a model has gained since it was sharded."""
+    root: "weakref.ref[nn.Module]"
+    is_head: bool = False
+    casts_output: bool = False
+    owned: list[Unit] = field(default_factory=list)
+    """For a head, the units that it has to itself or with the modules that it is listed with."""
+    held: list[Unit] = field(default_factory=list)
+    """The units of the nearest head that have weights under this module."""
+    units: list[Unit] = field(default_factory=list)
+    """All units that have weights under this module."""
+    place: int = 0
+    """The module's position in the model."""
+    calls: int = 0
+    fresh: set[str] = field(default_factory=set)
+    """Names that have been given a new parameter."""
+    registrations: int = 0
+    """How many the process had made when the model was last searched for new parameters."""
+    forwards: frozenset[str] = frozenset()
+    """Methods that the user has declared to be forwards."""
+    own_methods: dict[str, Any] = field(default_factory=dict)
+    """Methods that were set on the module itself before shardwise wrapped them."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+        new = memo[id(self)] = copy.copy(self)
+        new.calls = 0
+        for name in ("owned", "held", "units", "fresh", "own_methods"):
+            setattr(new, name, copy.deepcopy(getattr(self, name), memo))
+        # The copy of a part is a model of its own, whose root `root_of` settles.
+        root = memo.get(id(self.root()))
+        new.root = _no_root if root is None else weakref.ref(root)  # type: ignore[assignment]
+        return new
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Slots({}).__reduce_ex__(protocol)
+
+    def __copy__(self) -> "Site":
+        return Site(**vars(self))
+
+
+def _no_root() -> None:
+    return None
+
+
+def site_of(module: nn.Module) -> Site | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def site(module: nn.Module) -> Site:
+    return vars(module)[_ATTRIBUTE]
+
+
+def set_site(module: nn.Module, new: Site) -> None:
+    vars(module)[_ATTRIBUTE] = new
+
+
+def root_of(module: nn.Module) -> nn.Module:
+    root = site(module).root()
+    return module if root is None else root
+
+
+def units_under(model: nn.Module) -> list[Unit]:
+    """Also for a model that only contains sharded ones."""
+    found = (each for module in model.modules() if (each := site_of(module)) is not None)
+    return list(dict.fromkeys(unit for each in found for unit in each.units))
+
+
+def survey(root: nn.Module) -> None:
+    """Work out which units lie under each module, after a change to the model."""
+    seen: dict[nn.Module, list[Unit]] = {}
+    reference = weakref.ref(root)
+
+    def visit(module: nn.Module, owned: list[Unit]) -> list[Unit]:
+        if module in seen:
+            return seen[module]
+        here, seen[module] = site(module), []
+        here.place, here.root = len(seen), reference
+        owned = here.owned if here.is_head else owned
+        slots = _private.parameters_of(module)
+        weights = slots.weights.values() if isinstance(slots, Slots) else ()
+        units = dict.fromkeys(weight.unit for weight in weights)
+        for child in _private.children_of(module).values():
+            if child is not None:
+                units.update(dict.fromkeys(visit(child, owned)))
+        here.units = seen[module] = list(units)
+        here.held = [unit for unit in owned if unit in units]
+        return here.units
+
+    visit(root, [])

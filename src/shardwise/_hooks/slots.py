@@ -1,0 +1,43 @@
+"""What `module.weight` gives: the shard at rest, the full weight while the model computes."""
+
+from typing import Any
+
+from torch import nn
+
+from shardwise import _private
+from shardwise._engine import foreign
+from shardwise._engine.full import FullWeight
+from shardwise._engine.lazy import current
+from shardwise._engine.unit import Slots, Weight, weight_of
+
+
+class LiveSlots(Slots):
+    def __getitem__(self, name: str) -> Any:
+        value, weight = dict.__getitem__(self, name), self.weights.get(name)
+        if weight is None or not weight.unit.runtime.computing or value is None:
+            return value
+        if value is not weight.shard and value is not weight.stand_in:
+            other = weight_of(value)
+            if other is None:
+                full = foreign.gather(value) if foreign.is_foreign(value) else value
+                return full.to(weight.dtype) if full.dtype == weight.local.dtype else full
+            weight = other
+        return weight.unit.runtime.read(weight)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.store(name, at_rest(value))
+
+
+def at_rest(value: Any) -> Any:
+    """The shard, for anything that stands for one."""
+    return value.weight.shard if isinstance(value, FullWeight) else current(value)
+
+
+def place(weight: Weight, module: nn.Module, name: str) -> None:
+    slots = _private.parameters_of(module)
+    if not isinstance(slots, LiveSlots):
+        slots = LiveSlots(slots)
+        _private.set_parameters_of(module, slots)
+    slots.store(name, weight.shard)
+    slots.weights[name] = weight
+    weight.slots.append((slots, name))

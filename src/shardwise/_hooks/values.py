@@ -1,0 +1,112 @@
+"""Finding and casting the tensors in arguments and outputs of any shape."""
+
+import dataclasses
+import operator
+from collections import UserDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+
+_MAX_DEPTH = 16
+_OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)
+
+
+def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
+    """Searches containers and dataclasses, and with `objects` the attributes of anything."""
+    stack, seen = [(value, _MAX_DEPTH)], set()
+    while stack:
+        value, depth = stack.pop()
+        if isinstance(value, Tensor):
+            yield value
+        elif depth and not isinstance(value, _OPAQUE) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, (tuple, list, deque, set)):
+                stack += [(each, depth - 1) for each in value]
+            elif isinstance(value, (dict, UserDict)):
+                stack += [(each, depth - 1) for each in value.values()]
+            elif dataclasses.is_dataclass(value):
+                stack += [(each, depth - 1) for each in _fields(value).values()]
+            elif objects and not callable(value):
+                # Not far: an object may lead to all that the program has.
+                stack += [
+                    (each, min(depth - 1, 2)) for each in getattr(value, "__dict__", {}).values()
+                ]
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
+class Cast:
+    """Casts floating-point tensors. Lists, dicts and dataclasses stay the same objects."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._done: dict[int, Any] = {}
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        self._changed: list[Any] = []
+
+    def __call__(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
+        if isinstance(value, _OPAQUE) or not depth:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value
+            new = self._done[id(value)] = self._convert(value, depth - 1)
+            if new is not value:
+                self._originals[id(new)] = (new, value)
+        return self._done[id(value)]
+
+    def _convert(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Tensor):
+            if isinstance(value, DTensor) or value.dtype == self._dtype:
+                return value
+            if not value.is_floating_point() or value.dtype.itemsize == 1:
+                return value
+            if torch.is_inference_mode_enabled():
+                with _private.hidden():  # So that the copy has a version, which shows an edit.
+                    new = value.to(self._dtype)
+            else:
+                new = value.to(self._dtype)
+            self._tensors.append((value, new))
+            return new
+        if isinstance(value, tuple):
+            items = [self(each, depth) for each in value]
+            if all(map(operator.is_, items, value)):
+                return value
+            return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        if _replace_in(value, lambda each: self(each, depth)):
+            self._changed.append(value)
+        return value
+
+    def undo(self) -> None:
+        """Give the caller its own tensors back, with any edits that the model made in place."""
+        for container in self._changed:
+            _replace_in(container, lambda each: self._originals.get(id(each), (None, each))[1])
+        for original, new in self._tensors:
+            if _private.version(new) and not (original.is_leaf and original.requires_grad):
+                original.copy_(torch.where(new == original.to(new.dtype), original, new))
+
+
+def _replace_in(container: Any, replace: Callable[[Any], Any]) -> bool:
+    put: Callable[[Any, Any, Any], None] = operator.setitem
+    items: Mapping[Any, Any]
+    if isinstance(container, (list, deque)):
+        items = dict(enumerate(container))
+    elif isinstance(container, (dict, UserDict)):
+        items = dict(container.items())
+    elif dataclasses.is_dataclass(container):
+        items, put = _fields(container), object.__setattr__
+    else:
+        return False
+    changed = False
+    for key, old in items.items():
+        if (new := replace(old)) is not old:
+            put(container, key, new)
+            changed = True
+    return changed

@@ -1,0 +1,126 @@
+"""Who owns which elements, and where they lie in a message: pure functions of shapes and ranks."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+# Another dim replaces dim 0 only if it saves both this share and this many elements of padding.
+_PADDING_RATIO = 1.125
+_PADDING_ELEMENTS = 4096
+
+WEIGHT_ALIGNMENT = 256
+"""Bytes. Matrix kernels pick their fastest form only for aligned operands."""
+
+PIECE_ALIGNMENT = 16
+"""Bytes. Enough to view a piece as any dtype, and for vectorised copies."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one tensor is cut, as `torch.chunk` cuts: the last ranks may get less, or nothing.
+
+    With `dim=None`, every rank holds the whole tensor.
+    """
+
+    shape: tuple[int, ...]
+    ranks: int
+    dim: int | None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def chunk(self) -> int:
+        """The length of a full shard along `dim`."""
+        assert self.dim is not None
+        return -(-self.shape[self.dim] // self.ranks)
+
+    @property
+    def piece(self) -> int:
+        """Elements in the largest shard. Every rank's piece on the wire is padded to this."""
+        return math.prod(self.local_shape(0))
+
+    def span(self, rank: int) -> tuple[int, int]:
+        """Start and length of a rank's shard along `dim`."""
+        assert self.dim is not None
+        size = self.shape[self.dim]
+        start = min(rank * self.chunk, size)
+        return start, min(self.chunk, size - start)
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        if self.dim is None:
+            return self.shape
+        return (*self.shape[: self.dim], self.span(rank)[1], *self.shape[self.dim + 1 :])
+
+
+def split(shape: tuple[int, ...], ranks: int, dim: int | None = None) -> Split:
+    """Cut along `dim`; by default along dim 0, unless another dim avoids much padding."""
+    if not shape or 0 in shape:
+        return Split(shape, ranks, None)
+    if dim is not None:
+        return Split(shape, ranks, dim % len(shape))
+    first, *others = (Split(shape, ranks, each) for each in range(len(shape)))
+    best = min((first, *others), key=lambda each: each.piece)
+    saves_share = first.piece > _PADDING_RATIO * best.piece
+    saves_many = (first.piece - best.piece) * ranks > _PADDING_ELEMENTS
+    return best if saves_share and saves_many else first
+
+
+def offsets(sizes: list[int], alignment: int) -> tuple[tuple[int, ...], int]:
+    """Aligned starts for things of these sizes laid end to end, and the aligned total."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += -(-size // alignment) * alignment
+    return tuple(starts), end
+
+
+@dataclass(frozen=True, eq=False)
+class GatherLayout:
+    """Where a unit's weights lie while gathered, in bytes.
+
+    Each weight has a home in the unit's buffer. A large weight cut along dim 0 is gathered
+    straight into it. The others are `packed` into one row for each rank, and copied home.
+    """
+
+    splits: tuple[Split, ...]
+    homes: tuple[int, ...]
+    nbytes: int
+    packed: dict[int, int]
+    """Index of a weight -> start of its piece in a row."""
+    row: int
+
+
+@functools.lru_cache(maxsize=4096)
+def gather_layout(
+    splits: tuple[Split, ...], itemsizes: tuple[int, ...], pack_below: int
+) -> GatherLayout:
+    """Equal units get the same object, so they also share the views made from it."""
+    pieces = [each.piece * size for each, size in zip(splits, itemsizes, strict=True)]
+    packed = [
+        index
+        for index, each in enumerate(splits)
+        if each.dim is None or (each.ranks > 1 and (each.dim != 0 or pieces[index] < pack_below))
+    ]
+    sizes = [piece * each.ranks for piece, each in zip(pieces, splits, strict=True)]
+    for index in packed:
+        sizes[index] = splits[index].numel * itemsizes[index]
+    homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
+    starts, row = offsets([pieces[index] for index in packed], PIECE_ALIGNMENT)
+    return GatherLayout(splits, homes, nbytes, dict(zip(packed, starts, strict=True)), row)
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceLayout:
+    """Where gradients of one dtype lie in each rank's row of a reduce, in elements."""
+
+    splits: tuple[Split, ...]
+    starts: tuple[int, ...]
+    row: int
+
+
+@functools.lru_cache(maxsize=4096)
+def reduce_layout(splits: tuple[Split, ...]) -> ReduceLayout:
+    # Two bytes are the narrowest gradient.
+    return ReduceLayout(splits, *offsets([each.piece for each in splits], PIECE_ALIGNMENT // 2))

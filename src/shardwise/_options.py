@@ -1,0 +1,97 @@
+"""Options and environment variables, checked once at the door."""
+
+import math
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Separate dtypes for `shard(model, precision=...)`. `None` leaves that dtype as it is.
+
+        shard(model, precision=Precision(torch.bfloat16, reduce_dtype=torch.bfloat16))
+
+    Attributes:
+        param_dtype: Weights are gathered and computed in this. Shards keep their own dtype.
+        reduce_dtype: Gradients are summed over ranks in this. The default is the dtype of the
+            computation, and fp32 in place of fp16.
+        output_dtype: The model's floating-point outputs are cast to this.
+        buffer_dtype: Floating-point buffers are cast to this, once.
+        cast_forward_inputs: Whether floating-point arguments are cast to `param_dtype`.
+    """
+
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    buffer_dtype: torch.dtype | None = None
+    cast_forward_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype"):
+            value = getattr(self, name)
+            if value is not None and value not in _FLOATS:
+                raise ValueError(
+                    f"precision: {name}={value!r} is not a dtype to compute in. "
+                    f"Use None or one of {', '.join(map(str, _FLOATS))}."
+                )
+
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_NAMED = {
+    "bf16": Precision(torch.bfloat16, torch.float32),
+    "fp16": Precision(torch.float16, torch.float32),
+}
+
+
+def read_precision(value: Any) -> Precision:
+    """A name, or any object with `Precision`'s attributes, such as torch's own policies."""
+    if value is None:
+        return Precision()
+    if isinstance(value, str) and value.lower() in _NAMED:
+        return _NAMED[value.lower()]
+    if hasattr(value, "param_dtype"):
+        names = [field.name for field in fields(Precision) if hasattr(value, field.name)]
+        return Precision(**{name: getattr(value, name) for name in names})
+    raise ValueError(
+        f"Unknown precision {value!r}. Use None (the model's own dtypes), 'bf16', 'fp16', "
+        "or shardwise.Precision(param_dtype=..., reduce_dtype=...)."
+    )
+
+
+def read_reshard(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(
+            f"reshard_after_forward={value!r} is not supported. Use True (gather again in "
+            "backward) or False (keep gathered weights until backward)."
+        )
+    return value
+
+
+def _number(name: str, meaning: str, least: float) -> float | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not least <= value < math.inf:
+        raise ValueError(f"{name}={text!r} is not valid. Set it to {meaning}, or unset it.")
+    return value
+
+
+def timeout_seconds() -> float | None:
+    return _number("SHARDWISE_TIMEOUT", "a positive number of seconds, such as 600", 1e-3)
+
+
+def pack_below() -> int:
+    """Bytes for each rank under which a message of its own costs a weight more than a copy."""
+    value = _number("SHARDWISE_PACK_BELOW", "a number of bytes, such as 131072", 0)
+    return 128 * 1024 if value is None else int(value)
+
+
+def transport_name() -> str | None:
+    return os.environ.get("SHARDWISE_TRANSPORT", "").strip().lower() or None

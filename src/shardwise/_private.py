@@ -1,0 +1,296 @@
+"""Every private torch API that shardwise uses, so that a new torch has one file to break."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd.graph import Node
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+
+_C: Any = torch._C
+
+# Modules
+
+CALL = "_call_impl"
+"""The method behind `module(...)`. It runs the module's hooks as well as its `forward`."""
+
+RunningStatsNorm = _NormBase
+Convolution = _ConvNd
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+# Tensors
+
+leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+no_torch_function = _C.DisableTorchFunction
+no_subclass_torch_function = _C.DisableTorchFunctionSubclass
+is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
+copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
+norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, outside autograd."""
+    return tensor._local_tensor
+
+
+def like(template: Any, part: Tensor) -> DTensor:
+    """A DTensor laid out as `template`, without the cost of `DTensor.from_local`."""
+    spec = template._spec
+    if part.dtype != spec.tensor_meta.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return DTensor(part, spec, requires_grad=False)
+
+
+def replace_local(tensor: Any, values: Any) -> None:
+    """What `tensor.data = values` should do to the inside of a DTensor, and does not."""
+    tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
+
+
+@contextlib.contextmanager
+def plain_as_replicated() -> Iterator[None]:
+    """Torch's `implicit_replication`, which cannot be nested."""
+    dispatcher = DTensor._op_dispatcher
+    before, dispatcher._allow_implicit_replication = dispatcher._allow_implicit_replication, True
+    try:
+        yield
+    finally:
+        dispatcher._allow_implicit_replication = before
+
+
+def wrap_overflow_check(wrap: Callable[[Any], Any]) -> None:
+    """Replace DTensor's handler of the operation behind `GradScaler.unscale_`."""
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers[op] = wrap(handlers[op])
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return tensor._backward_hooks or {}
+
+
+def accumulate_hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def move_hooks(old: Tensor, new: Tensor) -> None:
+    """Hand over the dictionaries themselves, so that the hooks' handles still remove them."""
+    if old._backward_hooks:
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+def below_transforms(tensor: Tensor) -> Tensor:
+    """The tensor inside the wrappers of `torch.func`."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `torch.func` or a batched backward has wrapped this tensor."""
+    functorch = _C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+class hidden:
+    """Runs the engine's own operations, unseen by autograd, modes and `torch.func`."""
+
+    __slots__ = ("grad", "rare", "torch_function")
+
+    def __enter__(self) -> None:
+        self.rare = None
+        if (
+            _C._len_torch_dispatch_stack()
+            or torch.is_inference_mode_enabled()
+            or _C._functorch.peek_interpreter_stack() is not None
+        ):
+            self.rare = contextlib.ExitStack()
+            self.rare.enter_context(temporarily_clear_interpreter_stack())
+            self.rare.enter_context(_disable_current_modes())
+            if torch.is_inference_mode_enabled():
+                self.rare.enter_context(torch.inference_mode(False))
+        self.grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+        self.torch_function = no_torch_function()
+        self.torch_function.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self.torch_function.__exit__(None, None, None)
+        _C._set_grad_enabled(self.grad)
+        if self.rare is not None:
+            self.rare.close()
+
+
+# Autograd
+
+NO_TASK = -1
+current_task: Callable[[], int] = _C._current_graph_task_id
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def node_of(tensor: Tensor) -> Any:
+    """`grad_fn`, whatever a subclass says."""
+    return _C.TensorBase.grad_fn.__get__(tensor)
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the lowest number last."""
+    node._set_sequence_nr(0)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward succeeds. If it fails, the callback is only freed."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def accumulates(leaf: Node) -> bool | None:
+    """What the running backward does with a leaf's gradient.
+
+    True: it goes to `.grad`. False: `autograd.grad` returns it. None: nobody asked for it.
+    """
+    try:
+        return _C._will_engine_execute_node(leaf) or None
+    except RuntimeError:
+        return False
+
+
+def in_custom_function() -> bool:
+    """`Function.apply` alone switches off forward-mode gradients and leaves inference mode off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@functools.cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Node) -> Iterator[Any]:
+    """A node's `SavedTensor`s. Reading their `data` runs no hook."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A backward inside the forward has freed them.
+            return
+        if isinstance(saved, (tuple, list)):
+            yield from (one for one in saved if one is not None)
+        elif saved is not None:
+            yield saved
+
+
+def not_compiled(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable`, without the seconds that importing the compiler takes."""
+    return torch._disable_dynamo(function)
+
+
+# Process groups
+
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def all_gather_together(
+    pairs: Sequence[tuple[Tensor, Tensor]], group: dist.ProcessGroup
+) -> list[dist.Work]:
+    """Start all-gathers of (output, input) pairs as one launch."""
+    if len(pairs) == 1:
+        return [_all_gather(*pairs[0], group=group, async_op=True)]
+    with c10d._coalescing_manager(group, async_ops=True) as manager:
+        for output, piece in pairs:
+            _all_gather(output, piece, group=group, async_op=True)
+    return manager.works
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    options = getattr(backend_of(group, device), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def set_timeout(group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+    backend = backend_of(group, device)
+    if hasattr(backend, "_set_default_timeout"):
+        backend._set_default_timeout(timeout)
+
+
+def new_group(name: str, ranks: list[int], backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A group that only its members create.
+
+    `dist.new_group` names such a group by how many groups each member has made, which need not
+    agree, and with a bound device it splits NCCL's communicator, which needs every rank.
+    """
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            ranks,
+            dist.Backend(backend),
+            default_store(),
+            name,  # type: ignore[arg-type]
+            timeout=timeout,
+            group_desc="shardwise",
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def symmetric_empty(nbytes: int, device: torch.device, group: dist.ProcessGroup) -> Tensor:
+    """Bytes in NCCL's symmetric memory. Every rank of the group calls this together."""
+    import torch.distributed._symmetric_memory as symmetric
+
+    symmetric.set_backend("NCCL")
+    data = symmetric.empty(nbytes, dtype=torch.uint8, device=device)
+    symmetric.rendezvous(data, group=group)
+    return data

@@ -1,0 +1,1 @@
+"""Memory and messages. Nothing here knows about models."""

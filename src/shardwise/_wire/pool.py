@@ -1,0 +1,80 @@
+"""Reused communication buffers."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_MAX_IDLE_PASSES = 64
+_MAX_VIEWS = 256
+
+
+class _Buffer:
+    def __init__(self, data: Tensor) -> None:
+        self.data = data
+        self.nbytes = data.numel()
+        self.views: dict[Hashable, Any] = {}
+        self.last_used = 0
+
+
+class Lease:
+    """The use of one buffer. It returns to the pool when nothing refers to the lease."""
+
+    __slots__ = ("_buffer", "_free", "data")
+
+    def __init__(self, buffer: _Buffer, free: list[_Buffer]) -> None:
+        self._buffer = buffer
+        self._free = free
+        self.data = buffer.data
+
+    def views(self, key: Hashable, make: Callable[[Tensor], T]) -> T:
+        """`make(data)`, remembered with the buffer: slicing costs more than small copies do."""
+        known = self._buffer.views
+        if key not in known:
+            if len(known) >= _MAX_VIEWS:
+                known.clear()
+            known[key] = make(self.data)
+        return known[key]
+
+    def __del__(self) -> None:
+        self._free.append(self._buffer)
+
+
+class Pool:
+    """Byte buffers on one device. After the first steps, a request always finds a free one."""
+
+    def __init__(self, device: torch.device, allocate: Callable[[int], Tensor] | None = None):
+        self.device = device
+        self.allocations = 0
+        self._allocate = allocate or self._empty
+        self._free: list[_Buffer] = []
+        self._passes = 0
+
+    def _empty(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def take(self, nbytes: int) -> Lease:
+        # A small request must not tie up a large buffer. Among equals the latest one wins,
+        # so that buffers left over from a burst grow old.
+        fitting = [each for each in self._free[::-1] if nbytes <= each.nbytes <= 2 * nbytes]
+        if fitting:
+            buffer = min(fitting, key=lambda each: each.nbytes)
+            self._free.remove(buffer)
+        else:
+            buffer = _Buffer(self._allocate(nbytes))
+            self.allocations += 1
+        buffer.last_used = self._passes
+        return Lease(buffer, self._free)
+
+    def age(self) -> None:
+        """Count a pass, and let go of buffers that have long been idle."""
+        self._passes += 1
+        for buffer in list(self._free):
+            if self._passes - buffer.last_used > _MAX_IDLE_PASSES:
+                self._free.remove(buffer)
+
+    def clear(self) -> None:
+        self._free.clear()

@@ -1,0 +1,135 @@
+"""The two ways to move a unit's bytes. Each call starts work and returns what to wait for.
+
+A block is a [ranks, n] tensor whose row r comes from rank r (gather) or goes to it (reduce).
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._wire.pool import Pool
+
+
+class Transport:
+    def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
+        self.group = group
+        self.pool = pool
+        self.rank = group.rank()
+        self.ranks = group.size()
+
+    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+        """Fill the other ranks' rows of each block, in place."""
+        raise NotImplementedError
+
+    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
+        """What gradients travel in, so that their sum is as exact as one made in `total`."""
+        raise NotImplementedError
+
+    def inbox_rows(self) -> int:
+        raise NotImplementedError
+
+    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+        """Also returns the rows that, after the wait, add up to this rank's sum."""
+        raise NotImplementedError
+
+    def on(self, group: dist.ProcessGroup) -> "Transport":
+        """The same transport over another group of the same ranks."""
+        new = copy.copy(self)
+        new.group = group
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Transport":
+        return self
+
+
+class Collective(Transport):
+    """All-gather and reduce-scatter: what NCCL is built for."""
+
+    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+        pairs = [(block.view(-1), block[self.rank]) for block in blocks]
+        return _private.all_gather_together(pairs, self.group)
+
+    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
+        return total
+
+    def inbox_rows(self) -> int:
+        return 1
+
+    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+        total, parts = inbox[0], block.view(-1)
+        if block.is_complex():
+            total, parts = torch.view_as_real(total), torch.view_as_real(parts)
+        return [self._reduce_scatter(total, parts)], [inbox[0]]
+
+    def _reduce_scatter(self, total: Tensor, parts: Tensor) -> Any:
+        return _private.reduce_scatter(total, parts, group=self.group, async_op=True)
+
+
+class PointToPoint(Transport):
+    """Sends and receives in place, which avoids the copies inside gloo's collectives."""
+
+    def _exchange(self, messages: list[tuple[Tensor, int, Tensor, int]]) -> list[Any]:
+        """Start (incoming, source, outgoing, target) messages."""
+        group = self.group
+        # Receives go first: gloo sends nothing until the receiver has asked for it.
+        ops = [dist.P2POp(dist.irecv, m[0], group=group, group_peer=m[1]) for m in messages]
+        ops += [dist.P2POp(dist.isend, m[2], group=group, group_peer=m[3]) for m in messages]
+        return dist.batch_isend_irecv(ops) if ops else []
+
+    def _partners(self) -> list[tuple[int, int]]:
+        """(source, target) pairs, staggered so that no rank is everybody's first target."""
+        rank, ranks = self.rank, self.ranks
+        return [((rank - step) % ranks, (rank + step) % ranks) for step in range(1, ranks)]
+
+    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+        return self._exchange(
+            [
+                (block[source], source, block[self.rank], target)
+                for block in blocks
+                for source, target in self._partners()
+            ]
+        )
+
+    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
+        # The owner does the sum, so nothing is gained by widening before the wire.
+        return gradient if gradient.itemsize < total.itemsize else total
+
+    def inbox_rows(self) -> int:
+        return self.ranks - 1
+
+    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+        # In rank order, so that every copy of a replicated weight gets the same bits.
+        rows = list(inbox.unbind())
+        rows.insert(self.rank, block[self.rank])
+        works = self._exchange(
+            [
+                (rows[source].view(torch.uint8), source, block[target].view(torch.uint8), target)
+                for source, target in self._partners()
+            ]
+        )
+        return works, rows
+
+
+TRANSPORTS: dict[str, type[Transport]] = {"collective": Collective, "p2p": PointToPoint}
+
+
+def choose(name: str | None, backend: str, device: torch.device) -> type[Transport]:
+    is_gloo = backend == "gloo"
+    if name is None:
+        return PointToPoint if is_gloo and device.type == "cpu" else Collective
+    if name not in TRANSPORTS:
+        raise ValueError(
+            f"SHARDWISE_TRANSPORT={name!r} is unknown. Set it to 'collective' or 'p2p', "
+            "or unset it."
+        )
+    if name == "p2p" and is_gloo and device.type != "cpu":
+        raise ValueError(
+            f"SHARDWISE_TRANSPORT=p2p cannot work here: gloo does not send {device.type} tensors "
+            "point to point. Set it to 'collective', or use the device's own backend."
+        )
+    return TRANSPORTS[name]

@@ -1,0 +1,31 @@
+"""What ranks tell each other in a round, and who talks to whom. No torch in here."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Vote(NamedTuple):
+    """Merging is commutative, associative and idempotent, so all ranks end with the same vote."""
+
+    lowest: dict[Any, Any]
+    """For each key, the least value that any rank gave."""
+    union: dict[Any, int]
+    """For each key, the bits that any rank set."""
+
+    def merge(self, other: "Vote") -> "Vote":
+        lowest, union = dict(self.lowest), self.union
+        for key, value in other.lowest.items():
+            lowest[key] = min(lowest.get(key, value), value)
+        if other.union != union:
+            union = dict(union)
+            for key, bits in other.union.items():
+                union[key] = union.get(key, 0) | bits
+        return Vote(lowest, union)
+
+
+def partners(rank: int, ranks: int) -> Iterator[tuple[int, int]]:
+    """The (source, target) of each step of a round: ceil(log2(ranks)) steps for any count."""
+    distance = 1
+    while distance < ranks:
+        yield (rank - distance) % ranks, (rank + distance) % ranks
+        distance *= 2

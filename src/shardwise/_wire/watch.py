@@ -1,0 +1,115 @@
+"""Waiting for other ranks, and saying who was missing when the wait fails."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+_LONGEST_ROLL_CALL = 2.0
+
+
+class Watch:
+    """Bounds every wait. A failed wait leaves the connections unusable, so it is final.
+
+    A gloo wait cannot be interrupted and resumed. So a thread notes long waits in the
+    rendezvous store, where the rank that gives up first reads who else had arrived.
+    """
+
+    def __init__(self, store: dist.Store, members: list[int], timeout: float) -> None:
+        self.timeout = timeout
+        self.broken: str | None = None
+        self._store = store
+        self._members = members
+        self._me = dist.get_rank()
+        self._waiting: list[str] | None = None
+        if len(members) > 1:
+            arguments = (weakref.ref(self),)
+            threading.Thread(target=_report, args=arguments, name="shardwise", daemon=True).start()
+
+    @property
+    def _roll_call(self) -> float:
+        return min(self.timeout / 4, _LONGEST_ROLL_CALL)
+
+    @property
+    def patience(self) -> timedelta:
+        """The timeout, less the time that it takes to find out who is missing."""
+        return timedelta(seconds=self.timeout - 1.25 * self._roll_call)
+
+    def check(self) -> None:
+        if self.broken is not None:
+            raise RuntimeError(
+                "The ranks are out of step since an earlier error, so the job must be "
+                f"restarted. That error: {self.broken}"
+            )
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Around calls that talk to other ranks: turns their errors into one that names ranks."""
+        self.check()
+        self._waiting = [what]  # A new object for each wait, which the thread tells apart.
+        try:
+            yield
+        except RuntimeError as error:
+            self.broken = self._explain(what, error)
+            raise RuntimeError(self.broken) from error
+        self._waiting = None
+
+    def wait(self, works: Iterable[Any], what: str, *, on_host: bool) -> None:
+        with self.waiting(what):
+            for work in (each for each in works if each is not None):
+                # With a timeout NCCL would block the host. Without, it only orders streams.
+                if on_host:
+                    work.wait(self.patience)
+                else:
+                    work.wait()
+
+    def _explain(self, what: str, error: Exception) -> str:
+        waits: dict[str, list[int]] = {}
+        try:
+            self._store.set(str(self._me), what)
+            time.sleep(self._roll_call)
+            for rank in self._members:
+                known = self._store.check([str(rank)])
+                said = self._store.get(str(rank)).decode() if known else ""
+                waits.setdefault(said, []).append(rank)
+        except RuntimeError:
+            return (
+                f"Rank {self._me} waited in vain for {what}. The rendezvous store is gone too, "
+                "so the process that hosts it (rank 0 or its launcher) did not arrive: "
+                "see its log."
+            )
+        missing = waits.pop("", [])
+        story = "; ".join(f"{_name(ranks)} waited for {said}" for said, ranks in waits.items())
+        if not missing:
+            return f"The ranks could not meet: {story}. The cause: {error}"
+        return (
+            f"{_name(missing).capitalize()} did not arrive: {story}. A rank that is missing has "
+            "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
+            "call the model, backward and shardwise's functions equally often. If the rank is "
+            f"only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
+        )
+
+
+def _name(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+
+
+def _report(reference: "weakref.ref[Watch]") -> None:
+    seen = posted = None
+    while (watch := reference()) is not None and watch.broken is None:
+        now = watch._waiting
+        lasting = now if now is seen else None
+        if lasting is not posted:
+            try:
+                watch._store.set(str(watch._me), lasting[0] if lasting else "")
+            except RuntimeError:
+                return
+        seen, posted, pause = now, lasting, max(watch._roll_call / 3, 0.01)
+        del watch
+        time.sleep(pause)

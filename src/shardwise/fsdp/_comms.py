@@ -1,0 +1,64 @@
+"""Transports whose collectives or memory the user supplies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._wire.link import Link
+from shardwise._wire.pool import Pool
+from shardwise._wire.transport import Collective
+
+
+class Custom(Collective):
+    """Calls an object with torch's `AllGather` or `ReduceScatter` interface."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, comm: Any) -> None:
+        if not callable(comm) or not hasattr(comm, "allocate"):
+            raise ValueError(f"{comm!r} is not a collective: it needs `allocate` and `__call__`.")
+        self._comm = comm
+        super().__init__(
+            group, Pool(device, lambda n: comm.allocate((n,), dtype=torch.uint8, device=device))
+        )
+
+    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+        return [
+            self._comm(
+                output_tensor=block.view(-1),
+                input_tensor=block[self.rank],
+                group=self.group,
+                async_op=True,
+            )
+            for block in blocks
+        ]
+
+    def _reduce_scatter(self, total: Tensor, parts: Tensor) -> Any:
+        return self._comm(
+            output_tensor=total,
+            input_tensor=parts,
+            group=self.group,
+            op=dist.ReduceOp.SUM,
+            async_op=True,
+        )
+
+
+def backend_pool(link: Link, group: dist.ProcessGroup) -> Pool:
+    """Memory from the backend's own allocator, if it has one."""
+    backend = _private.backend_of(group, link.device)
+    if not backend.supports_tensor_alloc(link.device):
+        return link.pool
+    return link.named_pool(
+        "backend", lambda n: backend.allocate_tensor(n, dtype=torch.uint8, device=link.device)
+    )
+
+
+def symmetric_pool(link: Link, group: dist.ProcessGroup) -> Pool:
+    if link.backend != "nccl":
+        raise RuntimeError(
+            f"Symmetric memory needs the NCCL backend, and this model uses {link.backend}. "
+            "Leave out set_symm_mem_for_comm()."
+        )
+    return link.named_pool("symmetric", lambda n: _private.symmetric_empty(n, link.device, group))

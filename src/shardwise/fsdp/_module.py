@@ -1,0 +1,220 @@
+"""The methods that `fully_shard` adds to a module."""
+
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._api.consensus import same_weights
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import Settings, Unit
+from shardwise._hooks import sites
+from shardwise._options import read_reshard
+from shardwise._wire.pool import Pool
+from shardwise._wire.transport import Transport
+from shardwise.fsdp import _comms
+
+
+class UnshardHandle:
+    """What `unshard(async_op=True)` returns."""
+
+    def __init__(self, units: list[Unit]) -> None:
+        self._units = units
+
+    def wait(self) -> None:
+        """Make the module's parameters the full ones. A forward does not need this."""
+        for unit in self._units:
+            unit.runtime.unsharded.finish(unit)
+
+
+def _runtime(module: object) -> Runtime:
+    return sites.site(cast(nn.Module, module)).runtime
+
+
+def _units(module: object, recurse: bool = False) -> list[Unit]:
+    site = sites.site(cast(nn.Module, module))
+    return site.units if recurse else site.owned
+
+
+def _settings(module: object, recurse: bool = False) -> list[Settings]:
+    return [unit.settings for unit in _units(module, recurse)]
+
+
+def _set(module: object, recurse: bool = False, **values: Any) -> None:
+    for settings in _settings(module, recurse):
+        vars(settings).update(values)
+
+
+def _with_pool(transport: Transport, pool: Pool, setter: str) -> Transport:
+    if isinstance(transport, _comms.Custom):
+        raise RuntimeError(
+            f"{setter}() cannot be combined with a custom collective, which allocates for itself."
+        )
+    return type(transport)(transport.group, pool)
+
+
+def check_sharded(modules: list[Any], caller: str) -> None:
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(
+                f"{caller}() takes modules from fully_shard, and got a {type(module).__name__}."
+            )
+
+
+class FSDPModule:
+    """A base of every module that `fully_shard` is called on.
+
+    A setter without `recurse` affects the module's own unit, not those inside it.
+    """
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Make the module's own parameters plain and full, until `reshard` or its next forward."""
+        runtime, units = _runtime(self), _units(self)
+        if runtime.computing or runtime.in_backward:
+            for unit in units:
+                runtime.fetch_early(unit)
+        else:
+            same_weights(
+                runtime, "unshard()", (weight for unit in units for weight in unit.weights)
+            )
+            for unit in units:
+                runtime.unsharded.start(unit)
+        handle = UnshardHandle(units)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reshard(self) -> None:
+        """Free the module's own gathered weights, and put the shards back."""
+        for unit in _units(self):
+            unit.runtime.unsharded.end(unit)
+            unit.runtime.invalidate(unit)
+
+    def reset_iter_state(self) -> None:
+        """Reshard all units and drop unreduced gradients. Training goes on without this too."""
+        runtime = _runtime(self)
+        runtime.passes.interrupt()
+        for unit in _units(self, recurse=True):
+            runtime.unsharded.end(unit)
+            runtime.invalidate(unit)
+            for weight in runtime.passes.gradients.deferred(unit):
+                weight.shard.grad = None
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Either value holds already: every backward leaves complete gradients and no state."""
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        """`False` accumulates gradients without communication, as `shardwise.no_sync` does."""
+        _set(self, recurse, sync=requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Concerns replicas. On one mesh axis there is no all-reduce to leave out, as in torch."""
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        value = read_reshard(reshard_after_forward)
+        _set(self, recurse, reshard_after_forward=value, kept_as_root=False)
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        """`False` keeps gathered weights for the next forward, unless an optimizer steps first."""
+        _set(self, recurse, reshard_after_backward=reshard_after_backward)
+
+    def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        """Gather this many units ahead. Which ones come next is learnt from the last pass."""
+        check_sharded(modules, "set_modules_to_forward_prefetch")
+        _set(self, forward_prefetch=max(len(modules), 1))
+
+    def set_modules_to_backward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        """As `set_modules_to_forward_prefetch`. A list of only this module stops its prefetch."""
+        check_sharded(modules, "set_modules_to_backward_prefetch")
+        _set(self, backward_prefetch=sum(each is not self for each in modules) if modules else 1)
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        """`comm` allocates the buffers, and gathers them in place, as bytes."""
+        link = _runtime(self).link
+        _set(self, gatherer=_comms.Custom(link.group(), link.device, comm))
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """`comm` allocates the buffers, and sums them."""
+        for settings in _settings(self):
+            settings.reducer = _comms.Custom(
+                settings.reducer.group, _runtime(self).link.device, comm
+            )
+
+    def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
+        """`hook` may edit the flat result of each reduce, on `stream` if one is given."""
+
+        def on_stream(result: Tensor) -> None:
+            own = torch.accelerator.current_stream()
+            stream.wait_stream(own)
+            with stream:
+                hook(result)
+            own.wait_stream(stream)
+
+        _set(self, after_reduce=hook if stream is None else on_stream)
+
+    def set_post_optim_event(self, event: Any) -> None:
+        """Later gathers wait for `event`: they all start from the current stream."""
+        event.wait()
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide the sum of the ranks' gradients by `factor`, not by the number of ranks."""
+        if not factor > 0:
+            raise ValueError(f"The divide factor must be positive, and is {factor!r}.")
+        _set(self, divisor=float(factor))
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        """The older name of `set_gradient_divide_factor`."""
+        self.set_gradient_divide_factor(factor)
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Either value holds already: every reduce is a sum, scaled afterwards."""
+
+    def set_reduce_scatter_unused_params(
+        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
+    ) -> None:
+        """`True` gives zeros, not `None`, to the weights of a used unit that no rank used."""
+        _set(self, recurse, zero_unused=reduce_scatter_unused_params)
+
+    def set_reduce_scatter_max_input_buffers(
+        self, max_input_buffers: int, *, recurse: bool = True
+    ) -> None:
+        """How many reduces may be under way at once."""
+        if type(max_input_buffers) is not int or max_input_buffers < 1:
+            raise ValueError(
+                f"max_input_buffers must be a whole number from 1 up, and is {max_input_buffers!r}."
+            )
+        _set(self, recurse, reduces_in_flight=max_input_buffers)
+
+    def set_separate_reduce_scatter_group(
+        self, enable: bool = True, *, recurse: bool = True
+    ) -> None:
+        """Reduce on a process group of its own, beside the gathers. Every rank calls this."""
+        group = _runtime(self).link.group("reduces" if enable else "data")
+        for settings in _settings(self, recurse):
+            settings.reducer = settings.reducer.on(group)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """Either value holds already: backward gathers a unit only if autograd needs a weight."""
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        """Take buffers from the backend's own allocator, if it has one."""
+        link, name = _runtime(self).link, "set_allocate_memory_from_process_group_for_comm"
+        pool = _comms.backend_pool(link, link.group()) if enable else link.pool
+        for settings in _settings(self):
+            settings.gatherer = _with_pool(settings.gatherer, pool, name)
+            settings.reducer = _with_pool(settings.reducer, pool, name)
+
+    def set_symm_mem_for_comm(self, backend: Literal["NCCL"] = "NCCL") -> None:
+        """Gather into symmetric memory. Ranks allocate it together, so all must run alike."""
+        if backend != "NCCL":
+            raise ValueError(f"Symmetric memory has no backend {backend!r}. Use 'NCCL'.")
+        link = _runtime(self).link
+        pool = _comms.symmetric_pool(link, link.group())
+        for settings in _settings(self):
+            settings.gatherer = _with_pool(settings.gatherer, pool, "set_symm_mem_for_comm")

@@ -1,0 +1,38 @@
+"""The policy classes. Torch's own objects are accepted wherever these are."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class MixedPrecisionPolicy:
+    """The dtypes of one `fully_shard` call. The fields mean what `shardwise.Precision`'s do.
+
+    fully_shard(block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    """
+
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    cast_forward_inputs: bool = True
+
+
+@dataclass
+class OffloadPolicy:
+    """No offloading."""
+
+
+@dataclass
+class CPUOffloadPolicy(OffloadPolicy):
+    """Offloading to host memory, which `fully_shard` refuses: shardwise does not offload."""
+
+    pin_memory: bool = True
+
+
+@dataclass
+class DataParallelMeshDims:
+    """Names the data axes of a larger mesh. `fully_shard` takes it for a one-axis mesh only."""
+
+    shard: str | tuple[str, ...] | None = None
+    replicate: str | tuple[str, ...] | None = None

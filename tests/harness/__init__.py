@@ -1,0 +1,1 @@
+"""Real ranks, the one-process oracle, and the strict transport."""

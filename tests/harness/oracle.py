@@ -1,0 +1,102 @@
+"""The same model in one process, run on each rank's batch, with the gradients averaged."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
+
+import shardwise as sw
+
+BF16 = {"rtol": 0.05, "atol": 0.03}
+
+
+def rank():
+    return dist.get_rank()
+
+
+def ranks():
+    return dist.get_world_size()
+
+
+def full(value):
+    return tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, value)
+
+
+def assert_same(actual, expected, what="", **tolerance):
+    tolerance = tolerance or {"rtol": 1e-4, "atol": 1e-5}
+    torch.testing.assert_close(
+        full(actual), expected, check_device=False, msg=lambda text: f"{what}: {text}", **tolerance
+    )
+
+
+def is_sharded(model):
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def if_sharded(context, model, *args, **kwargs):
+    """One of shardwise's contexts, which the one-process run has no need of."""
+    return context(model, *args, **kwargs) if is_sharded(model) else contextlib.nullcontext()
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.5, weight_decay=0.01)
+
+
+def plain_step(model, rank, step):
+    output = model(torch.randn(3, 6))
+    output.square().mean().backward()
+    return output
+
+
+def built(build):
+    torch.manual_seed(0)
+    return build()
+
+
+def average_gradients(replicas):
+    for copies in zip(*(replica.parameters() for replica in replicas), strict=True):
+        grads = [each.grad.detach().to_dense() for each in copies if each.grad is not None]
+        for each in copies if grads else ():
+            each.grad = sum(grads) / len(replicas)
+
+
+def assert_same_model(model, replica, what, **tolerance):
+    expected = dict(replica.named_parameters())
+    assert [name for name, _ in model.named_parameters()] == list(expected)
+    for name, parameter in model.named_parameters():
+        assert_same(parameter.detach(), expected[name].detach(), f"{name} {what}", **tolerance)
+        assert_same(parameter.grad, expected[name].grad, f"{name}.grad {what}", **tolerance)
+    assert_same(dict(model.named_buffers()), dict(replica.named_buffers()), what, **tolerance)
+
+
+def check(
+    build, program=plain_step, *, steps=3, optimizer=sgd, shard=sw.shard, tolerance=None, **options
+):
+    """Train with `program(model, rank, step)`, sharded and in one process, and compare.
+
+    The program runs forward and backward, and may return results to compare. Each simulated rank
+    has a replica, so that buffers and random numbers are its own.
+    """
+    tolerance = tolerance or {}
+    replicas = [built(build) for _ in range(ranks())]
+    model = built(build)
+    shard(model, **options)
+    optimizers = [optimizer(each.parameters()) for each in (model, *replicas)]
+
+    def run(target, rank, step):
+        torch.manual_seed(1000 * step + rank)
+        return program(target, rank, step)
+
+    for step in range(steps):
+        expected = [run(replica, index, step) for index, replica in enumerate(replicas)]
+        average_gradients(replicas)
+        assert_same(run(model, rank(), step), expected[rank()], f"step {step}", **tolerance)
+        assert_same_model(model, replicas[rank()], f"in step {step}", **tolerance)
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+    assert_same_model(model, replicas[rank()], "at the end", **tolerance)
+    assert all(type(each) in (DTensor, torch.nn.Parameter) for each in model.parameters())
+    return model

@@ -1,0 +1,87 @@
+"""Processes that stay alive between tests, and run one function each time, on all ranks."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from tests.harness import strict
+
+DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
+DIED = "The process died."
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "shardwise", "pytest"])
+
+
+def _serve(rank, size, folder, pipe):
+    torch.set_num_threads(1)
+    backend = "gloo"
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
+        torch.set_default_device("cuda")
+        torch.backends.cudnn.allow_tf32 = False
+        backend = "cpu:gloo,cuda:nccl"
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+    )
+    gc.freeze()
+    while True:
+        module, name, kwargs, variables = pipe.recv()
+        before = dict(os.environ)
+        os.environ.update(variables)
+        try:
+            torch.manual_seed(0)
+            getattr(importlib.import_module(module), name)(**kwargs)
+            strict.check_all_waited()
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        os.environ.clear()
+        os.environ.update(before)
+
+
+class Ranks:
+    def __init__(self, size):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, size, self._folder.name, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, function, kwargs, variables, seconds):
+        """Each failing rank's traceback. A rank that does not finish in time has failed."""
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, kwargs, variables))
+        failures, pending, deadline = {}, list(self._pipes), time.monotonic() + seconds
+        while pending and (ready := wait(pending, deadline - time.monotonic())):
+            for pipe in ready:
+                pending.remove(pipe)
+                try:
+                    failure = pipe.recv()
+                except EOFError:
+                    failure = DIED
+                if failure is not None:
+                    failures[self._pipes.index(pipe)] = failure
+                if failure not in (None, DIED):
+                    deadline = min(deadline, time.monotonic() + 2)
+        return failures | {self._pipes.index(pipe): "Still running." for pipe in pending}
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()

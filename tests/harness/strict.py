@@ -1,0 +1,56 @@
+"""A transport that exposes the races which gloo hides by finishing early.
+
+Outputs hold NaN until the wait, and the wait fails if an input has changed.
+"""
+
+import torch
+
+from shardwise._wire.transport import TRANSPORTS, Collective
+
+_unfinished = set()
+
+
+def _bytes(tensor):
+    return tensor.view(torch.uint8)
+
+
+class _Work:
+    def __init__(self, works, inputs, outputs):
+        self._works, self._inputs, self._outputs = works, inputs, outputs
+        for output, _ in outputs:
+            _bytes(output).fill_(0xFF)
+        _unfinished.add(self)
+
+    def wait(self, *timeout):
+        _unfinished.remove(self)
+        for work in self._works:
+            work.wait(*timeout)
+        for tensor, before in self._inputs:
+            assert torch.equal(_bytes(tensor), _bytes(before)), "an input changed before the wait"
+        for output, result in self._outputs:
+            assert (_bytes(output) == 0xFF).all(), "an output was written before the wait"
+            output.copy_(result)
+
+
+class Strict(Collective):
+    def gather(self, blocks):
+        shadows = [block.clone() for block in blocks]
+        pairs = list(zip(blocks, shadows, strict=True))
+        inputs = [(block[self.rank], block[self.rank].clone()) for block in blocks]
+        others = [rank for rank in range(self.ranks) if rank != self.rank]
+        outputs = [(block[rank], shadow[rank]) for block, shadow in pairs for rank in others]
+        return [_Work(super().gather(shadows), inputs, outputs)]
+
+    def reduce(self, block, inbox):
+        before, shadow = block.clone(), torch.empty_like(inbox)
+        works, _ = super().reduce(before, shadow)
+        return [_Work(works, [(block, before)], [(inbox, shadow)])], [inbox[0]]
+
+
+TRANSPORTS["strict"] = Strict
+
+
+def check_all_waited():
+    count = len(_unfinished)
+    _unfinished.clear()
+    assert not count, f"{count} operations were never waited for"
