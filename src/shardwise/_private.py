@@ -51,6 +51,7 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 no_torch_function = _C.DisableTorchFunction
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]

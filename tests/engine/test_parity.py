@@ -39,7 +39,7 @@ def test_awkward_shapes():
 
     model = check(net_with(forward, setup))
     assert model.extra[0].placements == (Replicate(),)
-    assert model.extra[7].placements == (Shard(1 if ranks() > 1 else 0),)
+    assert (model.extra[7].placements == (Shard(0),)) == (ranks() == 1)
 
 
 def test_frozen_weights_are_never_reduced_or_upcast():

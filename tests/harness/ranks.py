@@ -1,14 +1,17 @@
 """Processes that stay alive between tests, and run one function each time, on all ranks."""
 
+import faulthandler
 import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,6 +27,8 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "shardwise", "pytest"
 
 def _serve(rank, size, folder, pipe):
     torch.set_num_threads(1)
+    stack = Path(folder, f"stack-{rank}").open("w")  # noqa: SIM115
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
     backend = "gloo"
     if DEVICE == "cuda":
         torch.cuda.set_device(rank)
@@ -78,7 +83,12 @@ class Ranks:
                     failures[self._pipes.index(pipe)] = failure
                 if failure not in (None, DIED):
                     deadline = min(deadline, time.monotonic() + 2)
-        return failures | {self._pipes.index(pipe): "Still running." for pipe in pending}
+        return failures | {rank: self._stack(rank) for rank in map(self._pipes.index, pending)}
+
+    def _stack(self, rank):
+        os.kill(self._processes[rank].pid, signal.SIGUSR1)
+        time.sleep(0.3)
+        return "Still running. " + Path(self._folder.name, f"stack-{rank}").read_text()
 
     def close(self):
         for process in self._processes:

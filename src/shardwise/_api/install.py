@@ -19,7 +19,17 @@ from shardwise._engine.gather import leaves
 from shardwise._engine.lazy import Retired
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Settings, Slots, Unit, Weight, placements_of
-from shardwise._hooks import calls, dtensors, growth, loading, optimizers, sites, slots
+from shardwise._hooks import (
+    calls,
+    dtensors,
+    growth,
+    loading,
+    meshes,
+    mixing,
+    optimizers,
+    sites,
+    slots,
+)
 from shardwise._hooks.sites import Site
 from shardwise._wire import pieces, transport
 from shardwise._wire.link import Link
@@ -76,9 +86,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
-    dtensors.watch(recipe.mesh)
-    optimizers.watch()
-    growth.watch()
+    meshes.register(recipe.mesh, runtime, recipe.precision.param_dtype)
+    for hooks in (dtensors, mixing, optimizers, growth):
+        hooks.watch()
 
 
 def _unit_name(head: nn.Module, found: Inventory) -> str:

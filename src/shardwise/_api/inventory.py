@@ -119,9 +119,7 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
 
 def _check(tensor: Tensor, name: str, recipe: Recipe, *, is_new: bool) -> None:
     if nn.parameter.is_lazy(tensor):
-        raise ValueError(
-            f"{name} is lazy and has no shape yet. Run one forward before sharding."
-        )
+        raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
     if isinstance(tensor, DTensor):
         if not (is_new or tensor.placements == (Replicate(),)) or tensor.device_mesh != recipe.mesh:
             raise ValueError(

@@ -39,7 +39,7 @@ def leaves(tensor: Any) -> Iterator[Tensor]:
     if _private.is_wrapper_subclass(tensor):
         for name in tensor.__tensor_flatten__()[0]:
             yield from leaves(getattr(tensor, name))
-    else:
+    elif isinstance(tensor, Tensor):
         yield tensor
 
 

@@ -43,6 +43,16 @@ def accumulate(weight: Weight, part: Tensor) -> None:
         shard.grad = grad + _private.like(shard, part)
 
 
+def for_autograd(weight: Weight, part: Tensor) -> DTensor:
+    """A mean gradient in the form of `.grad`, so that adding the two needs no communication."""
+    full = unreduced.part_of(weight)
+    if full is None:
+        return _private.like(weight.shard, part)
+    full = torch.zeros_like(full)
+    unreduced.add_reduced(weight, full, part)
+    return unreduced.wrap(weight, full)
+
+
 def deliver(results: dict[Weight, Tensor]) -> None:
     """Accumulate mean gradients that no backward of this rank will, and run their hooks."""
     while results:
@@ -50,7 +60,7 @@ def deliver(results: dict[Weight, Tensor]) -> None:
         if has_hooks(weight) and weight.shard.requires_grad:
             adapt_hooks(weight)
             with _private.no_torch_function():
-                torch.autograd.backward(weight.shard, _private.like(weight.shard, part))
+                torch.autograd.backward(weight.shard, for_autograd(weight, part))
         else:
             with _private.hidden():
                 accumulate(weight, part)

@@ -24,15 +24,27 @@ _DESCRIPTIONS = {
 }  # fmt: skip
 _NAMING_THE_CLASS = {"__repr__", "__deepcopy__", "__reduce_ex__", "grad", "backward"}
 _FACTORIES = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
-_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+_AUGMENTED = {
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__idiv__",
+    "__ipow__",
+    "__setitem__",
+}
 
 
-def _name(func: Any) -> tuple[str, str]:
+def name_of(func: Any) -> tuple[str, str]:
     """The name of a function or property, and "__get__" or "__set__" for a property."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return getattr(func.__self__, "__name__", ""), name
     return name, ""
+
+
+def is_in_place(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
 
 
 class Lazy(DTensor):
@@ -48,7 +60,7 @@ class Lazy(DTensor):
         tensors = [each for each in _private.leaves_of(given) if isinstance(each, Tensor)]
         weights = [weight for each in tensors if (weight := weight_of(each)) is not None]
         runtime = weights[0].unit.runtime
-        name, access = _name(func)
+        name, access = name_of(func)
         first = weight_of(tensors[0])
         if first is not None and name in _FACTORIES:
             return func(
@@ -59,10 +71,9 @@ class Lazy(DTensor):
         if first is not None and name == "dtype":
             return _seen_dtype(first)
 
-        in_place = (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
-        edits = first is not None and (in_place or access == "__set__" or name in _ALIASES)
+        edits = first is not None and (is_in_place(name) or access == "__set__" or name in _ALIASES)
         # In a forward, values from plain tensors may be one rank's own: see `write_back`.
-        merges = runtime.computing and any(not isinstance(t, DTensor) and t.dim() for t in tensors)
+        merges = runtime.gives_full and any(not isinstance(t, DTensor) and t.dim() for t in tensors)
         describes = name in _DESCRIPTIONS or (access and name not in _COMPUTED_PROPERTIES)
         among_shards = any(type(each) is DTensor for each in tensors)
         if describes or among_shards or (edits and not merges):
@@ -117,7 +128,7 @@ class Retired(nn.Parameter):
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if _name(func)[0] == "data" and _name(func)[1] == "__set__":
+        if name_of(func)[0] == "data" and name_of(func)[1] == "__set__":
             return setattr(current(args[0]), "data", current(args[1]))
         args, kwargs = _private.map_leaves(current, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import unreduced
-from shardwise._engine.gradients import adapt_hooks, has_hooks
+from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
 from shardwise._engine.unit import Unit, Weight, mask_of
 
@@ -34,7 +35,9 @@ class Sink(Function):
                 if weight in ctx.inner:
                     grad = unreduced.wrap(weight, ctx.inner.pop(weight))
                 elif settled is not None and weight in settled.results:
-                    grad = _private.like(weight.shard, settled.results.pop(weight))
+                    part = settled.results.pop(weight)
+                    own = _private.like(weight.shard, part)
+                    grad = own if settled.captures else for_autograd(weight, part)
                     if torch.is_grad_enabled():
                         grad = Mean.apply([grad], weight.shard, *settled.graphs.pop(weight, ()))
                 grads.append(grad)
@@ -48,6 +51,23 @@ def sink(passes: Passes, weights: list[Weight]) -> Tensor:
     _private.run_last(node)
     node.leaves = {w: leaf for w, (leaf, _) in zip(weights, node.next_functions, strict=True)}
     return token
+
+
+def accept_unreduced(node: Any, weight: Weight) -> None:
+    """Ready the shard for this rank's full gradient, which a custom Function may hand it."""
+    gradients = node.passes.gradients
+
+    def before_accumulating(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        (grad,) = grads
+        if grad is None or (isinstance(grad, DTensor) and not unreduced.is_unreduced(grad)):
+            return None
+        gradients.expect_unreduced(weight.unit)
+        with _private.hidden():
+            if weight.shard.grad is not None:
+                unreduced.make(weight)
+        return (grad if isinstance(grad, DTensor) else unreduced.wrap(weight, grad),)
+
+    node.leaves[weight].register_prehook(before_accumulating)
 
 
 class Visit(Function):
@@ -102,9 +122,9 @@ def _contribute(
     with _private.hidden():
         if captured and current.task != _private.current_task():
             # A backward inside a backward cannot wait for the ranks. It gets this rank's part.
-            passes.gradients.expect_unreduced(unit)
             current.accumulates = True
             for weight, grad in grads.items():
+                accept_unreduced(node, weight)
                 grad = grad.to(weight.grad_dtype)
                 node.inner[weight] = node.inner[weight] + grad if weight in node.inner else grad
             return

@@ -45,7 +45,7 @@ class Residence:
         self._schedule = schedule
         self._residents: dict[Unit, Resident] = {}
         self._last: Unit | None = None
-        self._handed_out: list[weakref.ref[FullWeight]] = []
+        self._handed_out: dict[Unit, weakref.WeakValueDictionary[int, Tensor]] = {}
         self.edits = Edits()
         self.backward = False
 
@@ -72,6 +72,7 @@ class Residence:
         else:
             self._residents.pop(unit, None)
             del resident
+            self.note_edits([unit])
             gather = self._schedule.need(Op(GATHER, unit.id))
             self._schedule.prefetch(depth)
             fulls = [
@@ -106,15 +107,13 @@ class Residence:
 
     def note_edits(self, units: Iterable[Unit]) -> None:
         for unit in units:
-            for full in self.visit_of(unit) or ():
+            earlier = self._handed_out.get(unit)
+            for full in (*(earlier.values() if earlier else ()), *(self.visit_of(unit) or ())):
                 if isinstance(full, FullWeight):
                     full.report()
 
     def all_edits(self) -> Edits:
-        self.note_edits(self._residents)
-        for reference in self._handed_out:
-            if (full := reference()) is not None:
-                full.report()
+        self.note_edits([*self._handed_out, *self._residents])
         return self.edits
 
     def drop(self, unit: Unit) -> None:
@@ -133,7 +132,7 @@ class Residence:
                 del self._residents[unit]
             resident.visit, resident.checked = None, False
             resident.owed.clear()
-        self._last, self._handed_out, self.edits = None, [], Edits()
+        self._last, self._handed_out, self.edits = None, {}, Edits()
 
     def _idle(self, unit: Unit) -> bool:
         resident, settings = self._residents[unit], unit.settings
@@ -143,11 +142,9 @@ class Residence:
 
     def _evict(self, unit: Unit) -> None:
         self.note_edits([unit])
-        references = [
-            weakref.ref(full) for full in self.visit_of(unit) or () if isinstance(full, FullWeight)
-        ]
+        # The model may still hold one of the weights, and edit it later.
+        held = self._handed_out.setdefault(unit, weakref.WeakValueDictionary())
+        held.update({id(full): full for full in self.visit_of(unit) or ()})
         self._residents.pop(unit, None)
-        # The model may still hold one of them, and edit it later.
-        self._handed_out += [each for each in references if each() is not None]
         if unit is self._last:
             self._last = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import nodes, unreduced
+from shardwise._engine import nodes
 from shardwise._engine.lazy import Lazy
 from shardwise._engine.meetings import BACKWARD, FORWARD
 from shardwise._engine.passes import Passes
@@ -63,6 +63,11 @@ class Runtime:
     def in_backward(self) -> bool:
         return self.passes.current is not None and self.passes.current.phase == BACKWARD
 
+    @property
+    def gives_full(self) -> bool:
+        """Until a method has needed a pass, reading a weight's shape must not open one."""
+        return self.computing and self.passes.current is not None
+
     # Calls
 
     def enter(self, scope: Scope, *, eager: bool) -> None:
@@ -100,6 +105,8 @@ class Runtime:
             self.scopes.pop()
             for unit in scope.held:
                 unit.calls -= 1
+            if not self.scopes:
+                self._walk = None
             if scope.passes and passes.current is not None and passes.current.phase == FORWARD:
                 passes.close(error)
             else:
@@ -193,15 +200,8 @@ class Runtime:
         """`read`, for a shard that may have been an argument of a custom Function."""
         full = self.read(weight)
         if _private.in_custom_function() and weight in self._tokens:
-            leaf = self._tokens[weight].grad_fn.leaves[weight]  # type: ignore[union-attr]
-            leaf.register_prehook(lambda grads: self._as_unreduced(weight, *grads))
+            nodes.accept_unreduced(self._tokens[weight].grad_fn, weight)
         return full
-
-    def _as_unreduced(self, weight: Weight, grad: Tensor | None) -> tuple[Tensor] | None:
-        if grad is None or isinstance(grad, DTensor):
-            return None
-        self.passes.gradients.expect_unreduced(weight.unit)
-        return (unreduced.wrap(weight, grad),)
 
     def _visit(self, unit: Unit) -> tuple[Tensor, ...]:
         residence = self.in_pass().residence

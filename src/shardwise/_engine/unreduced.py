@@ -15,12 +15,14 @@ from shardwise._wire import pieces
 _PLACEMENTS = (Partial("avg"),)
 
 
+def is_unreduced(grad: Tensor | None) -> bool:
+    return isinstance(grad, DTensor) and grad.placements == _PLACEMENTS
+
+
 def part_of(weight: Weight) -> Tensor | None:
     """This rank's full-size part, if the weight's gradient is unreduced."""
     grad = weight.shard.grad
-    if isinstance(grad, DTensor) and grad.placements == _PLACEMENTS:
-        return _private.local(grad)
-    return None
+    return _private.local(grad) if is_unreduced(grad) else None
 
 
 def make(weight: Weight) -> Tensor:

@@ -10,19 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine.lending import shard_of
 from shardwise._engine.unit import weight_of
+from shardwise._hooks.meshes import use_of
 
 _plain: Any = torch.Tensor
-_meshes: set[DeviceMesh] = set()
 
 
 def _is_ours(tensor: Any) -> bool:
-    return type(tensor) in (DTensor, _Copy) and tensor.device_mesh in _meshes
+    return type(tensor) in (DTensor, _Copy) and use_of(tensor) is not None
 
 
 def _whole(value: Any) -> Any:
@@ -130,7 +129,7 @@ def _checking_all_ranks(original: Callable[..., None]) -> Callable[..., None]:
     def check(op: Any, args: Any, kwargs: Any) -> None:
         grads, found, scale = args
         meshes = dict.fromkeys(each.device_mesh for each in grads if isinstance(each, DTensor))
-        if not _meshes.issuperset(meshes):
+        if not any(map(use_of, grads)):
             return original(op, args, kwargs)
         op(
             [_private.local(each) if isinstance(each, DTensor) else each for each in grads],
@@ -144,13 +143,8 @@ def _checking_all_ranks(original: Callable[..., None]) -> Callable[..., None]:
 
 
 @functools.cache
-def _install() -> None:
+def watch() -> None:
     kind: Any = DTensor
     kind.data = property(_plain.data.__get__, _set_data)
     kind.__setitem__, kind.__getitem__ = _set_item, _get_item
     _private.wrap_overflow_check(_checking_all_ranks)
-
-
-def watch(mesh: DeviceMesh) -> None:
-    _install()
-    _meshes.add(mesh)

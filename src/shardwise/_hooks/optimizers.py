@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
 from shardwise._engine import unreduced
-from shardwise._engine.lazy import Retired
+from shardwise._engine.lazy import Retired, is_in_place
 from shardwise._engine.lending import shard_of
 from shardwise._engine.unit import Weight, weight_of
+from shardwise._hooks.mixing import completed
 
 _ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax),
@@ -45,21 +46,15 @@ class _WholeResults(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         target = args[0] if args else None
-        if name.endswith("_") and not name.endswith("__") and isinstance(target, Tensor):
+        if is_in_place(name):
             args = (target, *(_laid_out_as(target, each) for each in args[1:]))
-        return _private.map_leaves(_completed, func(*args, **kwargs))
+        return _private.map_leaves(completed, func(*args, **kwargs))
 
 
-def _completed(value: Any) -> Any:
-    if type(value) is DTensor and any(each.is_partial() for each in value.placements):
-        return value.redistribute(
-            placements=[Replicate() if p.is_partial() else p for p in value.placements]
-        )
-    return value
-
-
-def _laid_out_as(target: Tensor, value: Any) -> Any:
-    if type(value) is not DTensor:
+def _laid_out_as(target: Any, value: Any) -> Any:
+    if isinstance(target, (list, tuple)) and isinstance(value, (list, tuple)):
+        return [_laid_out_as(*pair) for pair in zip(target, value, strict=True)]
+    if type(value) is not DTensor or not isinstance(target, Tensor):
         return value
     if not isinstance(target, DTensor):
         return value.full_tensor()

@@ -14,7 +14,7 @@ from shardwise._engine.unit import Slots, Weight, weight_of
 class LiveSlots(Slots):
     def __getitem__(self, name: str) -> Any:
         value, weight = dict.__getitem__(self, name), self.weights.get(name)
-        if weight is None or not weight.unit.runtime.computing or value is None:
+        if weight is None or not weight.unit.runtime.gives_full or value is None:
             return value
         if value is not weight.shard and value is not weight.stand_in:
             other = weight_of(value)

@@ -1,0 +1,30 @@
+"""The meshes that shardwise shards over, which tell its DTensors from anyone else's."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise._engine.runtime import Runtime
+
+
+@dataclass
+class Use:
+    runtime: Runtime
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """Those that models on the mesh compute in, under mixed precision."""
+
+
+_uses: dict[DeviceMesh, Use] = {}
+
+
+def register(mesh: DeviceMesh, runtime: Runtime, dtype: torch.dtype | None) -> None:
+    use = _uses.setdefault(mesh, Use(runtime))
+    use.runtime = runtime
+    if dtype is not None:
+        use.dtypes.add(dtype)
+
+
+def use_of(tensor: object) -> Use | None:
+    return _uses.get(tensor.device_mesh) if isinstance(tensor, DTensor) else None
