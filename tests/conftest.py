@@ -8,8 +8,12 @@ import inspect
 
 import pytest
 import torch
+from hypothesis import settings
 
 from tests.harness.ranks import DEVICE, DIED, Ranks
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 _SECONDS = 150
 _shared = {}

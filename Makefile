@@ -1,0 +1,35 @@
+# Every target sets up .venv on first use. `make test PYTHON=python3` uses that Python instead.
+# ARGS goes to the program, as in `make demo ARGS="--text book.txt"`.
+
+PYTHON ?= .venv/bin/python
+ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
+
+.PHONY: demo test lint bench test-gpu
+
+demo: $(ENV)
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
+		--local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
+
+test: $(ENV)
+	$(PYTHON) -m pytest -q $(ARGS)
+
+lint: $(ENV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(ENV)
+	$(PYTHON) benchmarks/compare.py $(ARGS)
+
+test-gpu: $(ENV)
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -k "not strict" tests/engine/test_parity.py \
+		tests/engine/test_ranks_that_differ.py tests/engine/test_autograd.py \
+		tests/hooks/test_optimizers.py tests/api/test_functions.py
+	$(PYTHON) benchmarks/compare.py --rounds 1 --steps 20
+
+.venv/.ready: pyproject.toml scripts/setup.sh
+	sh scripts/setup.sh
+	touch $@

@@ -1,0 +1,159 @@
+"""Fine-tune a pretrained language model on a text, sharded over all ranks.
+
+torchrun --nproc-per-node 2 examples/finetune.py --text book.txt
+"""
+
+import argparse
+import resource
+import sys
+import time
+
+import corpus
+import torch
+import torch.distributed as dist
+import transformers
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+import shardwise as sw
+
+ON_GPU = torch.cuda.is_available()
+HELD_OUT = 7
+"""Sequences, at most. They need not divide among the ranks."""
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def read_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--text", metavar="FILE", help="default: Python's language reference")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--steps", type=positive, default=50 if ON_GPU else 20)
+    parser.add_argument("--batch", type=positive, default=2 if ON_GPU else 1, help="for each rank")
+    parser.add_argument("--length", type=positive, default=192, help="tokens in a sequence")
+    arguments = parser.parse_args()
+    try:
+        given = arguments.text is not None
+        arguments.text = corpus.read_text(arguments.text) if given else corpus.language_reference()
+    except ValueError as error:
+        parser.error(f"--text: {error}.")
+    return arguments
+
+
+def load(name, text):
+    """The model, the text's tokens, and a learning rate that suits the model."""
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids, 5e-5
+    except OSError as error:
+        print(f"Could not download {name}: {str(error).splitlines()[0]}")
+        print("Training a small model from a config instead, on the text's bytes.")
+        sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
+        config = LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
+        return AutoModelForCausalLM.from_config(config), list(text.encode()), 2e-3
+
+
+def load_on_first_rank(arguments):
+    """The other ranks build the model without weights: `shard` sends them their parts."""
+    shared = [None] * 3
+    if dist.get_rank() == 0:
+        model, tokens, rate = load(arguments.model, arguments.text)
+        shared = [model.config, tokens, rate]
+    dist.broadcast_object_list(shared)
+    config, tokens, rate = shared
+    if dist.get_rank() != 0:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return model, tokens, rate
+
+
+def cut(tokens, length):
+    """Shuffled sequences: those to train on, and those held out."""
+    count = len(tokens) // length
+    if count < 2 or length < 2:
+        sys.exit(
+            f"The text has {len(tokens)} tokens, and needs two sequences of --length {length}, "
+            "each of two tokens or more. Pass a longer text, or another --length."
+        )
+    sequences = torch.tensor(tokens[: count * length]).view(count, length)
+    sequences = sequences[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
+    held = min(HELD_OUT, max(count // 5, 1))
+    return sequences[held:], sequences[:held]
+
+
+def held_out_loss(model, sequences):
+    total = torch.zeros((), device=model.device)
+    with sw.join(model.eval()), torch.no_grad():
+        for tokens in sequences[dist.get_rank() :: dist.get_world_size(), None].to(model.device):
+            total += model(input_ids=tokens, labels=tokens).loss
+    dist.all_reduce(total)
+    return total.item() / len(sequences)
+
+
+def train(model, optimizer, sequences, arguments):
+    rank, ranks, batch = dist.get_rank(), dist.get_world_size(), arguments.batch
+    model.train()
+    progress, start = tqdm(range(arguments.steps), disable=rank > 0), time.perf_counter()
+    for step in progress:
+        rows = (torch.arange(batch) + (step * ranks + rank) * batch) % len(sequences)
+        tokens = sequences[rows].to(model.device)
+        optimizer.zero_grad()
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        sw.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        speed = (step + 1) * ranks * tokens.numel() / (time.perf_counter() - start)
+        progress.set_postfix_str(f"loss {loss.item():.3f}, {speed:.0f} tokens/s", refresh=False)
+
+
+def report_memory(model, optimizer):
+    held = [each for weight in model.parameters() for each in (weight, weight.grad)]
+    held += [each for state in optimizer.state.values() for each in state.values() if each.dim()]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else peak
+    line = (
+        f"rank {dist.get_rank()}: {sum(each.to_local().nbytes for each in held) >> 20} MiB of "
+        f"weights, gradients and optimizer state, against {sum(e.nbytes for e in held) >> 20} MiB "
+        f"unsharded; {'GPU' if ON_GPU else 'process'} peak {peak >> 20} MiB"
+    )
+    lines = [None] * dist.get_world_size()
+    dist.all_gather_object(lines, line)
+    say("\n".join(lines))
+
+
+def say(text):
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def main():
+    arguments = read_arguments()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    mesh = sw.mesh()
+    torch.manual_seed(0)
+    model, tokens, rate = load_on_first_rank(arguments)
+    sequences, held_out = cut(tokens, arguments.length)
+    model.config.use_cache = False
+
+    # Most CPUs are much slower in bf16 than in fp32.
+    sw.shard(model, mesh=mesh, precision="bf16" if ON_GPU else None)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+
+    say(
+        f"{model.num_parameters() / 1e6:.0f}M parameters on {mesh.size()} {mesh.device_type} ranks, {len(tokens):,} tokens of text"
+    )
+    before = held_out_loss(model, held_out)
+    train(model, optimizer, sequences, arguments)
+    say(f"held-out loss: {before:.3f} before, {held_out_loss(model, held_out):.3f} after")
+    report_memory(model, optimizer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""The package as users get it: installed elsewhere, and run under torchrun."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from examples import corpus
+
+ROOT = Path(__file__).parent.parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+LAYERS = ["fsdp", "_api", "_hooks", "_engine", "_wire", "_options", "_layout", "_private"]
+
+
+def run(command, cwd, **variables):
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
+    done = subprocess.run(
+        command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def falling_losses(output):
+    losses = [float(each) for each in re.findall(r"loss (\d+\.\d+)", output)]
+    return losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    project, target = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "src", project / "src")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], project)
+        (what,) = project.glob("dist/*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+            run(["git", *command], project)
+        what = f"git+{project.as_uri()}"
+    install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    run([sys.executable, "-m", "pip", *install, what], tmp_path)
+    assert (target / "shardwise" / "py.typed").exists()
+    script = tmp_path / "train.py"
+    check = f"assert sw.__file__.startswith({str(target)!r})\n"
+    script.write_text((ROOT / "examples" / "minimal.py").read_text() + check)
+    assert falling_losses(run([*TORCHRUN, script], tmp_path, PYTHONPATH=str(target)))
+
+
+def test_plain_python_is_one_rank_and_needs_no_extra():
+    check = "assert dist.get_world_size() == 1 and 'transformers' not in __import__('sys').modules"
+    code = (ROOT / "examples" / "minimal.py").read_text() + check
+    assert falling_losses(run([sys.executable, "-c", code], ROOT))
+
+
+def test_the_demo_without_a_download(tmp_path):
+    command = [*TORCHRUN, ROOT / "examples" / "finetune.py", "--steps=8", "--length=64"]
+    output = run(command, tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "Could not download HuggingFaceTB/SmolLM2-135M" in output
+    before, after = re.search(r"loss: (\S+) before, (\S+) after", output).groups()
+    assert float(after) < float(before)
+    assert re.search(r"rank 1: 7 MiB .* against 14 MiB unsharded", output)
+
+
+lines = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff")))
+
+
+@given(
+    lines,
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path_factory, lines, encoding, end):
+    path = tmp_path_factory.getbasetemp() / "text"
+    path.write_bytes(end.join(lines).encode(encoding))
+    assert corpus.read_text(path) == "\n".join(lines)
+
+
+@pytest.mark.parametrize("data", ["café".encode("latin-1"), "text".encode("utf-16-le")])
+def test_a_text_in_another_encoding_is_refused(data, tmp_path):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        corpus.read_text(tmp_path / "text")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def test_imports_run_downward_and_never_to_torchs_fsdp():
+    package = ROOT / "src" / "shardwise"
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        own = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
+        for name in imports_of(path):
+            assert not name.startswith("torch.distributed.fsdp"), path
+            if name.startswith("shardwise."):
+                assert LAYERS.index(name.split(".")[1]) >= own, (path, name)
