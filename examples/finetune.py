@@ -146,9 +146,8 @@ def main():
     sw.shard(model, mesh=mesh, precision="bf16" if ON_GPU else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
 
-    say(
-        f"{model.num_parameters() / 1e6:.0f}M parameters on {mesh.size()} {mesh.device_type} ranks, {len(tokens):,} tokens of text"
-    )
+    ranks = f"{mesh.size()} {mesh.device_type} ranks"
+    say(f"{model.num_parameters() / 1e6:.0f}M parameters on {ranks}, {len(tokens):,} tokens")
     before = held_out_loss(model, held_out)
     train(model, optimizer, sequences, arguments)
     say(f"held-out loss: {before:.3f} before, {held_out_loss(model, held_out):.3f} after")

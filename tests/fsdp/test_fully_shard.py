@@ -79,7 +79,7 @@ def test_the_usual_loop(reshard):
 @on_two
 @pytest.mark.parametrize("policy", [MixedPrecisionPolicy, torch_fsdp.MixedPrecisionPolicy])
 def test_mixed_precision_gives_what_fsdp2_gives(policy):
-    dtypes = (torch.bfloat16, torch.float32, torch.float32)
+    dtypes = (torch.bfloat16, torch.float32)
     mesh = init_device_mesh(DEVICE, (torch.distributed.get_world_size(),))
     theirs = torch_fsdp.MixedPrecisionPolicy(*dtypes)
     results = []
@@ -91,6 +91,15 @@ def test_mixed_precision_gives_what_fsdp2_gives(policy):
         output = plain_step(model, 0, 0)
         results.append([output, full([each.grad for each in model.parameters()])])
     assert_same(*results)
+
+
+@on_two
+def test_each_unit_casts_its_output():
+    model, seen = by_blocks(Net(), mp_policy=MixedPrecisionPolicy(output_dtype=torch.float64)), []
+    model.blocks[1].register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(torch.ones(1, 6))
+    assert seen == [torch.float64]
 
 
 @on_two
@@ -156,6 +165,10 @@ def test_an_initialiser_method_after_to_empty():
     assert_same_model(model, reference, "")
 
 
+def _fifth_dim(parameter):
+    return Shard(4)
+
+
 @on_two
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -164,7 +177,7 @@ def test_an_initialiser_method_after_to_empty():
         ({"offload_policy": torch_fsdp.CPUOffloadPolicy()}, "cannot offload"),
         ({"reshard_after_forward": 5}, "not supported"),
         ({"dp_mesh_dims": fsdp.DataParallelMeshDims("a", "b")}, "one axis"),
-        ({"shard_placement_fn": lambda _: Shard(4)}, "a Shard of one of its dims"),
+        ({"shard_placement_fn": _fifth_dim}, "a Shard of one of its dims"),
     ],
 )
 def test_what_is_not_supported_is_refused(options, message):

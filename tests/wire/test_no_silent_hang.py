@@ -90,7 +90,7 @@ def test_a_rank_that_never_calls_backward(tmp_path):
     loss = warmed_up()(torch.randn(3, 6)).sum()
     if rank() == 1:
         return stay_away(tmp_path / "done")
-    message = "Rank 1 did not arrive: ranks 0, 2 waited for .*a backward.*unit blocks.3"
+    message = "Rank 1 did not arrive: ranks 0, 2 waited for .*a backward, in unit blocks.3"
     with pytest.raises(RuntimeError, match=message):
         loss.backward()
     (tmp_path / "done").touch()

@@ -22,7 +22,7 @@ class Edits(dict[Weight, Tensor]):
 
 
 class FullWeight(nn.Parameter):
-    """The output of a gather, which passes for the leaf that it would be in one process."""
+    """The output of a gather, which passes for the parameter that it would be in one process."""
 
     weight: Weight
     _edits: Edits
@@ -65,11 +65,8 @@ class FullWeight(nn.Parameter):
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
+        """A module refuses to take a parameter that has one."""
         return None
-
-    @property
-    def is_leaf(self) -> bool:  # type: ignore[override]
-        return True
 
     @property
     def grad(self) -> Tensor | None:

@@ -67,7 +67,11 @@ class Meetings:
             )
 
     def meet(
-        self, phase: str, vote: Vote | None = None, error: BaseException | None = None
+        self,
+        phase: str,
+        vote: Vote | None = None,
+        error: BaseException | None = None,
+        place: str = "",
     ) -> tuple[Vote, dict[int, Unit], list[int]]:
         """Check that all ranks are at `phase`. Returns the merged vote, live units and dead ids.
 
@@ -80,7 +84,7 @@ class Meetings:
         ids = {"fewest": roster.next_id, "most": -roster.next_id}
         lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
         union = {**union, **{("dead", id): 1 for id in roster.missing_from(alive)}}
-        verdict = self._link.agree(Vote(lowest, union), f"the others to reach {phase}")
+        verdict = self._link.agree(Vote(lowest, union), f"the others to reach {phase}{place}")
 
         dead = [key[1] for key in verdict.union if key[0] == "dead"]
         roster.next_id = -verdict.lowest["most"]

@@ -75,7 +75,7 @@ class Passes:
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
-        what = f"the others to finish {self.current.phase}"
+        what = f"the others to finish {self.current.phase}, after {self.residence.place}"
         if op is not None:
             noun = "gather" if op.verb == GATHER else "gradients"
             what = f"the {noun} of {self._unit(op.unit).name}"
@@ -105,7 +105,8 @@ class Passes:
         """Returns `None` if no rank has any work, which is how a `join` ends."""
         self.interrupt()
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
-        verdict, units, dead = self.meetings.meet(phase, vote, error)
+        place = f", in {self.residence.place}" if phase in (FORWARD, BACKWARD) else ""
+        verdict, units, dead = self.meetings.meet(phase, vote, error, place)
         if dead:
             self.schedule.forget(dead)
         if "kind" not in verdict.lowest or error is not None:

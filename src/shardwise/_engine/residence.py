@@ -48,6 +48,8 @@ class Residence:
         self._handed_out: dict[Unit, weakref.WeakValueDictionary[int, Tensor]] = {}
         self.edits = Edits()
         self.backward = False
+        self.place = "no unit"
+        """The unit that this rank last had to do with, for error messages."""
 
     def visit_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
         resident = self._residents.get(unit)
@@ -79,7 +81,7 @@ class Residence:
                 self.edits.get(*pair) for pair in zip(unit.weights, gather.finish(), strict=True)
             ]
             resident = self._residents[unit] = Resident(fulls, _versions(unit))
-        self._last = unit
+        self._last, self.place = unit, unit.name
         return resident
 
     def keep(self, unit: Unit, fulls: list[Tensor]) -> None:

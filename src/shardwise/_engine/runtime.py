@@ -159,6 +159,7 @@ class Runtime:
                 passes.open_backward()
             elif self.scopes:
                 owner = self._owner()
+                passes.residence.place = owner.units[0].name if owner.units else "no unit"
                 passes.open_forward(self._kind(owner))
                 owner.passes += 1
             else:

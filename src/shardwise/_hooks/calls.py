@@ -6,6 +6,7 @@ The wrappers sit on the instance, so the class, its name and the module's hooks 
 import functools
 import inspect
 import types
+import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,19 @@ def _is_gathered(site: Site) -> bool:
     )
 
 
+@_private.not_compiled
+def _uncompiled(wrapper: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    warnings.warn(
+        "torch.compile does not compile sharded modules: they run eagerly. "
+        "Functions that they call can be compiled.",
+        stacklevel=1,
+    )
+    return wrapper(module, *args, **kwargs)
+
+
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _uncompiled(_call, module, args, kwargs)
     site = sites.site(module)
     function = _original(module, site, _private.CALL)
     if _is_inside(site):
@@ -51,6 +64,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _uncompiled(_forward, module, args, kwargs)
     site = sites.site(module)
     function = _original(module, site, "forward")
     if not site.calls and not _is_inside(site):
@@ -72,6 +87,8 @@ def _match(value: Any, weight: Tensor) -> Any:
 
 def _method(name: str) -> Callable[..., Any]:
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _uncompiled(method, module, args, kwargs)
         site = sites.site(module)
         function = _original(module, site, name)
         if _is_inside(site):
@@ -103,7 +120,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     scope = Scope(key, site.units, site.held if is_forward else (), is_forward, computes, spans)
 
     precision, cast = site.precision, None
-    _enter(runtime, scope, eager=site.is_head and len(site.units) == len(site.held))
+    runtime.enter(scope, eager=site.is_head and len(site.units) == len(site.held))
     site.calls += is_forward
     try:
         if computes and precision.param_dtype and precision.cast_forward_inputs:
@@ -119,21 +136,14 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
                 cast.undo()
         if computes and precision.output_dtype and (outermost or site.casts_output):
             output = Cast(precision.output_dtype)(output)
+        outputs = list(tensors_in(output, objects=True))
     except BaseException as error:
         site.calls -= is_forward
-        _exit(runtime, scope, None, error)
+        runtime.exit(scope, (), error)
         raise
     site.calls -= is_forward
-    _exit(runtime, scope, output, None)
+    runtime.exit(scope, outputs, None)
     return output
-
-
-def _enter(runtime: Any, scope: Scope, *, eager: bool) -> None:
-    runtime.enter(scope, eager=eager)
-
-
-def _exit(runtime: Any, scope: Scope, output: Any, error: BaseException | None) -> None:
-    runtime.exit(scope, list(tensors_in(output, objects=True)), error)
 
 
 @functools.cache

@@ -93,6 +93,7 @@ def _weights_of(optimizer: Optimizer) -> tuple[list[Weight], bool]:
     return weights, plain
 
 
+@_private.not_compiled
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _after_step(optimizer)  # A step that raised never got there.
     weights, plain = _weights_of(optimizer)
@@ -129,6 +130,7 @@ def _mark_changed(weights: list[Weight]) -> None:
         unit.runtime.invalidate(unit)
 
 
+@_private.not_compiled
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _stepping:
         _stepping.pop(optimizer).close()

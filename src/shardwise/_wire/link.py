@@ -7,6 +7,7 @@ import hashlib
 import marshal
 import os
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import numpy
@@ -55,12 +56,19 @@ class Link:
                 f"{self._name}-rounds", self.members, "gloo", self.watch.patience
             )
 
+    @property
+    def _timeout(self) -> timedelta:
+        """NCCL's watchdog ends the process, so a round gets the time to name the ranks first."""
+        return (
+            self.watch.patience if self.backend == "gloo" else timedelta(seconds=self.watch.timeout)
+        )
+
     def group(self, purpose: str = "data") -> dist.ProcessGroup:
         """A group for device tensors. All ranks ask for a new one together."""
         if purpose not in self._groups:
             with self.watch.waiting("the others to connect"):
                 self._groups[purpose] = _private.new_group(
-                    f"{self._name}-{purpose}", self.members, self.backend, self.watch.patience
+                    f"{self._name}-{purpose}", self.members, self.backend, self._timeout
                 )
         return self._groups[purpose]
 
@@ -71,7 +79,7 @@ class Link:
     def set_timeout(self, seconds: float) -> None:
         self.watch.timeout = seconds
         for group in self._groups.values():
-            _private.set_timeout(group, self.device, self.watch.patience)
+            _private.set_timeout(group, self.device, self._timeout)
 
     def agree(self, vote: Vote, what: str) -> Vote:
         """One round: every rank gets the merge of all votes. It never waits for the device."""
