@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -207,17 +208,49 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def saved_by(node: Node) -> Iterator[Any]:
-    """A node's `SavedTensor`s. Reading their `data` runs no hook."""
+def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
+    """A node's `SavedTensor`s, each with what it holds. No unpack hook runs."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         try:
             saved = getattr(node, name)
-        except RuntimeError:  # A backward inside the forward has freed them.
-            return
-        if isinstance(saved, (tuple, list)):
-            yield from (one for one in saved if one is not None)
-        elif saved is not None:
-            yield saved
+            many = isinstance(saved, (tuple, list))
+            if _SAVED_SHOW_DATA:
+                data = [getattr(one, "data", None) for one in (saved if many else [saved])]
+            else:
+                data = _unpack_unhooked(node, name) if many else [_unpack_unhooked(node, name)]
+        except RuntimeError:  # They are freed already, or have hooks.
+            continue
+        yield from zip(saved if many else [saved], data, strict=True)
+
+
+# An older torch shows a saved tensor only by unpacking it, which under checkpointing's hooks would
+# recompute. There, unpack hooks are wrapped so that they refuse when it is we who ask.
+_SAVED_SHOW_DATA = hasattr(_C._autograd.SavedTensor, "data")
+_asking = threading.local()
+
+
+def _unpack_unhooked(node: Node, raw_name: str) -> Any:
+    custom = isinstance(node, torch.autograd.function.FunctionCtx)
+    _asking.now = True
+    try:
+        return getattr(node, "saved_tensors" if custom else raw_name.removeprefix("_raw"))
+    finally:
+        _asking.now = False
+
+
+def _push_guarded_hooks(hooks: Any) -> None:
+    unpack = hooks.unpack_hook
+
+    def guarded(packed: Any) -> Tensor:
+        if getattr(_asking, "now", False):
+            raise RuntimeError("This saved tensor has hooks.")
+        return unpack(packed)
+
+    _C._autograd._push_saved_tensors_default_hooks(hooks.pack_hook, guarded)
+
+
+if not _SAVED_SHOW_DATA:
+    torch.autograd.graph.saved_tensors_hooks.__enter__ = _push_guarded_hooks  # type: ignore[method-assign, assignment]
 
 
 def not_compiled(function: Callable[..., Any]) -> Any:

@@ -72,8 +72,7 @@ class Walk:
             if number < self._first or number in seen:
                 continue
             seen.add(number)
-            for saved in _private.saved_by(node):
-                data = saved.data
+            for saved, data in _private.saved_by(node):
                 if isinstance(data, Tensor) and any(map(self._origin, leaves(data))):
                     with contextlib.suppress(RuntimeError):  # The user's own hooks came first.
                         saved.register_hooks(self._pack, _unpack)

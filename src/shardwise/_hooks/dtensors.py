@@ -113,7 +113,8 @@ def _get_item(tensor: DTensor, index: Any) -> Tensor:
     if not _is_ours(tensor):
         return _plain.__getitem__(tensor, index)
     with _private.no_subclass_torch_function(), _private.plain_as_replicated():
-        part = _plain.__getitem__(tensor, index)
+        plain = _private.like(tensor, _private.local(tensor)) if type(tensor) is _Copy else tensor
+        part = _plain.__getitem__(plain, index)
         if _is_basic(index) and (type(tensor) is _Copy or _is_copied(tensor, part)):
             _link(part, tensor if type(tensor) is _Copy else tensor.detach(), index)
     return part

@@ -69,6 +69,9 @@ def _torch_function(
                 dtype = next((each.dtype for each in plain if each.dtype in use.dtypes), None)
                 gather = functools.partial(_gathered, dtype=None if targets else dtype)
                 args, kwargs = _private.map_leaves(gather, (args, kwargs))
+        if name == "mean" and args and _is_uneven(args[0]):
+            # An older torch averages the ranks' means, whatever their counts.
+            args = (args[0].redistribute(placements=[Replicate()]), *args[1:])
         result = func(*args, **kwargs)
         if type(result) is DTensor and not result.dim() and result.placements[0].is_partial():
             if all(each.dim() == 0 for each in tensors):
@@ -76,6 +79,11 @@ def _torch_function(
             _meet(use)
             return completed(result)
         return result
+
+
+def _is_uneven(tensor: Any) -> bool:
+    (placement,) = tensor.placements
+    return placement.is_shard() and tensor.shape[placement.dim] % tensor.device_mesh.size() != 0
 
 
 def _gathered(value: Any, dtype: torch.dtype | None) -> Any:

@@ -45,15 +45,18 @@ class _WholeResults(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        target = args[0] if args else None
-        if is_in_place(name):
-            args = (target, *(_laid_out_as(target, each) for each in args[1:]))
+        single = name.removeprefix("_foreach_")
+        if single != name and is_in_place(single) and hasattr(Tensor, single):
+            for index in range(len(args[0])):
+                own = [each[index] if isinstance(each, (list, tuple)) else each for each in args]
+                self.__torch_function__(getattr(Tensor, single), types, own, kwargs)
+            return args[0]
+        if args and is_in_place(name):
+            args = (args[0], *(_laid_out_as(args[0], each) for each in args[1:]))
         return _private.map_leaves(completed, func(*args, **kwargs))
 
 
 def _laid_out_as(target: Any, value: Any) -> Any:
-    if isinstance(target, (list, tuple)) and isinstance(value, (list, tuple)):
-        return [_laid_out_as(*pair) for pair in zip(target, value, strict=True)]
     if type(value) is not DTensor or not isinstance(target, Tensor):
         return value
     if not isinstance(target, DTensor):
