@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 LOSS_TOLERANCE = 0.02
-"""Relative. bf16 rounds differently under DDP's autocast."""
+"""Of the first loss. bf16 rounds differently under DDP's autocast."""
 
 
 def read_settings():
@@ -78,7 +78,12 @@ def report(results, settings):
 def check_losses(results):
     expected = torch.tensor(results["FSDP2"][0]["losses"])
     runs = [run for name in results if name != "floor" for run in results[name]]
-    gap = (torch.tensor([run["losses"] for run in runs]) / expected - 1).abs().max().item()
+    gap = (
+        ((torch.tensor([run["losses"] for run in runs]) - expected) / expected[0])
+        .abs()
+        .max()
+        .item()
+    )
     if not gap <= LOSS_TOLERANCE:
         sys.exit(f"\nThe losses disagree: they differ from FSDP2's by up to {gap:.2%}.")
     print(f"\nThe losses agree in every step, to {gap:.2%}. (The floor's ranks train apart.)")

@@ -152,6 +152,7 @@ def main():
     train(model, optimizer, sequences, arguments)
     say(f"held-out loss: {before:.3f} before, {held_out_loss(model, held_out):.3f} after")
     report_memory(model, optimizer)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

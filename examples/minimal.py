@@ -21,3 +21,4 @@ for step in range(31):
     optimizer.zero_grad()
     if step % 10 == 0 and dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.3f}")
+dist.destroy_process_group()

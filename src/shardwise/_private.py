@@ -55,9 +55,19 @@ no_torch_function = _C.DisableTorchFunction
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
-copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """By dtypes: on CUDA, an older torch writes all targets in the dtype of the first."""
+    groups: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        group = groups.setdefault((target.dtype, source.dtype), ([], []))
+        group[0].append(target)
+        group[1].append(source)
+    for group in groups.values():
+        torch._foreach_copy_(*group)
 
 
 def version(tensor: Tensor) -> int:

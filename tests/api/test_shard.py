@@ -119,7 +119,7 @@ def test_a_steady_step_allocates_nothing_and_needs_only_four_rounds(reshard):
 def test_only_a_few_units_are_gathered_at_a_time():
     model = sw.shard(Net(12), units=Block)
     pool = runtime_of(model).link.pool
-    pool.clear()
+    pool._free.clear()
     before = pool.allocations
     for _ in range(3):
         plain_step(model, 0, 0)

@@ -269,7 +269,8 @@ class Doubled(torch.Tensor):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("arguments", [1, 5])
-def test_tensor_subclass_hooks(arguments):
+@pytest.mark.parametrize("dim", [0, -1])
+def test_tensor_subclass_hooks(arguments, dim):
     calls = []
 
     def short(self, mesh):
@@ -283,7 +284,7 @@ def test_tensor_subclass_hooks(arguments):
     def shard(model):
         for block in model.blocks:
             block.up.weight = nn.Parameter(Doubled(block.up.weight.detach()))
-        by_blocks(model)
+        by_blocks(model, shard_placement_fn=lambda each: Shard(dim % each.dim()))
 
     Doubled.fsdp_pre_all_gather = short if arguments == 1 else long
     check(Net, shard=shard)

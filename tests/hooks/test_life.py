@@ -1,5 +1,6 @@
 """A model's whole life: edits, copies, new parameters, errors, loading."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -17,6 +18,7 @@ from tests.harness.oracle import (
     assert_same_model,
     built,
     check,
+    if_sharded,
     is_sharded,
     plain_step,
     rank,
@@ -316,3 +318,56 @@ def test_lora(adapters_first):
         vars(model).update(vars(adapt(sw.shard(built(llama)))))
 
     check(lambda: adapt(llama()), language_step, shard=shard, steps=2)
+
+
+def test_a_shallow_copy_shares_the_weights_and_runs_as_itself():
+    def program(model, rank, step):
+        model.factor = 1
+        other = copy.copy(model)
+        other.factor = 3
+        return plain_step(other, rank, step), plain_step(model, rank, step)
+
+    check(net_with(lambda self, x: Net.forward(self, x) * self.factor), program)
+
+
+def test_running_out_of_memory_at_the_very_end_of_backward():
+    def program(model, rank, step):
+        if step == 0:
+            model.blocks[3].up.weight.register_hook(lambda grad: grad * 2)
+        if is_sharded(model):
+            settings = model._shardwise.owned[0].settings
+            settings.after_reduce = (lambda _: Explode.backward(None, None)) if rank == 0 else None
+            with pytest.raises(torch.OutOfMemoryError):
+                model(torch.ones(3, 6)).sum().backward()
+            settings.after_reduce = None
+            model.zero_grad()
+        plain_step(model, rank, step)
+
+    check(Net, program)
+
+
+@pytest.mark.parametrize("caught_inside", [False, True])
+def test_an_error_in_join_while_another_rank_only_serves(caught_inside):
+    def program(model, rank, step):
+        if is_sharded(model):
+            with pytest.raises((IndexError, RuntimeError)), sw.join(model):
+                if rank == 0:
+                    with contextlib.suppress(*[IndexError] * caught_inside):
+                        model(torch.ones(3, 6), [0, 9])
+        with if_sharded(sw.join, model):
+            return plain_step(model, rank, step)
+
+    check(Net, program)
+
+
+def test_a_step_that_raises_leaves_nothing_switched_on():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise torch.OutOfMemoryError
+
+    model, modes = sw.shard(Net()), torch._C._len_torch_function_stack()
+    optimizer = Failing(model.parameters())
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    plain_step(model, 0, 0)
+    assert torch._C._len_torch_function_stack() == modes

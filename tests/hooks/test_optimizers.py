@@ -20,6 +20,7 @@ OPTIMIZERS = {
     "Adagrad": functools.partial(optim.Adagrad, eps=1e-4),
     "Adafactor": optim.Adafactor,
     "Adafactor foreach": functools.partial(optim.Adafactor, foreach=True),
+    "Rprop foreach": functools.partial(optim.Rprop, foreach=True),
     "RMSprop": functools.partial(optim.RMSprop, lr=1e-3, eps=1e-4),
 }
 

@@ -68,7 +68,7 @@ def join(model: nn.Module) -> Iterator[None]:
     else:
         passes.leave_join(None)
     finally:
-        passes.meetings.joined = False
+        passes.meetings.joined = passes.meetings.join_is_abandoned = False
 
 
 @contextlib.contextmanager

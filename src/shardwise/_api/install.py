@@ -43,7 +43,7 @@ def refuse_sharded(module: nn.Module) -> None:
     if site is None:
         return
     name, root = type(module).__name__, sites.root_of(module)
-    if root is module or site.casts_output:
+    if root is module or site.as_fsdp:
         raise RuntimeError(f"This {name} is sharded already. Shard each module only once.")
     raise RuntimeError(
         f"This {name} is part of a {type(root).__name__} that is sharded already. "
@@ -209,7 +209,7 @@ def _mark_modules(
         if sites.site_of(module) is None:
             site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
             site.is_head = module in found.heads
-            site.casts_output = module in roots and recipe.as_fsdp is not None
+            site.as_fsdp = module in roots and recipe.as_fsdp is not None
             sites.set_site(module, site)
             module.register_load_state_dict_pre_hook(loading.before_load)
 

@@ -33,7 +33,9 @@ def _start() -> None:
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             options.update(store=dist.HashStore(), rank=0, world_size=1)
         dist.init_process_group(backend or "gloo", **options)
-        atexit.register(_stop, dist.group.WORLD)
+        if backend in (None, "gloo"):
+            # Not for NCCL, where it can wait for ever if this rank alone has failed.
+            atexit.register(_stop, dist.group.WORLD)
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _meshes.clear()

@@ -109,6 +109,8 @@ class _Plain:
         self.blocks = self.packed.blocks + self.home.blocks
 
     def finish(self) -> Iterator[tuple[Weight, Tensor, Lease | None]]:
+        self.lease.follow()
+        self.staging.follow()
         if self.home.parts:
             _private.copy_all(self.home.parts, self.packed.parts)
         data = self.lease.data
@@ -137,15 +139,31 @@ class _Extended:
             shape = weight.split.local_shape(0) if piece.shape == short else piece.shape
             rows = torch.zeros(ranks, *shape, dtype=piece.dtype, device=pool.device)
             rows[rank].view(-1)[: piece.numel()].copy_(piece.reshape(-1))
-            self.outputs.append(rows.flatten(0, 1) if shape else rows)
+            self.outputs.append(rows)
             self.blocks.append(rows.view(ranks, -1).view(torch.uint8))
+
+    def _joined(self, rows: Tensor) -> Tensor:
+        split = self.weight.split
+        if split.dim == 0 or rows.shape[1:] != split.local_shape(0):
+            return rows.flatten(0, 1) if rows.dim() > 1 else rows
+        full = rows.new_empty(split.shape)
+        if split.dim is None:
+            return full.copy_(rows[0])
+        _private.copy_all(pieces.full_parts(full, split), pieces.row_parts(rows.flatten(1), split))
+        return full
 
     def finish(self) -> Iterator[tuple[Weight, Tensor, Lease | None]]:
         weight = self.weight
+        outputs = tuple(map(self._joined, self.outputs))
         full, _ = weight.local.fsdp_post_all_gather(  # type: ignore[attr-defined]
-            tuple(self.outputs), self.metadata, weight.dtype
+            outputs, self.metadata, weight.dtype
         )
         if full.shape != weight.split.shape:
+            if weight.split.dim != 0:
+                raise RuntimeError(
+                    f"{weight.name}: its gather hooks change the shape that travels, which needs "
+                    "a weight that is cut along dim 0. Shard it with Shard(0)."
+                )
             full = torch.as_strided(full, weight.split.shape, weight.shard.stride())
         yield weight, full, None
 

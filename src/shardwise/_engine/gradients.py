@@ -110,6 +110,10 @@ class Gradients:
         used = mask if unit.settings.zero_unused else mask_of(given.grads)
         self._used[unit] = self._used.get(unit, 0) | used
 
+    def land(self) -> None:
+        while self._in_flight:
+            self._land()
+
     def _land(self) -> None:
         reduce, direct = self._in_flight.popleft()
         for weight, part in reduce.finish():
@@ -147,8 +151,7 @@ class Gradients:
 
     def close(self, union: Mapping[Any, int], units: Mapping[int, Unit]) -> dict[Weight, Tensor]:
         """The results that have not gone into `.grad`, for the weights that some rank used."""
-        while self._in_flight:
-            self._land()
+        self.land()
         held, self._held, self._used = self._held, {}, {}
         # A gradient is unreduced on all ranks or on none, as a DTensor's placement must be.
         for key, mask in union.items():

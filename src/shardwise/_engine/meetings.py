@@ -58,6 +58,11 @@ class Meetings:
         self._link = link
         self.roster = roster
         self.joined = False
+        self.join_is_abandoned = False
+
+    def abandon_join(self) -> None:
+        """After an error that all ranks have heard of, the join has no more rounds."""
+        self.join_is_abandoned = self.joined
 
     def refuse_in_join(self, phase: str) -> None:
         if self.joined:
@@ -79,6 +84,10 @@ class Meetings:
         """
         if phase not in (FORWARD, BACKWARD, LEAVE):
             self.refuse_in_join(phase)
+        if self.join_is_abandoned:
+            raise RuntimeError(
+                "An earlier error has ended this join() on all ranks. Catch it outside."
+            )
         roster, alive = self.roster, self.roster.alive()
         lowest, union = vote or ({}, {})
         ids = {"fewest": roster.next_id, "most": -roster.next_id}
@@ -97,7 +106,7 @@ class Meetings:
             alive.pop(id, None)
 
         if "failure" in verdict.lowest:
-            self.joined = False
+            self.abandon_join()
         if error is None:
             raise_failure(verdict, "join()" if phase in (FORWARD, BACKWARD, LEAVE) else phase)
             if not self.joined:

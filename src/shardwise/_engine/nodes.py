@@ -1,7 +1,7 @@
 """A weight's way through autograd: shards -> Sink -> token -> Visit -> full weights.
 
-In backward, each Visit starts its unit's reduce and returns at once. The Sink runs last. It waits
-for the reduces, and gives autograd the mean gradients that hooks or `autograd.grad` need.
+In backward, each Visit starts its unit's reduce and returns at once. The Sink runs last. If hooks
+or `autograd.grad` need the mean gradients, it closes the pass and gives them to autograd.
 """
 
 from typing import Any
@@ -26,7 +26,12 @@ class Sink(Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        settled = ctx.passes.settle()
+        with _private.no_torch_function():
+            awaited = torch.is_grad_enabled() or any(
+                has_hooks(weight) or _private.accumulates(leaf) is False
+                for weight, leaf in ctx.leaves.items()
+            )
+        settled = ctx.passes.settle() if awaited else None
         grads: list[Tensor | None] = []
         with _private.no_torch_function():
             for weight in ctx.weights:

@@ -31,6 +31,8 @@ class Pass:
     units: dict[int, Unit]
     task: int = _private.NO_TASK
     """Autograd's id for a backward."""
+    is_served: bool = False
+    """Whether some rank is at the end of a join."""
     with_grad: bool = False
     accumulates: bool = False
     captures: bool = False
@@ -56,7 +58,8 @@ class Passes:
         self._forwards: tuple[int, ...] = ()
         self._backwards = 0
         self._largest = 0
-        self._closing = threading.RLock()
+        self._lock = threading.RLock()
+        """Autograd runs a backward on one thread for each device."""
 
     # The schedule's driver
 
@@ -114,7 +117,7 @@ class Passes:
         kind, reverse = verdict.lowest["kind"]
         self.schedule.begin(kind, reverse=reverse)
         self._largest = max((unit.numel for unit in units.values()), default=0)
-        self.current = Pass(phase, kind, units)
+        self.current = Pass(phase, kind, units, is_served=("phase", LEAVE) in verdict.lowest)
         self.residence.backward = phase == BACKWARD
         self._changed()
         return self.current
@@ -129,15 +132,16 @@ class Passes:
 
     def open_backward(self) -> Pass:
         """The pass of the running backward, which ends when autograd is done with it."""
-        if self.current is not None and self.current.phase == BACKWARD:
-            return self.current
-        syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
-        current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
-        assert current is not None
-        self._backwards += 1
-        current.task = _private.current_task()
-        _private.after_backward(_Ending(self, current))
-        return current
+        with self._lock:
+            if self.current is not None and self.current.phase == BACKWARD:
+                return self.current
+            syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
+            current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
+            assert current is not None
+            self._backwards += 1
+            current.task = _private.current_task()
+            _private.after_backward(_Ending(self, current))
+            return current
 
     # Gradients
 
@@ -164,11 +168,9 @@ class Passes:
 
     def leave_join(self, error: BaseException | None) -> None:
         """Serve the ranks that still have work."""
-        try:
-            while self.meetings.joined and self.open(LEAVE, None, error) is not None:
+        if error is None or not self.meetings.join_is_abandoned:
+            while self.open(LEAVE, None, error) is not None:
                 self.close()
-        finally:
-            self.meetings.joined = False
 
     # Closing
 
@@ -182,7 +184,7 @@ class Passes:
 
     def interrupt(self) -> None:
         """Close a pass that is still open: that of a method which goes on to train, say."""
-        with self._closing:
+        with self._lock:
             if self.current is None:
                 return
             if self.current.phase != BACKWARD:
@@ -216,42 +218,58 @@ class Passes:
             deliver(current.results)
 
     def _finish(self, current: Pass, error: BaseException | None) -> None:
-        edits = self.residence.all_edits()
-        refusal = None
-        if error is None and edits.refused is not None:
-            refusal = error = RuntimeError(
-                f"{edits.refused.name}: a leaf Variable that requires grad is being used in an "
-                "in-place operation. Edit it under torch.no_grad()."
-            )
+        edits, own = self.residence.all_edits(), None
+        if error is None:
+            try:
+                self._complete(current, edits)
+            except Exception as failure:
+                own = error = failure
         try:
-            if error is None and current.accumulates:
-                for unit in self.gradients.deferring_units():
-                    if unit.settings.sync:
-                        self.reduce(unit, 0, {}, direct=True)
+            if error is not None:
+                self.gradients.abandon()
             verdict = self.schedule.end(lambda: self._report(current, edits, error))
+            mixed = verdict.union["captures"] and verdict.union["accumulates"]
+            if not mixed and "failure" not in verdict.lowest:
+                self._keep(current, edits, verdict)
+                return
+            self.gradients.abandon()
         except BaseException as second:
             self.link.watch.broken = self.link.watch.broken or str(second)
             raise
-        mixed = verdict.union["captures"] and verdict.union["accumulates"]
-        if mixed or "failure" in verdict.lowest:
-            self.gradients.abandon()
-            if refusal is not None:
-                raise refusal
-            if error is not None:
-                return
+        if current.is_served:
+            # A rank that only serves cannot skip the batch as the others might.
+            self.meetings.abandon_join()
+        if own is not None:
+            raise own
+        if error is None:
             meetings.raise_failure(verdict, current.phase)
             raise RuntimeError(
                 "Some ranks called autograd.grad for a sharded parameter and others did not. "
                 "Its result is the mean over ranks, so all must call it, outside join()."
             )
+
+    def _complete(self, current: Pass, edits: Edits) -> None:
+        """This rank's last work, before the round in which the others would hear of its error."""
+        if edits.refused is not None:
+            raise RuntimeError(
+                f"{edits.refused.name}: a leaf Variable that requires grad is being used in an "
+                "in-place operation. Edit it under torch.no_grad()."
+            )
+        if current.accumulates:
+            for unit in self.gradients.deferring_units():
+                if unit.settings.sync:
+                    self.reduce(unit, 0, {}, direct=True)
+        self.schedule.drain()
+        self.gradients.land()
+
+    def _keep(self, current: Pass, edits: Edits, verdict: Vote) -> None:
         current.captures = bool(verdict.union["captures"])
         current.results = self.gradients.close(verdict.union, current.units)
-        for (_, id), mask in sorted(
-            item for item in verdict.union.items() if item[0][0] == "edited"
-        ):
-            for weight in current.units[id].selected(mask):
+        for key in sorted(key for key in verdict.union if key[0] == "edited"):
+            unit = current.units[key[1]]
+            for weight in unit.selected(verdict.union[key]):
                 write_back(weight, edits.get(weight), weight.dtype, self.link)
-            self.residence.drop(current.units[id])
+            self.residence.drop(unit)
         torch.autograd.graph.increment_version([weight.shard for weight in edits.tracked])
 
     def _report(self, current: Pass, edits: Edits, error: BaseException | None) -> Vote:
@@ -264,7 +282,7 @@ class Passes:
         return Vote(meetings.failure(error), union)
 
     def end_backward(self, current: Pass, *, failed: bool) -> None:
-        with self._closing:
+        with self._lock:
             if self._settled is current:
                 self._settled = None
             if self.current is current:

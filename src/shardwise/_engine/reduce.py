@@ -85,6 +85,8 @@ class _Lane:
         return total.div_(divisor).to(dtype)
 
     def finish(self, rank: int, ranks: int) -> Iterator[tuple[Weight, Tensor]]:
+        self.outbox.follow()
+        self.lease.follow()
         total = self._total(self.weights[0].grad_dtype, self.settings.divisor or ranks)
         if self.settings.after_reduce is not None:
             self.settings.after_reduce(total)

@@ -122,7 +122,7 @@ class Schedule:
     def end(self, report: Callable[[], Vote]) -> Vote:
         """Serve the others until all are done. Returns the merge of everybody's `report`."""
         while True:
-            self._drain()
+            self.drain()
             verdict = self._round((_END,), report=report())
             if verdict.lowest["choice"][0] == _END:
                 return verdict
@@ -154,7 +154,8 @@ class Schedule:
         for index in [index for index in self._ahead if unwanted(index)]:
             self._driver.abandon(self._ahead.pop(index))
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
+        """Issue the rest of the plan, for the other ranks' sake."""
         self._cursor = len(self._ops)
         self._abandon(lambda _: True)
         while self._issued < len(self._order):
@@ -177,7 +178,7 @@ class Schedule:
         self, choice: tuple[int, ...], op: Op | None = None, report: Vote | None = None
     ) -> Vote:
         """An operation that wins is appended to the plan, and so issued before the next round."""
-        self._drain()
+        self.drain()
         lowest, union = report or ({}, {})
         vote = Vote({**lowest, "choice": choice}, {**union, "needed": self._needed})
         verdict = self._driver.agree(vote, op)

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Scope
-from shardwise._hooks import growth, sites
+from shardwise._engine.unit import Slots
+from shardwise._hooks import growth, optimizers, sites
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import Cast, tensors_in
 
@@ -108,23 +109,20 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     spans = computes or any(True for _ in tensors_in((args, kwargs), objects=False))
     outermost = not runtime.computing
     if is_forward and not runtime.scopes and _private.current_task() == _private.NO_TASK:
+        optimizers.end_failed_steps()
         growth.adopt_new_parameters(module)
-    key = hash(
-        (
-            site.units[0].id if site.units else -1,
-            site.place,
-            zlib.crc32(name.encode()),
-            module.training,
-        )
-    )
+    first = site.units[0].id if site.units else -1
+    key = hash((first, site.place, zlib.crc32(name.encode()), module.training))
     scope = Scope(key, site.units, site.held if is_forward else (), is_forward, computes, spans)
 
     precision, cast = site.precision, None
     runtime.enter(scope, eager=site.is_head and len(site.units) == len(site.held))
     site.calls += is_forward
     try:
-        if computes and precision.param_dtype and precision.cast_forward_inputs:
-            cast = Cast(precision.param_dtype)
+        dtype = precision.param_dtype if precision.cast_forward_inputs else None
+        moves = is_forward and outermost and site.as_fsdp and runtime.link.device.type != "cpu"
+        if computes and (dtype or moves):
+            cast = Cast(dtype, runtime.link.device if moves else None)
             # A method's containers may be anything, such as a state dict to save.
             depth = () if is_forward else (1,)
             args = [cast(each, *depth) for each in args]
@@ -134,7 +132,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
         finally:
             if cast is not None:
                 cast.undo()
-        if computes and precision.output_dtype and (outermost or site.casts_output):
+        if computes and precision.output_dtype and (outermost or site.as_fsdp):
             output = Cast(precision.output_dtype)(output)
         outputs = list(tensors_in(output, objects=True))
     except BaseException as error:
@@ -187,6 +185,27 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
     vars(module)[name] = types.MethodType(wrapper, module)
 
 
+def _blank(kind: Any, wrappers: dict[str, Callable[..., Any]]) -> nn.Module:
+    module = kind.__new__(kind)
+    vars(module).update({name: types.MethodType(each, module) for name, each in wrappers.items()})
+    return module
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """How `copy` rebuilds the module, so that a copy's wrappers are bound to the copy."""
+    state = dict(module.__getstate__())
+    wrappers = {name: state.pop(name).__func__ for name in list(state) if _is_wrapper(state[name])}
+    return _blank, (type(module), _Unpicklable(wrappers)), state
+
+
+class _Unpicklable(dict[str, Any]):
+    __reduce_ex__ = Slots.__reduce_ex__  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Unpicklable":
+        return self
+
+
 def attach(module: nn.Module) -> None:
+    wrap(module, "__reduce_ex__", _reduce)
     for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
         wrap(module, name, wrapper)

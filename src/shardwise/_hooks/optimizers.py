@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -98,7 +99,8 @@ def _weights_of(optimizer: Optimizer) -> tuple[list[Weight], bool]:
 
 @_private.not_compiled
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    _after_step(optimizer)  # A step that raised never got there.
+    _after_step(optimizer)
+    end_failed_steps()
     weights, plain = _weights_of(optimizer)
     if not weights:
         return
@@ -137,6 +139,14 @@ def _mark_changed(weights: list[Weight]) -> None:
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _stepping:
         _stepping.pop(optimizer).close()
+
+
+def end_failed_steps() -> None:
+    """A step that raises runs no hook afterwards, and would leave its modes on."""
+    if _stepping:
+        running = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)}
+        for optimizer in [each for each in _stepping if id(each) not in running]:
+            _after_step(optimizer)
 
 
 @functools.cache

@@ -24,7 +24,8 @@ class Site:
     """Shards the parameters that a model has gained since it was sharded."""
     root: "weakref.ref[nn.Module]"
     is_head: bool = False
-    casts_output: bool = False
+    as_fsdp: bool = False
+    """A module from `fully_shard` casts its output, and as the root moves its inputs."""
     owned: list[Unit] = field(default_factory=list)
     """For a head, the units that it has to itself or with the modules that it is listed with."""
     held: list[Unit] = field(default_factory=list)

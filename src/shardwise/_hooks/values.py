@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils.rnn import PackedSequence
 
 from shardwise import _private
 
@@ -43,10 +44,10 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 class Cast:
-    """Casts floating-point tensors. Lists, dicts and dataclasses stay the same objects."""
+    """Casts floating-point tensors, and moves all. Mutable containers stay the same objects."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype | None, device: torch.device | None = None) -> None:
+        self._dtype, self._device = dtype, device
         self._done: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._originals: dict[int, tuple[Any, Any]] = {}
@@ -64,17 +65,20 @@ class Cast:
 
     def _convert(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            if isinstance(value, DTensor) or value.dtype == self._dtype:
-                return value
-            if not value.is_floating_point() or value.dtype.itemsize == 1:
+            casts = value.is_floating_point() and value.dtype.itemsize > 1 and self._dtype
+            to = (self._device or value.device, casts or value.dtype)
+            if isinstance(value, DTensor) or to == (value.device, value.dtype):
                 return value
             if torch.is_inference_mode_enabled():
                 with _private.hidden():  # So that the copy has a version, which shows an edit.
-                    new = value.to(self._dtype)
+                    new = value.to(*to)
             else:
-                new = value.to(self._dtype)
+                new = value.to(*to)
             self._tensors.append((value, new))
             return new
+        if isinstance(value, PackedSequence) and self._device is not None:
+            value = value.to(device=self._device)  # Its batch sizes must stay on the host.
+            return value._replace(data=self(value.data))
         if isinstance(value, tuple):
             items = [self(each, depth) for each in value]
             if all(map(operator.is_, items, value)):
@@ -90,7 +94,8 @@ class Cast:
             _replace_in(container, lambda each: self._originals.get(id(each), (None, each))[1])
         for original, new in self._tensors:
             if _private.version(new) and not (original.is_leaf and original.requires_grad):
-                original.copy_(torch.where(new == original.to(new.dtype), original, new))
+                edited = new.to(original.device)
+                original.copy_(torch.where(edited == original.to(new.dtype), original, edited))
 
 
 def _replace_in(container: Any, replace: Callable[[Any], Any]) -> bool:

@@ -18,6 +18,7 @@ class _Buffer:
         self.nbytes = data.numel()
         self.views: dict[Hashable, Any] = {}
         self.last_used = 0
+        self.stream: torch.Stream | None = None
 
 
 class Lease:
@@ -38,6 +39,16 @@ class Lease:
                 known.clear()
             known[key] = make(self.data)
         return known[key]
+
+    def follow(self) -> None:
+        """Order the current stream after the last one that used the buffer, if that is another."""
+        buffer = self._buffer
+        if not buffer.data.is_cpu:
+            stream = torch.accelerator.current_stream(buffer.data.device)
+            if buffer.stream is not None and buffer.stream != stream:
+                stream.wait_stream(buffer.stream)
+                buffer.data.record_stream(stream)
+            buffer.stream = stream
 
     def __del__(self) -> None:
         self._free.append(self._buffer)
@@ -67,7 +78,9 @@ class Pool:
             buffer = _Buffer(self._allocate(nbytes))
             self.allocations += 1
         buffer.last_used = self._passes
-        return Lease(buffer, self._free)
+        lease = Lease(buffer, self._free)
+        lease.follow()
+        return lease
 
     def age(self) -> None:
         """Count a pass, and let go of buffers that have long been idle."""
@@ -75,6 +88,3 @@ class Pool:
         for buffer in list(self._free):
             if self._passes - buffer.last_used > _MAX_IDLE_PASSES:
                 self._free.remove(buffer)
-
-    def clear(self) -> None:
-        self._free.clear()

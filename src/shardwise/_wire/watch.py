@@ -1,9 +1,11 @@
 """Waiting for other ranks, and saying who was missing when the wait fails."""
 
 import contextlib
+import logging
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -27,6 +29,8 @@ class Watch:
         self._members = members
         self._me = dist.get_rank()
         self._waiting: list[str] | None = None
+        self._on_device: deque[tuple[Any, list[str], float]] = deque()
+        self._lock = threading.Lock()
         if len(members) > 1:
             arguments = (weakref.ref(self),)
             threading.Thread(target=_report, args=arguments, name="shardwise", daemon=True).start()
@@ -67,8 +71,17 @@ class Watch:
                     work.wait(self.patience)
                 else:
                     work.wait()
+                    self._oldest_on_device()
+                    self._on_device.append((work, [what], time.monotonic()))
 
-    def _explain(self, what: str, error: Exception) -> str:
+    def _oldest_on_device(self) -> tuple[Any, list[str], float] | None:
+        """The first wait that the device has not got past. Only ever used for reports."""
+        with self._lock:
+            while self._on_device and self._on_device[0][0].is_completed():
+                self._on_device.popleft()
+            return self._on_device[0] if self._on_device else None
+
+    def _explain(self, what: str, error: object) -> str:
         waits: dict[str, list[int]] = {}
         try:
             self._store.set(str(self._me), what)
@@ -86,7 +99,10 @@ class Watch:
         missing = waits.pop("", [])
         story = "; ".join(f"{_name(ranks)} waited for {said}" for said, ranks in waits.items())
         if not missing:
-            return f"The ranks could not meet: {story}. The cause: {error}"
+            return (
+                f"The ranks could not meet: {story}. If they are on several hosts, check that "
+                f"GLOO_SOCKET_IFNAME names a network that links them. The cause: {error}"
+            )
         return (
             f"{_name(missing).capitalize()} did not arrive: {story}. A rank that is missing has "
             "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
@@ -104,6 +120,13 @@ def _report(reference: "weakref.ref[Watch]") -> None:
     seen = posted = None
     while (watch := reference()) is not None and watch.broken is None:
         now = watch._waiting
+        if now is None and (stalled := watch._oldest_on_device()) is not None:
+            _, now, since = stalled
+            if time.monotonic() - since > watch.patience.total_seconds():
+                # The host may be blocked on the device, where nothing can raise.
+                watch.broken = watch._explain(now[0], "the device is still waiting")
+                logging.getLogger("shardwise").error(watch.broken)
+                return
         lasting = now if now is seen else None
         if lasting is not posted:
             try:

@@ -100,7 +100,7 @@ def _read_reshard(value: Any, ranks: int) -> bool:
 def _check_one_axis(axis: DeviceMesh, offload: Any, dims: Any) -> None:
     if hasattr(offload, "pin_memory") or type(offload).__name__ != "OffloadPolicy":
         raise ValueError(
-            f"offload_policy={offload!r} is not supported: shardwise cannot offload. Omit it out."
+            f"offload_policy={offload!r} is not supported: shardwise cannot offload. Omit it."
         )
     names = axis.mesh_dim_names or ()
     if dims is not None and (dims.replicate or dims.shard not in (*names, names)):

@@ -1,0 +1,49 @@
+"""The transports by themselves. With one rank, the engine would not call them at all."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise as sw
+from shardwise._wire.watch import Watch
+from tests.harness.models import runtime_of
+from tests.harness.oracle import assert_same, rank, ranks
+
+
+@pytest.mark.ranks(1, 3, transports=("collective", "p2p"))
+def test_gather_and_reduce():
+    model = sw.shard(torch.nn.Linear(1, 1))
+    link, transport = runtime_of(model).link, model._shardwise.units[0].settings.gatherer
+    expected = [torch.arange(ranks() * n, dtype=torch.uint8).view(ranks(), n) for n in (5, 16)]
+    blocks = [each * (torch.arange(ranks()) == rank())[:, None] for each in expected]
+    link.wait(transport.gather(blocks), "a test")
+    assert_same(blocks, expected)
+
+    block = expected[1].float() * (rank() + 1)
+    works, rows = transport.reduce(block, torch.empty(transport.inbox_rows(), 16))
+    link.wait(works, "a test")
+    assert_same(sum(rows), expected[1][rank()].float() * sum(range(ranks() + 1)))
+
+
+class Stalled:
+    """What NCCL returns: its wait only orders streams."""
+
+    def wait(self):
+        pass
+
+    def is_completed(self):
+        return False
+
+
+@pytest.mark.ranks(1, transports=("collective",))
+def test_a_device_that_waits_in_vain_is_reported():
+    watch = Watch(dist.HashStore(), [0, 1], timeout=0.4)
+    watch.wait([Stalled()], "the gather of unit head", on_host=False)
+    while watch.broken is None:
+        time.sleep(0.05)
+    with pytest.raises(
+        RuntimeError, match=r"Rank 1 did not arrive: rank 0 waited for .* unit head"
+    ):
+        watch.check()
