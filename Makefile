@@ -25,7 +25,7 @@ bench: $(ENV)
 
 test-gpu: $(ENV)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
-	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -k "not strict" tests/engine/test_parity.py \
+	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/engine/test_parity.py \
 		tests/engine/test_ranks_that_differ.py tests/engine/test_autograd.py \
 		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py
 	$(PYTHON) benchmarks/compare.py --rounds 1 --steps 20

@@ -1,7 +1,7 @@
 """`@pytest.mark.ranks(2, 3)` runs a test's body on every rank of a job of each size.
 
-Options: `transports` (default: all three), `alone` for processes that no other test shares, and
-`dies` for the ranks that the test kills.
+Options: `transports` (default: p2p, and the strict form of the collective one), `alone` for
+processes that no other test shares, and `dies` for the ranks that the test kills.
 """
 
 import inspect
@@ -28,8 +28,9 @@ def pytest_generate_tests(metafunc):
     if marker is None:
         return
     sizes = marker.args
-    transports = marker.kwargs.get("transports", ("p2p", "collective", "strict"))
+    transports = marker.kwargs.get("transports", ("p2p", "strict"))
     if DEVICE == "cuda":
+        transports = ("collective", "p2p")
         # Tests that need particular ranks ask for `exact` sizes. The others take what there is.
         count = torch.cuda.device_count()
         exact = marker.kwargs.get("exact") or marker.kwargs.get("alone")

@@ -58,7 +58,8 @@ def test_installed_outside_the_checkout(source, tmp_path):
 
 
 def test_plain_python_is_one_rank_and_needs_no_extra():
-    check = "assert model[0].weight.device_mesh.size() == 1 and 'transformers' not in __import__('sys').modules"
+    check = "assert model[0].weight.device_mesh.size() == 1\n"
+    check += "import sys; assert 'transformers' not in sys.modules"
     code = (ROOT / "examples" / "minimal.py").read_text() + check
     assert falling_losses(run([sys.executable, "-c", code], ROOT))
 

@@ -197,6 +197,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
+def backward_into(leaf: Tensor, grad: Tensor) -> None:
+    """`leaf.backward(grad)`, without a detour through the leaf's `__torch_function__`."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    run((leaf,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def accumulates(leaf: Node) -> bool | None:
     """What the running backward does with a leaf's gradient.
 

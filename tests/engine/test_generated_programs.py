@@ -110,7 +110,7 @@ def run_job(job):
     check(build, program, units=job["units"], reshard_after_forward=job["reshard"])
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2, 3, transports=("p2p", "collective", "strict"))
 def test_generated_programs():
     # Every rank draws the same examples. Shrinking would take the ranks different ways.
     @settings(

@@ -9,7 +9,7 @@ import shardwise as sw
 from tests.harness.models import Net, language_step, llama, net_with, runtime_of
 from tests.harness.oracle import BF16, assert_same, check, if_sharded, plain_step, ranks
 
-pytestmark = pytest.mark.ranks(1, 2, 3, 4)
+pytestmark = pytest.mark.ranks(1, 2, 3, 4, transports=("p2p", "collective", "strict"))
 
 
 @pytest.mark.parametrize("reshard", [True, False])

@@ -10,7 +10,7 @@ import shardwise as sw
 from tests.harness.models import Block, Net, llama, net_with
 from tests.harness.oracle import check, if_sharded, plain_step
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = pytest.mark.ranks(2, 3, transports=("p2p", "collective", "strict"))
 
 
 def run(model, order):

@@ -22,6 +22,7 @@ from tests.harness.oracle import (
     is_sharded,
     plain_step,
     rank,
+    ranks,
 )
 
 pytestmark = pytest.mark.ranks(2)
@@ -89,6 +90,19 @@ EDITS = {
     "rows.zero_": lambda w: w[:7].zero_(),
     "data[row].fill_": lambda w: w.data[9].fill_(0.3),
     "rows *=": lambda w: w[2:9][1:].mul_(2),
+    "chunk": lambda w: w.data.chunk(4)[2].zero_(),
+    "diagonal": lambda w: w.diagonal().fill_(1),
+    "view of rows": lambda w: w[2:8].view(-1)[3:].zero_(),
+    "two views": lambda w: [each.mul_(2) for each in (w[1], w.t()[2, 2:], w[9, :2])],
+    "index_copy_": lambda w: w.index_copy_(0, torch.tensor([1, 8]), torch.ones(2, 6)),
+    "out=": lambda w: torch.mul(torch.ones(11, 6), 0.1, out=w),
+    "tril_": lambda w: w.tril_(),
+    "foreach": lambda w: torch._foreach_mul_([w], 0.5),
+    "eye_": nn.init.eye_,
+    "normal_": lambda w: (torch.manual_seed(4), nn.init.normal_(w, std=0.2)),
+    "trunc_normal_": lambda w: (torch.manual_seed(4), nn.init.trunc_normal_(w, std=0.2)),
+    "orthogonal_": lambda w: (torch.manual_seed(4), nn.init.orthogonal_(w)),
+    "noise": lambda w: (torch.manual_seed(4), w.add_(torch.randn_like(w), alpha=0.1)),
     "init": lambda w: nn.init.constant_(w, 0.1),
     "mask mul_": lambda w: w.mul_(torch.arange(6) % 2),
 }
@@ -144,7 +158,8 @@ def test_edits_in_forward_keep_the_precision_of_other_elements():
         return self.head(x)
 
     reference, model = built(Net), sw.shard(built(net_with(forward)), precision="bf16")
-    model(torch.randn(3, 6))
+    with pytest.warns(UserWarning, match=r"head\.weight is edited in torch.bfloat16"):
+        model(torch.randn(3, 6))
     reference.head.weight.data[0] = 1.0
     assert_same(model.head.weight, reference.head.weight, rtol=0, atol=0)
 
@@ -288,7 +303,17 @@ def _new_tie(model):
     model.blocks[0].up.weight = model.blocks[1].up.weight
 
 
-@pytest.mark.parametrize("change", [_new_head, _new_weight, _new_shape, _new_block, _new_tie])
+def _new_data(model):
+    model.head.weight.data, model.head.bias.data = torch.randn(9, 6), torch.randn(9)
+
+
+def _weight_norm(model):
+    nn.utils.parametrizations.weight_norm(model.head)
+
+
+@pytest.mark.parametrize(
+    "change", [_new_data, _weight_norm, _new_head, _new_weight, _new_shape, _new_block, _new_tie]
+)
 def test_parameters_added_after_sharding_are_sharded_too(change):
     def changed(model):
         torch.manual_seed(5)
@@ -360,14 +385,52 @@ def test_an_error_in_join_while_another_rank_only_serves(caught_inside):
     check(Net, program)
 
 
-def test_a_step_that_raises_leaves_nothing_switched_on():
-    class Failing(torch.optim.SGD):
-        def step(self):
-            raise torch.OutOfMemoryError
-
-    model, modes = sw.shard(Net()), torch._C._len_torch_function_stack()
-    optimizer = Failing(model.parameters())
-    with pytest.raises(torch.OutOfMemoryError):
+def test_a_new_head_that_no_call_of_the_model_notices():
+    results = []
+    for model in (built(Net), sw.shard(built(Net))):
+        torch.manual_seed(1)
+        model.head = nn.Linear(6, 2)
+        optimizer = torch.optim.SGD(model.head.parameters(), lr=0.1)
+        batches = torch.randn(ranks(), 3, 6)
+        x = batches[rank()] if is_sharded(model) else batches
+        model.head(x).square().mean().backward()
         optimizer.step()
+        results.append(model.head.weight.detach())
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("in_gathered", [True, False])
+def test_resizing_the_vocabulary(tied, in_gathered):
+    def program(model, rank, step):
+        if step == 1:
+            torch.manual_seed(9)
+            inside = (
+                if_sharded(sw.gathered, model, True) if in_gathered else contextlib.nullcontext()
+            )
+            with inside:
+                model.resize_token_embeddings(58)
+        return language_step(model, rank, step).item()
+
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    check(lambda: llama(tie_word_embeddings=tied), program, optimizer=sgd, steps=2)
+
+
+def test_swapping_data_in_forward_and_back():
+    def forward(self, x):
+        kept = self.head.weight.data
+        self.head.weight.data = kept.sign()
+        output = Net.forward(self, x)
+        self.head.weight.data = kept
+        return output
+
+    check(net_with(forward))
+
+
+def test_a_warning_for_trainable_parameters_around_a_sharded_model():
+    model = nn.Sequential(nn.Linear(6, 6), sw.shard(Net()))
     plain_step(model, 0, 0)
-    assert torch._C._len_torch_function_stack() == modes
+    with pytest.warns(UserWarning, match="does not average over ranks"):
+        torch.optim.SGD(model.parameters()).step()

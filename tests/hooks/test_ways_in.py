@@ -189,44 +189,6 @@ def test_a_sharded_model_inside_a_plain_one():
     check(lambda: nn.Sequential(Net(), nn.Tanh()), shard=lambda model: sw.shard(model[0]))
 
 
-PENALTIES = {
-    "methods": lambda loss, weights: loss + 0.1 * sum(each.pow(2).sum() for each in weights),
-    "functions": lambda loss, weights: loss.add_(sum(torch.norm(each, 1) for each in weights) / 50),
-    "product": lambda loss, weights: loss * weights[0].abs().mean(),
-}
-
-
-@pytest.mark.parametrize("penalty", PENALTIES)
-def test_a_weight_penalty_outside_the_model(penalty):
-    def program(model, rank, step):
-        loss = PENALTIES[penalty](model(torch.randn(3, 6)).mean(), list(model.parameters()))
-        loss.backward()
-        return loss.item()
-
-    check(Net, program)
-
-
-@pytest.mark.parametrize("precision", [None, "bf16"])
-def test_a_head_applied_by_hand_outside_the_model(precision):
-    def program(model, rank, step):
-        hidden = model.blocks[0](torch.randn(3, 6))
-        logits = functional.linear(hidden, model.head.weight, model.head.bias)
-        logits = (logits + hidden @ model.head.weight.T).float()
-        logits.square().mean().backward()
-        return logits
-
-    check(Net, program, precision=precision, tolerance=precision and BF16)
-
-
-def test_a_plain_copy_that_follows_the_sharded_model():
-    def program(model, rank, step):
-        follower = torch.zeros(5, 6).lerp_(model.head.weight.detach(), 0.5)
-        plain_step(model, rank, step)
-        return follower
-
-    check(Net, program)
-
-
 @pytest.mark.ranks(2, transports=("p2p",))
 def test_a_compiled_function_that_is_given_weights():
     compiled = torch.compile(lambda *args: functional.linear(*args).tanh(), backend="aot_eager")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._api.lookup import runtimes_of
+from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
 from shardwise._hooks.slots import at_rest
@@ -29,6 +29,8 @@ def clip_grad_norm_(
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f"norm_type={norm_type!r} is not supported. Use a positive number or inf.")
+    if isinstance(model, nn.Module):
+        catch_up(model)
     given = (
         model.parameters()
         if isinstance(model, nn.Module)

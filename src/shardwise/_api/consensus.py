@@ -66,6 +66,8 @@ def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
 def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
     digest = int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:16], "big")
     vote.lowest.update(least=digest, greatest=-digest)
+    with_grad = (each.split is not None and each.tensor.grad is not None for each in found.entries)
+    vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
     if rank == 0:
         vote.union["meta"] = sum(each.tensor.is_meta << i for i, each in enumerate(found.entries))
 
@@ -76,6 +78,7 @@ def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory
         raise ValueError(_first_difference(runtime, lines))
     for index, entry in enumerate(found.entries):
         entry.is_meta = bool(verdict.union["meta"] >> index & 1)
+        entry.has_grad = bool(verdict.union["grads"] >> index & 1) and not entry.is_meta
 
 
 def _first_difference(runtime: Runtime, lines: list[str]) -> str:

@@ -12,6 +12,7 @@ from shardwise._engine import lending
 from shardwise._engine.edits import write_back
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
+from shardwise._hooks import growth
 
 
 @contextlib.contextmanager
@@ -106,17 +107,29 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
             vote.union["grads"] = any(
                 w.stand_in is not None and w.stand_in.grad is not None for w in borrowed
             )
+        reshaped = [
+            w for w in borrowed if w.stand_in is not None and w.stand_in.shape != w.split.shape
+        ]
         if writeback:
             for weight in weights:
-                _keep_edits(weight)
+                if weight not in reshaped:
+                    _keep_edits(weight)
+        elif reshaped:
+            raise RuntimeError(
+                f"{reshaped[0].name} changed its shape inside gathered(). Pass writeback=True."
+            )
+        new = {weight: weight.stand_in for weight in reshaped if weight.stand_in is not None}
         for weight in borrowed:
             assert weight.stand_in is not None
             if weight.stand_in.requires_grad != weight.shard.requires_grad:
                 weight.shard.requires_grad = weight.stand_in.requires_grad
-            lending.forward_gradients(weight, weight.stand_in)
+            if weight not in new:
+                lending.forward_gradients(weight, weight.stand_in)
     finally:
         for weight in borrowed:
             lending.take_back(weight)
+    for weight, full in new.items():
+        growth.replace(weight, full)
     if vote.union["grads"]:
         runtime.passes.flush(f"the end of {phase}")
 
@@ -124,10 +137,6 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
 def _keep_edits(weight: Weight) -> None:
     full, runtime = weight.stand_in, weight.unit.runtime
     assert full is not None
-    if full.shape != weight.split.shape:
-        raise RuntimeError(
-            f"{weight.name} changed its shape inside gathered(). Assign a new nn.Parameter instead."
-        )
     runtime.invalidate(weight.unit)
     with _private.hidden():
         write_back(weight, full, weight.local.dtype, runtime.link)

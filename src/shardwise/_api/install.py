@@ -86,6 +86,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
+    growth.ignored.update(
+        {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
+    )
     meshes.register(recipe.mesh, runtime, recipe.precision.param_dtype)
     for hooks in (dtensors, mixing, optimizers, growth):
         hooks.watch()
@@ -192,9 +195,11 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
         weight.unit.runtime.invalidate(weight.unit)
     if hasattr(local, "fsdp_pre_all_gather"):
         weight.extension = (entry.places[0][0], recipe.as_fsdp or recipe.precision)
-    if old.grad is not None and not isinstance(old.grad, DTensor) and not old.is_meta:
-        mean = old.grad.to(local.device).contiguous()
-        shard.grad = unreduced.wrap(weight, mean).redistribute(placements=shard.placements)
+    if entry.has_grad:
+        mean = torch.zeros(shape, dtype=shard.dtype) if old.grad is None else old.grad
+        if not isinstance(mean, DTensor):
+            mean = unreduced.wrap(weight, mean.to(local.device).contiguous())
+        shard.grad = mean.redistribute(placements=shard.placements)
     for module, name in entry.places:
         slots.place(weight, module, name)
     Retired.retire(old, weight)

@@ -44,6 +44,8 @@ class Entry:
     split: Split | None = None
     """`None` for a buffer."""
     is_meta: bool = False
+    has_grad: bool = False
+    """On any rank."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._hooks import growth, sites
 
 
-def _catch_up(model: nn.Module) -> None:
+def catch_up(model: nn.Module) -> None:
     """Shard what the model has gained, unless that has to wait."""
     site = sites.site_of(model)
     if site is not None and not site.runtime.scopes:
@@ -20,7 +20,7 @@ def _catch_up(model: nn.Module) -> None:
 def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
     if not isinstance(model, nn.Module):
         raise ValueError(f"{caller}() takes an nn.Module, and got a {type(model).__name__}.")
-    _catch_up(model)
+    catch_up(model)
     units = sites.units_under(model)
     if not units and sites.site_of(model) is None:
         raise ValueError(

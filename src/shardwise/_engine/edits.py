@@ -1,5 +1,7 @@
 """Keeping in-place edits that were made to full weights."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -8,6 +10,11 @@ from shardwise import _private
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
 from shardwise._wire.link import Link
+
+LOW_PRECISION_EDIT = (
+    "{} is edited in {}, the dtype that the model computes in, which loses precision. "
+    "Edit it between steps, or through `parameters()`."
+)
 
 
 def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype, link: Link) -> None:
@@ -18,6 +25,8 @@ def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype, link: Li
     without a copy pass `None`.
     """
     split, shard = weight.split, weight.local
+    if dtype.itemsize < shard.dtype.itemsize:
+        warnings.warn(LOW_PRECISION_EDIT.format(weight.name, dtype), stacklevel=1)
     # The extra element of a row says whether its sender has a copy.
     sent = torch.zeros(link.ranks, split.piece + 1, dtype=dtype, device=link.device)
     if full is not None:

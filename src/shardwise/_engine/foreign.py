@@ -5,9 +5,10 @@ These go over the tensor's own mesh, outside the schedule, so all ranks must use
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shardwise import _private
 
@@ -20,6 +21,7 @@ def gather(value: Tensor) -> Tensor:
     inner: Any = _private.below_transforms(value)
     # Without the batch dims of `vmap`, which come first.
     placements = _shift(inner.placements, value.dim() - inner.dim())
+    placements = tuple(Replicate() if each.is_partial() else each for each in placements)
     with _private.no_torch_function():
         return _Gather.apply(value, (inner.device_mesh, placements))
 
@@ -37,7 +39,11 @@ class _Linear(Function):
 class _Gather(_Linear):
     @staticmethod
     def forward(value: Any, layout: Any) -> Tensor:  # type: ignore[override]
-        return _private.like(value, _private.local(value)).full_tensor().clone()
+        return (
+            _private.like(value, _private.local(value))
+            .full_tensor()
+            .clone(memory_format=torch.contiguous_format)
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]

@@ -27,6 +27,7 @@ class FullWeight(nn.Parameter):
     weight: Weight
     _edits: Edits
     _aliases: tuple[Tensor, ...] = ()
+    _rebound = False
     _node: Any
 
     @classmethod
@@ -37,7 +38,11 @@ class FullWeight(nn.Parameter):
     def report(self) -> None:
         """Note any edit so far. The memory of an edited weight stays until the pass ends."""
         tracked = _private.version(self)
-        if tracked or (self._aliases and any(map(_private.version, self._aliases))):
+        if (
+            tracked
+            or self._rebound
+            or (self._aliases and any(map(_private.version, self._aliases)))
+        ):
             self._edits[self.weight] = _plain.data.__get__(self)
             if tracked:
                 self._edits.tracked.add(self.weight)
@@ -61,7 +66,9 @@ class FullWeight(nn.Parameter):
                 f"{self.weight.name} cannot change its shape during forward. "
                 "Assign a new nn.Parameter between steps."
             )
-        self.data.copy_(value.detach())
+        # Not a copy into the old memory, which the caller may be keeping to swap back.
+        _plain.data.__set__(self, value.detach().to(self.dtype).contiguous())
+        self._rebound = True
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
@@ -87,6 +94,12 @@ class FullWeight(nn.Parameter):
     def requires_grad_(self, mode: bool = True) -> Any:
         self.requires_grad = mode
         return self.weight.unit.runtime.read(self.weight)
+
+    def register_hook(self, hook: Any) -> Any:
+        return self.weight.shard.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self.weight.shard.register_post_accumulate_grad_hook(hook)
 
     def __getattr__(self, name: str) -> Any:
         """Attributes that the user gave the parameter."""

@@ -59,8 +59,7 @@ def deliver(results: dict[Weight, Tensor]) -> None:
         weight, part = results.popitem()
         if has_hooks(weight) and weight.shard.requires_grad:
             adapt_hooks(weight)
-            with _private.no_torch_function():
-                torch.autograd.backward(weight.shard, for_autograd(weight, part))
+            _private.backward_into(weight.shard, for_autograd(weight, part))
         else:
             with _private.hidden():
                 accumulate(weight, part)

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.unit import Weight, weight_of
 
-_COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
+COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _ALIASES = {"data", "detach"}
-_DESCRIPTIONS = {
+DESCRIPTIONS = {
     *("size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "get_device"),
     *("is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_signed", "is_conj"),
     *("data_ptr", "untyped_storage", "storage_offset", "retain_grad", "backward", "grad"),
@@ -74,7 +74,7 @@ class Lazy(DTensor):
         edits = first is not None and (is_in_place(name) or access == "__set__" or name in _ALIASES)
         # In a forward, values from plain tensors may be one rank's own: see `write_back`.
         merges = runtime.gives_full and any(not isinstance(t, DTensor) and t.dim() for t in tensors)
-        describes = name in _DESCRIPTIONS or (access and name not in _COMPUTED_PROPERTIES)
+        describes = name in DESCRIPTIONS or (access and name not in COMPUTED_PROPERTIES)
         among_shards = any(type(each) is DTensor for each in tensors)
         if describes or among_shards or (edits and not merges):
             if edits and name != "grad":
@@ -83,7 +83,7 @@ class Lazy(DTensor):
             if describes and not edits and name not in _NAMING_THE_CLASS:
                 with _private.no_subclass_torch_function():
                     return func(*args, **given[1])
-            with _as_shards(weights), _private.plain_as_replicated():
+            with _as_shards(weights):
                 return func(*args, **given[1])
 
         def read(value: Any) -> Any:
@@ -106,22 +106,23 @@ def _as_shards(weights: list[Weight]) -> Iterator[None]:
     try:
         yield
     finally:
-        for weight in weights:
-            if weight.unit.runtime.is_lazy:
-                weight.shard.__class__ = Lazy
+        for shard in lazy if weights[0].unit.runtime.is_lazy else ():
+            shard.__class__ = Lazy
 
 
 class Retired(nn.Parameter):
     """A parameter from before sharding. It has no memory, and stands for its weight."""
 
-    successor: Weight
+    shardwise_successor: Weight
 
     @classmethod
     def retire(cls, old: Tensor, weight: Weight) -> None:
-        if not _private.is_wrapper_subclass(old) and not isinstance(old, DTensor):
+        vars(old)["shardwise_successor"] = weight
+        if isinstance(old, DTensor):
+            return  # It cannot change its class. Only optimizers follow it.
+        if not _private.is_wrapper_subclass(old):
             old.grad = None
             old.data = old.data.new_empty(0)
-        vars(old)["successor"] = weight
         old.__class__ = cls
 
     @classmethod
@@ -134,15 +135,15 @@ class Retired(nn.Parameter):
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.successor.shard)
+        return repr(self.shardwise_successor.shard)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self.successor, memo).shard
+        return copy.deepcopy(self.shardwise_successor, memo).shard
 
 
 def current(value: Any) -> Any:
     """The parameter that has taken a retired one's place."""
     if not isinstance(value, Retired):
         return value
-    weight = value.successor
+    weight = value.shardwise_successor
     return weight.shard if weight.stand_in is None else weight.stand_in

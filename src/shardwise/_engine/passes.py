@@ -21,7 +21,8 @@ from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
 
 _SMALL_SHARE = 16
-_FORWARDS_REMEMBERED = 8
+_REMEMBERED = 8
+"""How many forwards, and backwards since, tell one kind of backward from another."""
 
 
 @dataclass(eq=False)
@@ -128,7 +129,7 @@ class Passes:
         current.with_grad = torch.is_grad_enabled()
         if current.with_grad:
             before = () if self._backwards else self._forwards
-            self._forwards, self._backwards = (*before, kind)[-_FORWARDS_REMEMBERED:], 0
+            self._forwards, self._backwards = (*before, kind)[-_REMEMBERED:], 0
 
     def open_backward(self) -> Pass:
         """The pass of the running backward, which ends when autograd is done with it."""
@@ -138,7 +139,7 @@ class Passes:
             syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
             current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
             assert current is not None
-            self._backwards += 1
+            self._backwards = min(self._backwards + 1, _REMEMBERED)
             current.task = _private.current_task()
             _private.after_backward(_Ending(self, current))
             return current

@@ -50,7 +50,7 @@ class Runtime:
         self.computing = False
         self.is_lazy = False
         self.unsharded = Unsharded(link, self.passes.residence)
-        self._paused = False
+        self.paused = False
         self._lazy: list[Weight] = []
         self._walk: Walk | None = None
         self._tokens: dict[Weight, Tensor] = {}
@@ -122,7 +122,6 @@ class Runtime:
             if expected and not self.link.watch.broken:
                 self.in_pass()
             if made and self.passes.current is not None and self._walk is not None:
-                self.passes.residence.note_edits(scope.held)
                 self._walk.from_nodes(made)
                 if scope.passes:
                     # Likewise, a rank that used no weight takes part in the backward.
@@ -175,10 +174,10 @@ class Runtime:
 
     def _pass_changed(self) -> None:
         self._tokens, self._lap = {}, set()
-        self._refresh(paused=self._paused)
+        self._refresh(paused=self.paused)
 
     def _refresh(self, *, paused: bool) -> None:
-        self._paused = paused
+        self.paused = paused
         self.computing = not paused and any(scope.computes for scope in self.scopes)
         lazy = not paused and (bool(self.scopes) or self.in_backward)
         if lazy != self.is_lazy:

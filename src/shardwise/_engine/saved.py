@@ -80,6 +80,9 @@ class Walk:
 
     def _origin(self, tensor: Tensor) -> Origin | None:
         origin = origin_of(tensor)
+        if origin is not None and origin.weight.unit not in self._claims:
+            self._claims[origin.weight.unit] = Claim(origin.weight.unit)
+            self._residence.note_edits([origin.weight.unit])
         if (
             origin is None
             or origin.weight in self._residence.edits
@@ -97,5 +100,4 @@ class Walk:
         origin = self._origin(tensor)
         if origin is None:
             return tensor
-        unit = origin.weight.unit
-        return _Note(tensor, origin, self._claims.setdefault(unit, Claim(unit)))
+        return _Note(tensor, origin, self._claims[origin.weight.unit])

@@ -43,6 +43,8 @@ class Slots(dict[str, Any]):
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(parameters)
         self.weights: dict[str, Weight] = {}
+        self.fresh: set[str] = set()
+        """The module's names that have been given a new parameter."""
 
     def stored(self, name: str) -> Any:
         return dict.get(self, name)
@@ -52,7 +54,7 @@ class Slots(dict[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slots":
         new = memo[id(self)] = type(self)({})
-        new.weights = copy.deepcopy(self.weights, memo)
+        new.weights, new.fresh = copy.deepcopy((self.weights, self.fresh), memo)
         for name, value in self.items():
             weight = self.weights.get(name)
             lent = weight is not None and value is weight.stand_in

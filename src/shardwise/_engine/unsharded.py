@@ -1,5 +1,7 @@
 """Units that the user has gathered ahead of their forward, with `FSDPModule.unshard`."""
 
+import warnings
+
 from shardwise import _private
 from shardwise._engine import lending
 from shardwise._engine.gather import Gather
@@ -41,4 +43,11 @@ class Unsharded:
             self.finish(unit)
             del self._units[unit]
             for weight in unit.weights:
+                if weight.stand_in is not None and _private.version(weight.stand_in):
+                    self._residence.drop(unit)
+                    warnings.warn(
+                        f"The edit to {weight.name} after unshard() is lost, as under FSDP2. "
+                        "Make it inside shardwise.gathered(module, writeback=True).",
+                        stacklevel=1,
+                    )
                 lending.take_back(weight)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.runtime import Scope
 from shardwise._engine.unit import Slots
-from shardwise._hooks import growth, optimizers, sites
+from shardwise._hooks import growth, sites
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import Cast, tensors_in
 
@@ -108,8 +108,8 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     computes = is_forward or any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
     spans = computes or any(True for _ in tensors_in((args, kwargs), objects=False))
     outermost = not runtime.computing
-    if is_forward and not runtime.scopes and _private.current_task() == _private.NO_TASK:
-        optimizers.end_failed_steps()
+    in_forward = runtime.scopes and runtime.passes.current is not None
+    if computes and not in_forward and _private.current_task() == _private.NO_TASK:
         growth.adopt_new_parameters(module)
     first = site.units[0].id if site.units else -1
     key = hash((first, site.place, zlib.crc32(name.encode()), module.training))

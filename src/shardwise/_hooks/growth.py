@@ -4,14 +4,19 @@ Left alone they would train on each rank's own gradients, and drift apart in sil
 """
 
 import functools
+import weakref
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from shardwise import _private
+from shardwise._engine.unit import Weight
 from shardwise._hooks import sites
 
 _registrations = 0
+_grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+ignored: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""By id, the parameters that the user has chosen to leave plain."""
 
 
 def _on_registration(module: nn.Module, name: str, value: object) -> None:
@@ -19,6 +24,7 @@ def _on_registration(module: nn.Module, name: str, value: object) -> None:
     site = sites.site_of(module)
     if site is not None:
         _registrations += 1
+        _grown.add(sites.root_of(module))
         if not isinstance(value, nn.Module):
             site.fresh.add(name)
 
@@ -51,3 +57,24 @@ def adopt_new_parameters(module: nn.Module) -> None:
         if _has_grown(root):
             site.adopt(root)
         site.registrations = _registrations
+
+
+def adopt_for_optimizer(parameters: list[Tensor]) -> None:
+    """Before a step: new parameters may have been used without any call that would notice."""
+    ids = set(map(id, parameters))
+    for root in sorted(_grown, key=lambda each: [unit.id for unit in sites.site(each).units]):
+        if not _has_grown(root):
+            _grown.discard(root)
+        elif any(id(each) in ids for each in root.parameters()):
+            sites.site(root).adopt(root)
+
+
+def replace(weight: Weight, full: Tensor) -> None:
+    """Give a weight's places to a plain parameter of another shape, which is then adopted."""
+    global _registrations
+    _registrations += 1
+    new = nn.Parameter(full.detach(), weight.shard.requires_grad)
+    for slots, name in weight.own_slots():
+        slots.store(name, new)
+        slots.fresh.add(name)
+    vars(weight.shard)["shardwise_replacement"] = new

@@ -1,12 +1,14 @@
-"""Shards, and DTensors made from them, in ordinary code outside the model.
+"""Shards, their gradients and what is made from them, in ordinary code outside the model.
 
-Torch refuses to combine a DTensor with a plain tensor, and leaves a sum or a norm as per-rank
-parts that `.item()` reads as if they were whole. A weight penalty, a head applied by hand, a mask
-and a logged norm all need better. DTensors on other meshes are left to torch.
+Torch refuses many operations on DTensors, and gets others wrong in silence: an edit through a view
+is lost, `.item()` reads one rank's part of a sum, and all shards draw the same random numbers. So
+only what is safe runs on shards, which is elementwise work and sums. The rest runs on full values.
+DTensors on meshes that shardwise does not use are left to torch.
 """
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,28 +18,15 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _private
 from shardwise._engine import foreign
-from shardwise._engine.lazy import is_in_place, name_of
+from shardwise._engine.edits import LOW_PRECISION_EDIT
+from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place, name_of
+from shardwise._engine.unit import weight_of
+from shardwise._engine.unreduced import is_unreduced
+from shardwise._hooks import operations, wholes
 from shardwise._hooks.meshes import Use, use_of
 
 _PHASE = "a computation with a sharded tensor outside the model"
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_COMPARE_KINDS = {"_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "__getitem__"}
-_BORROW_A_KIND = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-
-
-def completed(value: Any) -> Any:
-    """A DTensor without per-rank parts."""
-    if type(value) is DTensor and any(each.is_partial() for each in value.placements):
-        whole = [Replicate() if each.is_partial() else each for each in value.placements]
-        return value.redistribute(placements=whole)
-    return value
-
-
-def _meet(use: Use) -> None:
-    """Check that all ranks are here, where that does not disturb a pass."""
-    runtime = use.runtime
-    if not runtime.scopes and _private.current_task() == _private.NO_TASK:
-        runtime.passes.meet(_PHASE)
 
 
 def _torch_function(
@@ -51,46 +40,175 @@ def _torch_function(
         with _removed():
             return func(*args, **kwargs)
     with _private.no_subclass_torch_function():
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
         name, access = name_of(func)
-        if access or torch.compiler.is_compiling():
+        if name in ("data", "detach"):
+            _forget_copies(args)  # An edit through the result would go unseen.
+        if name in ("to", "type_as") and not isinstance(args[0], DTensor):
+            args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
+        if name.startswith("_fused_"):  # A group may have ignored parameters too.
+            with _private.plain_as_replicated():
+                return func(*args, **kwargs)
+        if (access and name not in COMPUTED_PROPERTIES) or operations.is_local(name):
             return func(*args, **kwargs)
-        tensors = [each for each in _private.leaves_of((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = _tensors_in((*args, *kwargs.values()))
         use = next(filter(None, map(use_of, tensors)), None)
-        if use is None:
+        if use is None or any(each.is_meta for each in tensors):
             return func(*args, **kwargs)
-        plain = [each for each in tensors if not isinstance(each, DTensor)]
-        if plain and name not in _COMPARE_KINDS and name not in _BORROW_A_KIND:
-            targets = _private.leaves_of(args[:1] or tensors[:1]) if is_in_place(name) else []
-            if any(isinstance(each, DTensor) for each in targets):
-                with _private.plain_as_replicated():
-                    return func(*args, **kwargs)
-            if targets or any(each.dim() or each.requires_grad for each in plain):
-                _meet(use)
-                dtype = next((each.dtype for each in plain if each.dtype in use.dtypes), None)
-                gather = functools.partial(_gathered, dtype=None if targets else dtype)
-                args, kwargs = _private.map_leaves(gather, (args, kwargs))
-        if name == "mean" and args and _is_uneven(args[0]):
-            # An older torch averages the ranks' means, whatever their counts.
-            args = (args[0].redistribute(placements=[Replicate()]), *args[1:])
+        if name == "view_as" and args[0] is args[-1]:  # How torch finds a leaf's node.
+            return func(*args, **kwargs)
+        return _compute(use, func, name, (args, kwargs), tensors)
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors_in(value)
+    return found
+
+
+def _forget_copies(tensors: Any) -> None:
+    for weight in filter(None, map(weight_of, tensors)):
+        weight.unit.runtime.invalidate(weight.unit)
+
+
+def _meet(use: Use) -> None:
+    """Check that all ranks are here, where that disturbs no pass and slows no optimizer."""
+    runtime = use.runtime
+    if not runtime.scopes and not runtime.paused and _private.current_task() == _private.NO_TASK:
+        runtime.passes.meet(_PHASE)
+
+
+def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors: list[Any]) -> Any:
+    args, kwargs = given
+    targets = _tensors_in([kwargs.get("out")])
+    if is_in_place(name):
+        targets = _tensors_in(args[:1]) or tensors[:1]
+        _forget_copies(targets)
+    plain = [each for each in tensors if not isinstance(each, DTensor)]
+    shared = [each for each in tensors if isinstance(each, DTensor) and not wholes.is_own(each)]
+    with_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+    if any(each.requires_grad and each.is_leaf and with_grad for each in targets):
+        return func(*args, **kwargs)  # Autograd refuses it.
+    if is_in_place(name) and operations.is_elementwise(name) and not with_grad:
+        if name.startswith("_foreach_") and (plain or not _alike(args)):
+            return _one_by_one(name, args, kwargs)
+        if name in operations.SCALINGS and is_unreduced(targets[0]) and _are_scalars(tensors[1:]):
+            return func(*args, **kwargs)
+        if all(_is_sharded(each) for each in targets) or (not plain and len(targets) > 1):
+            with contextlib.suppress(NotImplementedError):
+                return _edit_shards(use, func, given, targets, mixed=len(targets) == 1)
+    elif shared and not targets and _stays_sharded(name, given, tensors, with_grad=with_grad):
+        with contextlib.suppress(NotImplementedError):
+            result = func(*args, **kwargs)
+            return _completed(use, result) if name in operations.SUMS else result
+
+    values = name not in operations.RANDOM_FILLS
+    if shared and values:
+        _meet(use)
+    dtype = None if targets else next((e.dtype for e in plain if e.dtype in use.dtypes), None)
+    as_plain = any(each.dim() or each.requires_grad for each in plain)
+    result = wholes.run(func, given, targets, values=values, dtype=dtype, as_plain=as_plain)
+    if name.endswith("_like") and isinstance(result, DTensor) and _is_sharded(tensors[0]):
+        return result.redistribute(placements=tensors[0].placements)
+    return result
+
+
+def _are_scalars(tensors: list[Tensor]) -> bool:
+    return not any(each.dim() for each in tensors)
+
+
+def _is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard()
+
+
+def _alike(args: Any) -> bool:
+    """Whether the lists of a foreach operation pair up tensors of one layout, that are no views."""
+    lists = [each for each in args if isinstance(each, (list, tuple)) and _tensors_in(each[:1])]
+    return all(
+        each.placements == row[0].placements and each.shape == row[0].shape
+        for row in zip(*lists, strict=True)
+        for each in row[1:]
+    ) and not any(wholes.is_view(each) for each in lists[0] if not _is_sharded(each))
+
+
+def _one_by_one(name: str, args: Any, kwargs: Any) -> Any:
+    single = name.removeprefix("_foreach_")
+    method = getattr(
+        Tensor, {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(single, single)
+    )
+    for index in range(len(args[0])):
+        own = [each[index] if isinstance(each, (list, tuple)) else each for each in args]
+        options = (
+            {**kwargs, "value": own.pop()} if single.startswith("addc") and len(own) > 3 else kwargs
+        )
+        _torch_function(DTensor, method, (), own, options)
+    return args[0]
+
+
+def _edit_shards(
+    use: Use, func: Callable[..., Any], given: Any, targets: list[Any], *, mixed: bool
+) -> Any:
+    """All ranks make the same edit, so a plain operand counts as replicated."""
+    target = targets[0]
+
+    def laid_out(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value is target:
+            return value
+        if not isinstance(value, DTensor):
+            if use.runtime.computing and value.dtype in use.dtypes - {target.dtype}:
+                warnings.warn(LOW_PRECISION_EDIT.format("A weight", value.dtype), stacklevel=1)
+            return value.to(target.device) if value.dim() else value
+        placements = target.placements if value.shape == target.shape else (Replicate(),)
+        return (
+            value if value.placements == placements else value.redistribute(placements=placements)
+        )
+
+    args, kwargs = _private.map_leaves(laid_out, given) if mixed else given
+    with _private.plain_as_replicated():
         result = func(*args, **kwargs)
-        if type(result) is DTensor and not result.dim() and result.placements[0].is_partial():
-            if all(each.dim() == 0 for each in tensors):
-                return result  # An unreduced scalar's gradient, or a view of it.
-            _meet(use)
-            return completed(result)
+    if isinstance(args[0] if args else None, (list, tuple)):  # These leave the versions alone.
+        torch.autograd.graph.increment_version(targets)
+    return result
+
+
+def _stays_sharded(name: str, given: Any, tensors: list[Any], *, with_grad: bool) -> bool:
+    if name not in operations.SUMS and not operations.is_elementwise(name):
+        return False
+    if name in operations.SUMS:
+        # Not a norm that is a singular value, nor one of ranks' parts.
+        order = given[1].get("p", given[1].get("ord", given[0][1:2]))
+        return "nuc" not in str(order) and all(
+            isinstance(each, DTensor)
+            and not each.placements[0].is_partial()
+            and (_is_sharded(each) or not with_grad)
+            for each in tensors
+        )
+    if not with_grad:
+        return all(isinstance(each, DTensor) or not each.dim() for each in tensors)
+    # A factor, such as the size of the batch, may be one rank's own.
+    numbers = any(isinstance(each, (int, float)) for each in (*given[0], *given[1].values()))
+    return all(map(_is_sharded, tensors)) and (not numbers or "pow" in name)
+
+
+def _completed(use: Use, result: Any) -> Any:
+    """Sums as replicated DTensors, not as the ranks' parts."""
+    many = isinstance(result, (list, tuple))
+    results = list(result) if many else [result]
+    partial = [i for i, each in enumerate(results) if each.placements[0].is_partial()]
+    if not partial:
         return result
-
-
-def _is_uneven(tensor: Any) -> bool:
-    (placement,) = tensor.placements
-    return placement.is_shard() and tensor.shape[placement.dim] % tensor.device_mesh.size() != 0
-
-
-def _gathered(value: Any, dtype: torch.dtype | None) -> Any:
-    if not isinstance(value, DTensor):
-        return value
-    full = foreign.gather(completed(value))
-    return full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
+    _meet(use)
+    mesh, parts = results[0].device_mesh, [results[index] for index in partial]
+    fulls = foreign.gather(torch.stack(parts)).unbind() if many else [foreign.gather(parts[0])]
+    for index, full in zip(partial, fulls, strict=True):
+        results[index] = DTensor.from_local(full.to(results[index].dtype), mesh, run_check=False)
+    return type(result)(results) if many else results[0]
 
 
 @contextlib.contextmanager

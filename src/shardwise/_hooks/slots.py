@@ -9,6 +9,7 @@ from shardwise._engine import foreign
 from shardwise._engine.full import FullWeight
 from shardwise._engine.lazy import current
 from shardwise._engine.unit import Slots, Weight, weight_of
+from shardwise._hooks import sites
 
 
 class LiveSlots(Slots):
@@ -37,6 +38,7 @@ def place(weight: Weight, module: nn.Module, name: str) -> None:
     slots = _private.parameters_of(module)
     if not isinstance(slots, LiveSlots):
         slots = LiveSlots(slots)
+        slots.fresh = sites.site(module).fresh
         _private.set_parameters_of(module, slots)
     slots.store(name, weight.shard)
     slots.weights[name] = weight

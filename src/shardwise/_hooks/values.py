@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ class Cast:
             self._tensors.append((value, new))
             return new
         if isinstance(value, PackedSequence) and self._device is not None:
-            value = value.to(device=self._device)  # Its batch sizes must stay on the host.
+            value = cast(Any, value).to(self._device)  # Its batch sizes stay on the host.
             return value._replace(data=self(value.data))
         if isinstance(value, tuple):
             items = [self(each, depth) for each in value]

@@ -1,0 +1,114 @@
+"""Running a function on the full values of DTensors, with the effects that it has in one process.
+
+A result is a replicated DTensor, or a plain tensor if an argument was. Either is this rank's own
+value: gradients are averaged where a shard was gathered.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._engine import foreign
+
+_SOURCE = "shardwise_source"
+"""On the storage of a gathered tensor: the DTensor that it came from, for the sake of its views."""
+
+
+def is_own(tensor: Any) -> bool:
+    """Whether this rank has the whole value, and no gradient of it needs averaging."""
+    is_parameter = tensor.is_leaf and tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.placements[0].is_replicate() and not is_parameter
+
+
+def _whole(tensor: DTensor, *, values: bool) -> Tensor:
+    if is_own(tensor):
+        return tensor.to_local()
+    if values:
+        full = foreign.gather(tensor)
+    else:
+        full = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if not _private.is_wrapper_subclass(full):
+        setattr(full.untyped_storage(), _SOURCE, tensor.detach())
+    return full
+
+
+def run(
+    func: Callable[..., Any],
+    given: tuple[Any, Any],
+    targets: Sequence[Tensor],
+    *,
+    values: bool,
+    dtype: torch.dtype | None,
+    as_plain: bool,
+) -> Any:
+    """`targets` are edited in place. Without `values`, the function only writes or draws."""
+    originals: dict[int, Any] = {}
+    fulls: dict[int, Tensor] = {}
+
+    def whole(value: Any) -> Any:
+        if not isinstance(value, DTensor):
+            return value
+        if id(value) not in fulls:
+            full = _whole(value, values=values)
+            full = full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
+            fulls[id(value)], originals[id(full)] = full, value
+        return fulls[id(value)]
+
+    args, kwargs = _private.map_leaves(whole, given)
+    result = func(*args, **kwargs)
+    for target in targets:
+        if isinstance(target, DTensor):
+            write_through(fulls[id(target)])
+            torch.autograd.graph.increment_version(target)
+    mesh = next(iter(originals.values())).device_mesh
+
+    def wrapped(value: Any) -> Any:
+        if isinstance(value, numpy.ndarray):
+            value.flags.writeable = False  # An edit would not reach the shards.
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in originals and (targets or not as_plain):
+            return originals[id(value)]
+        if as_plain and _source_of(value) is None:
+            return value
+        if value.device.type != mesh.device_type or value.layout != torch.strided:
+            return value
+        return DTensor.from_local(value, mesh, run_check=False)
+
+    return _private.map_leaves(wrapped, result)
+
+
+def _source_of(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided or _private.is_wrapper_subclass(tensor):
+        return None
+    return getattr(tensor.untyped_storage(), _SOURCE, None)
+
+
+def is_view(tensor: DTensor) -> bool:
+    return _source_of(_private.local(tensor)) is not None
+
+
+def write_through(view: Tensor) -> None:
+    """After an edit to a view of a gathered tensor, make it in this rank's part of the source."""
+    source = _source_of(view)
+    if source is None:
+        return
+    with _private.hidden():
+        full = torch.empty(0, dtype=source.dtype, device=view.device)
+        full = full.set_(view.untyped_storage())[: source.numel()].view(source.shape)
+        # Only the view's own elements: the others may be out of date.
+        edited = torch.zeros_like(full, dtype=torch.bool)
+        edited.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
+        (placement,), local = source.placements, _private.local(source)
+        if placement.is_shard():
+            mesh, dim = source.device_mesh, placement.dim
+            size = source.shape[dim]
+            start = min(mesh.get_local_rank() * -(-size // mesh.size()), size)
+            full, edited = (each.narrow(dim, start, local.shape[dim]) for each in (full, edited))
+        local.copy_(torch.where(edited, full, local))
+        torch.autograd.graph.increment_version(source)
