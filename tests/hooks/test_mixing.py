@@ -11,7 +11,15 @@ from tests.harness.oracle import BF16, assert_same, built, check, if_sharded, pl
 
 pytestmark = pytest.mark.ranks(2, 3, transports=("p2p",))
 
+
+def _in_place(loss, weights):
+    total = weights[0].sum()
+    total += weights[1].square().sum()
+    return loss + total + weights[2].exp().clone().mul_(3).add_(weights[3]).sum()
+
+
 PENALTIES = {
+    "in place": _in_place,
     "methods": lambda loss, weights: loss + 0.1 * sum(each.pow(2).sum() for each in weights),
     "functions": lambda loss, weights: loss.add_(sum(torch.norm(each, 1) for each in weights) / 50),
     "own factor": lambda loss, weights: loss + sum(w.square().sum() for w in weights) * loss.item(),
@@ -75,6 +83,14 @@ READINGS = {
 def test_reading_a_shard(reading):
     sharded, plain = (each.head.weight.detach() for each in (sw.shard(built(Net)), built(Net)))
     assert_same(READINGS[reading](sharded), READINGS[reading](plain))
+
+
+def test_initialising_after_sharding_draws_what_one_process_draws():
+    models = sw.shard(Net()), Net()
+    for model in models:
+        torch.manual_seed(2)
+        model.blocks[1].up.reset_parameters()
+    assert_same(*(model.blocks[1].up.state_dict() for model in models))
 
 
 def test_a_scalar_parameter_used_outside_the_model():

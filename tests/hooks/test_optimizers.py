@@ -37,10 +37,6 @@ def awkward():
     return net_with(forward, setup, depth=2)()
 
 
-if torch.__version__ < "2.13":  # DTensor lacks a rule that it needs.
-    del OPTIMIZERS["Adafactor foreach"]
-
-
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(name):
     check(awkward, optimizer=OPTIMIZERS[name])

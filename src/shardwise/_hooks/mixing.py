@@ -58,7 +58,9 @@ def _torch_function(
             return func(*args, **kwargs)
         if name == "view_as" and args[0] is args[-1]:  # How torch finds a leaf's node.
             return func(*args, **kwargs)
-        return _compute(use, func, name, (args, kwargs), tensors)
+        initialises = getattr(func, "__module__", None) == "torch.nn.init"
+        with torch.no_grad() if initialises else contextlib.nullcontext():
+            return _compute(use, func, name, (args, kwargs), tensors)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:

@@ -40,13 +40,22 @@ def _whole(tensor: DTensor, *, values: bool) -> Tensor:
 def run(
     func: Callable[..., Any],
     given: tuple[Any, Any],
-    targets: Sequence[Tensor],
+    targets: Sequence[Any],
     *,
     values: bool,
     dtype: torch.dtype | None,
     as_plain: bool,
 ) -> Any:
     """`targets` are edited in place. Without `values`, the function only writes or draws."""
+    targets = [each for each in targets if isinstance(each, DTensor)]
+    with_grad = torch.is_grad_enabled() and any(
+        getattr(each, "requires_grad", False) for each in _private.leaves_of(given)
+    )
+    if with_grad and any(map(is_view, targets)):
+        raise RuntimeError(
+            "A view of a sharded tensor cannot be edited in place with gradients on. "
+            "Use torch.no_grad(), or the out-of-place operation."
+        )
     originals: dict[int, Any] = {}
     fulls: dict[int, Tensor] = {}
 
@@ -56,16 +65,20 @@ def run(
         if id(value) not in fulls:
             full = _whole(value, values=values)
             full = full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
+            full = full.clone() if with_grad and any(value is each for each in targets) else full
             fulls[id(value)], originals[id(full)] = full, value
         return fulls[id(value)]
 
     args, kwargs = _private.map_leaves(whole, given)
     result = func(*args, **kwargs)
+    mesh = next(iter(originals.values())).device_mesh
     for target in targets:
-        if isinstance(target, DTensor):
+        if with_grad:
+            edited = DTensor.from_local(fulls[id(target)], mesh, run_check=False)
+            target.copy_(edited.redistribute(placements=target.placements))
+        else:
             write_through(fulls[id(target)])
             torch.autograd.graph.increment_version(target)
-    mesh = next(iter(originals.values())).device_mesh
 
     def wrapped(value: Any) -> Any:
         if isinstance(value, numpy.ndarray):
