@@ -280,15 +280,19 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+def all_gather(output: Tensor, piece: Tensor, group: dist.ProcessGroup) -> dist.Work:
+    return _all_gather(output, piece, group=group, async_op=True)
+
+
 def all_gather_together(
     pairs: Sequence[tuple[Tensor, Tensor]], group: dist.ProcessGroup
 ) -> list[dist.Work]:
     """Start all-gathers of (output, input) pairs as one launch."""
     if len(pairs) == 1:
-        return [_all_gather(*pairs[0], group=group, async_op=True)]
+        return [all_gather(*pairs[0], group)]
     with c10d._coalescing_manager(group, async_ops=True) as manager:
         for output, piece in pairs:
-            _all_gather(output, piece, group=group, async_op=True)
+            all_gather(output, piece, group)
     return manager.works
 
 

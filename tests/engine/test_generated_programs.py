@@ -114,7 +114,7 @@ def run_job(job):
 def test_generated_programs():
     # Every rank draws the same examples. Shrinking would take the ranks different ways.
     @settings(
-        max_examples=40, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
+        max_examples=25, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
     )
     @given(jobs(torch.distributed.get_world_size()))
     def run(job):

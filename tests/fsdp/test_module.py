@@ -139,7 +139,7 @@ class Comm:
     def __call__(self, output_tensor, input_tensor, group, op=None, async_op=False):
         self.calls += 1
         if op is None:
-            return _private.all_gather_together([(output_tensor, input_tensor)], group)[0]
+            return _private.all_gather(output_tensor, input_tensor, group)
         return _private.reduce_scatter(output_tensor, input_tensor, op, group, async_op=False)
 
 

@@ -31,6 +31,16 @@ def assert_same(actual, expected, what="", **tolerance):
     )
 
 
+def assert_same_part(actual, expected, what, **tolerance):
+    """`assert_same` without communication where it can be: each rank checks its own shard."""
+    if isinstance(actual, DTensor) and actual.placements[0].is_shard() and expected is not None:
+        assert actual.shape == expected.shape, what
+        mesh, dim = actual.device_mesh, actual.placements[0].dim
+        parts = [*expected.chunk(mesh.size(), dim), *[expected.narrow(dim, 0, 0)] * mesh.size()]
+        actual, expected = actual.to_local(), parts[mesh.get_local_rank()]
+    assert_same(actual, expected, what, **tolerance)
+
+
 def is_sharded(model):
     return any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
@@ -62,12 +72,13 @@ def average_gradients(replicas):
             each.grad = sum(grads) / len(replicas)
 
 
+@torch.no_grad()
 def assert_same_model(model, replica, what, **tolerance):
     expected = dict(replica.named_parameters())
     assert [name for name, _ in model.named_parameters()] == list(expected)
     for name, parameter in model.named_parameters():
-        assert_same(parameter.detach(), expected[name].detach(), f"{name} {what}", **tolerance)
-        assert_same(parameter.grad, expected[name].grad, f"{name}.grad {what}", **tolerance)
+        assert_same_part(parameter, expected[name], f"{name} {what}", **tolerance)
+        assert_same_part(parameter.grad, expected[name].grad, f"{name}.grad {what}", **tolerance)
     assert_same(dict(model.named_buffers()), dict(replica.named_buffers()), what, **tolerance)
 
 

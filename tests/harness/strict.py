@@ -16,15 +16,15 @@ def _bytes(tensor):
 
 class _Work:
     def __init__(self, works, inputs, outputs):
-        self._works, self._inputs, self._outputs = works, inputs, outputs
+        self._inputs, self._outputs = inputs, outputs
+        for work in works:
+            work.wait()
         for output, _ in outputs:
             _bytes(output).fill_(0xFF)
         _unfinished.add(self)
 
     def wait(self, *timeout):
         _unfinished.remove(self)
-        for work in self._works:
-            work.wait(*timeout)
         for tensor, before in self._inputs:
             assert torch.equal(_bytes(tensor), _bytes(before)), "an input changed before the wait"
         for output, result in self._outputs:
@@ -33,6 +33,10 @@ class _Work:
 
 
 class Strict(Collective):
+    def _coalesces(self):
+        """As on NCCL. It is safe on gloo here, since each operation ends before the next."""
+        return True
+
     def gather(self, blocks):
         shadows = [block.clone() for block in blocks]
         pairs = list(zip(blocks, shadows, strict=True))

@@ -108,6 +108,7 @@ EDITS = {
 }
 
 
+@pytest.mark.ranks(2, transports=("strict",))
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("where", ["between steps", "in forward"])
 def test_weight_edits(edit, where):

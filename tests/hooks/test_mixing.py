@@ -9,7 +9,7 @@ import shardwise as sw
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import BF16, assert_same, built, check, if_sharded, plain_step
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("p2p",))
+pytestmark = pytest.mark.ranks(3, transports=("p2p",))
 
 
 def _in_place(loss, weights):

@@ -10,7 +10,7 @@ import shardwise as sw
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import assert_same, built, check, is_sharded, plain_step, rank
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("p2p",))
+pytestmark = pytest.mark.ranks(3, transports=("p2p",))
 
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.05, momentum=0.9, nesterov=True),

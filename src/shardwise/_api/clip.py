@@ -91,6 +91,6 @@ def _from_all_ranks(runtime: Runtime, own: Tensor) -> Tensor:
     link = runtime.link
     rows = own.to(link.device).repeat(link.ranks, 1)
     if link.ranks > 1:
-        pairs = [(rows.view(-1), rows[link.rank])]
-        link.wait(_private.all_gather_together(pairs, link.group()), "the norm of the gradients")
+        work = _private.all_gather(rows.view(-1), rows[link.rank], link.group())
+        link.wait([work], "the norm of the gradients")
     return rows.to(own.device)

@@ -104,7 +104,8 @@ def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors:
             return func(*args, **kwargs)
         if all(_is_sharded(each) for each in targets) or (not plain and len(targets) > 1):
             with contextlib.suppress(NotImplementedError):
-                return _edit_shards(use, func, given, targets, mixed=len(targets) == 1)
+                mixed = len(targets) == 1 and (bool(plain) or not _alike([[t] for t in tensors]))
+                return _edit_shards(use, func, given, targets, mixed=mixed)
     elif shared and not targets and _stays_sharded(name, given, tensors, with_grad=with_grad):
         with contextlib.suppress(NotImplementedError):
             result = func(*args, **kwargs)

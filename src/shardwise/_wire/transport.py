@@ -52,7 +52,14 @@ class Collective(Transport):
 
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         pairs = [(block.view(-1), block[self.rank]) for block in blocks]
-        return _private.all_gather_together(pairs, self.group)
+        if self._coalesces():
+            return _private.all_gather_together(pairs, self.group)
+        return [_private.all_gather(*pair, self.group) for pair in pairs]
+
+    def _coalesces(self) -> bool:
+        # Gloo's threads store the name of a finished operation without a lock, and only a
+        # coalesced one has a name long enough to be on the heap, which the race can corrupt.
+        return dist.get_backend(self.group) != "gloo"
 
     def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
         return total
