@@ -64,6 +64,17 @@ def test_clip_on_a_mix_of_meshes_and_plain_parameters():
     assert_same_model(model, reference, "")
 
 
+def test_clip_of_gradients_that_were_assigned_whole():
+    reference, model = built(Net), sw.shard(built(Net))
+    backward_on_both(reference, model)
+    for each in (reference, model):
+        each.head.weight.grad = each.head.weight.grad.flatten().flip(0).view(5, 6)
+        each.stem.weight.grad = torch.ones(6, 6)
+    norm = sw.clip_grad_norm_(model, 0.1)
+    assert_same(norm, nn.utils.clip_grad_norm_(reference.parameters(), 0.1))
+    assert_same_model(model, reference, "")
+
+
 def test_clip_without_gradients_and_with_a_nan_on_one_rank():
     model = sw.shard(Net())
     assert sw.clip_grad_norm_(model, 1.0) == 0

@@ -54,7 +54,9 @@ def clip_grad_norm_(
             if grad is None:
                 continue
             every.append(_private.local(grad) if isinstance(grad, DTensor) else grad)
-            if weight is not None and weight.split.dim is not None:
+            # The user may have assigned a whole gradient to a shard.
+            is_cut = isinstance(grad, DTensor) and grad.placements[0].is_shard()
+            if weight is not None and is_cut:
                 sharded[weight.unit.runtime].append(every[-1])
             elif weight is None and isinstance(grad, DTensor):
                 whole.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
