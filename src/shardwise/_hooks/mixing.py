@@ -103,9 +103,12 @@ def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors:
         if name in operations.SCALINGS and is_unreduced(targets[0]) and _are_scalars(tensors[1:]):
             return func(*args, **kwargs)
         if all(_is_sharded(each) for each in targets) or (not plain and len(targets) > 1):
-            with contextlib.suppress(NotImplementedError):
+            # DTensor may lack a rule, which an older torch reports with an assertion.
+            with contextlib.suppress(NotImplementedError, AssertionError):
                 mixed = len(targets) == 1 and (bool(plain) or not _alike([[t] for t in tensors]))
                 return _edit_shards(use, func, given, targets, mixed=mixed)
+            if name.startswith("_foreach_"):
+                return _one_by_one(name, args, kwargs)
     elif shared and not targets and _stays_sharded(name, given, tensors, with_grad=with_grad):
         with contextlib.suppress(NotImplementedError):
             result = func(*args, **kwargs)
