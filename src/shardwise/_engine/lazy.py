@@ -129,7 +129,7 @@ class Retired(nn.Parameter):
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if name_of(func)[0] == "data" and name_of(func)[1] == "__set__":
+        if name_of(func) == ("data", "__set__"):
             return setattr(current(args[0]), "data", current(args[1]))
         args, kwargs = _private.map_leaves(current, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import foreign
+from shardwise._layout import Split
+from shardwise._wire import pieces
 
 _SOURCE = "shardwise_source"
 """On the storage of a gathered tensor: the DTensor that it came from, for the sake of its views."""
@@ -45,12 +47,10 @@ def run(
     values: bool,
     dtype: torch.dtype | None,
     as_plain: bool,
+    with_grad: bool,
 ) -> Any:
     """`targets` are edited in place. Without `values`, the function only writes or draws."""
     targets = [each for each in targets if isinstance(each, DTensor)]
-    with_grad = torch.is_grad_enabled() and any(
-        getattr(each, "requires_grad", False) for each in _private.leaves_of(given)
-    )
     if with_grad and any(map(is_view, targets)):
         raise RuntimeError(
             "A view of a sharded tensor cannot be edited in place with gradients on. "
@@ -119,9 +119,8 @@ def write_through(view: Tensor) -> None:
         edited.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
         (placement,), local = source.placements, _private.local(source)
         if placement.is_shard():
-            mesh, dim = source.device_mesh, placement.dim
-            size = source.shape[dim]
-            start = min(mesh.get_local_rank() * -(-size // mesh.size()), size)
-            full, edited = (each.narrow(dim, start, local.shape[dim]) for each in (full, edited))
+            mesh = source.device_mesh
+            split, rank = Split(source.shape, mesh.size(), placement.dim), mesh.get_local_rank()
+            full, edited = (pieces.own_part(each, split, rank) for each in (full, edited))
         local.copy_(torch.where(edited, full, local))
         torch.autograd.graph.increment_version(source)
