@@ -17,7 +17,8 @@ from examples import corpus
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-LAYERS = ["fsdp", "_api", "_hooks", "_engine", "_wire", "_options", "_layout", "_private"]
+LAYERS = ["__main__", "_command", "fsdp", "_checkpoint", "_api", "_hooks", "_engine", "_wire"]
+LAYERS += ["_files", "_options", "_layout", "_private"]
 
 
 def run(command, cwd, **variables):

@@ -10,15 +10,23 @@ from shardwise._api.contexts import gathered, join, no_sync
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
 from shardwise._api.world import mesh
+from shardwise._checkpoint.export import export
+from shardwise._checkpoint.load import load
+from shardwise._checkpoint.pretrained import from_pretrained
+from shardwise._checkpoint.save import save
 from shardwise._options import Precision
 
 __all__ = [
     "Precision",
     "clip_grad_norm_",
+    "export",
+    "from_pretrained",
     "full_state_dict",
     "gathered",
     "join",
+    "load",
     "mesh",
     "no_sync",
+    "save",
     "shard",
 ]

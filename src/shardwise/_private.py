@@ -15,6 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.utils import _pytree
@@ -45,6 +46,24 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+COMPILED = "_orig_mod"
+"""Where the result of `torch.compile` keeps the module."""
+
+EXTRA_STATE = "_extra_state"
+"""The key of what `get_extra_state` returns."""
+
+
+def around_next_iterator(loader: Any, context: Callable[[], Any]) -> None:
+    """A `DataLoader` will make its next iterator inside this context."""
+
+    def once() -> Any:
+        del loader._get_iterator
+        with context():
+            return loader._get_iterator()
+
+    loader._get_iterator = once
 
 
 # Tensors
@@ -90,6 +109,27 @@ def like(template: Any, part: Tensor) -> DTensor:
 def replace_local(tensor: Any, values: Any) -> None:
     """What `tensor.data = values` should do to the inside of a DTensor, and does not."""
     tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
+
+
+@functools.lru_cache(maxsize=4096)
+def box_in(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, int], ...]:
+    lengths, starts = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return tuple(zip(starts, lengths, strict=True))
+
+
+def box_of(tensor: Any) -> tuple[tuple[int, int], ...]:
+    """The start and length, along each dim, of this rank's part of a DTensor."""
+    spec = tensor._spec
+    return box_in(spec.shape, spec.mesh, spec.placements)
+
+
+def empty_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass, without memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def mutates(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 @contextlib.contextmanager

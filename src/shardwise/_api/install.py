@@ -106,6 +106,8 @@ def _initial_values(
     link = runtime.link
     if recipe.as_fsdp is not None:
         return {}
+    if recipe.read is not None:
+        return recipe.read([entry for entry in found.entries if entry.is_meta], link)
     if not any(entry.is_meta for entry in found.entries):
         if recipe.init is not None:
             raise ValueError(
@@ -209,7 +211,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
 def _mark_modules(
     runtime: Runtime, roots: Sequence[nn.Module], recipe: Recipe, found: Inventory
 ) -> None:
-    adopt = functools.partial(_adopt, dataclasses.replace(recipe, init=None))
+    adopt = functools.partial(_adopt, dataclasses.replace(recipe, init=None, read=None))
     for module in found.modules:
         if sites.site_of(module) is None:
             site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))

@@ -16,6 +16,7 @@ from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._layout import Split, split
 from shardwise._options import Precision
+from shardwise._wire.link import Link
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Recipe:
     choose: Chooser
     dim_of: Callable[[Tensor], int | None] = lambda _: None
     init: Callable[[nn.Module], object] | None = None
+    read: "Callable[[list[Entry], Link], dict[Entry, Tensor]] | None" = None
+    """In place of initialising meta tensors: reads this rank's part of each."""
     as_fsdp: Any = None
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
 

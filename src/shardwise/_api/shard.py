@@ -50,7 +50,29 @@ def shard(
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
     axis = world.read_mesh(mesh, device_type_of([model]))
+    shard_over(
+        axis,
+        model,
+        units=units,
+        precision=precision,
+        reshard_after_forward=reshard_after_forward,
+        init=init,
+        ignore=ignore,
+    )
+    return model
 
+
+def shard_over(
+    axis: DeviceMesh,
+    model: nn.Module,
+    *,
+    units: Any = "auto",
+    precision: Any = None,
+    reshard_after_forward: Any = True,
+    init: Any = None,
+    ignore: Any = (),
+    read: Any = None,
+) -> None:
     def read_request() -> Request:
         refuse_sharded(model)
         if init is not None and not callable(init):
@@ -63,11 +85,11 @@ def shard(
             _options.read_reshard(reshard_after_forward),
             read_units(units, model),
             init=init,
+            read=read,
         )
         return [model], recipe, _read_ignore(ignore, model)
 
     install(world.runtime_for(axis), read_request)
-    return model
 
 
 def device_type_of(modules: Iterable[nn.Module]) -> str | None:

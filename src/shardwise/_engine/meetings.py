@@ -14,13 +14,14 @@ from shardwise._wire.votes import Vote
 FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
 
 
-def failure(error: BaseException | None) -> dict[Any, Any]:
+def failure(error: BaseException | None, rank: int | None = None) -> dict[Any, Any]:
     """The part of a vote that tells the others of this rank's error."""
     if error is None:
         return {}
     kind = type(error)
     text = f"{kind.__name__}: {error}"[:2000]
-    return {"failure": (dist.get_rank(), kind.__module__, kind.__qualname__, text)}
+    rank = dist.get_rank() if rank is None else rank
+    return {"failure": (rank, kind.__module__, kind.__qualname__, text)}
 
 
 def raise_failure(verdict: Vote, during: str) -> None:

@@ -64,7 +64,7 @@ class Slots(dict[str, Any]):
     def __reduce_ex__(self, protocol: object) -> Any:
         raise RuntimeError(
             "A sharded model cannot be pickled: each rank holds only a part of it. "
-            "Save shardwise.full_state_dict(model) instead."
+            "Use shardwise.save, shardwise.export or shardwise.full_state_dict instead."
         )
 
 

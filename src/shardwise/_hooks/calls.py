@@ -94,7 +94,15 @@ def _method(name: str) -> Callable[..., Any]:
         function = _original(module, site, name)
         if _is_inside(site):
             return function(*args, **kwargs)
-        return _run(module, name, function, args, kwargs)
+        try:
+            return _run(module, name, function, args, kwargs)
+        except RuntimeError as error:
+            if name != "save_pretrained" or "storage" not in str(error):
+                raise
+            raise RuntimeError(
+                "save_pretrained cannot write shards. Call shardwise.export(path, model) on "
+                "every rank, which writes the same files."
+            ) from error
 
     return method
 
@@ -111,6 +119,8 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     in_forward = runtime.scopes and runtime.passes.current is not None
     if computes and not in_forward and _private.current_task() == _private.NO_TASK:
         growth.adopt_new_parameters(module)
+        if site.advise is not None and site.advise(module):
+            site.advise = None
     first = site.units[0].id if site.units else -1
     key = hash((first, site.place, zlib.crc32(name.encode()), module.training))
     scope = Scope(key, site.units, site.held if is_forward else (), is_forward, computes, spans)

@@ -1,4 +1,4 @@
-"""`load_state_dict` of plain tensors: each rank takes its own part."""
+"""`load_state_dict` of plain tensors, or of DTensors on another mesh: each rank takes its part."""
 
 from typing import Any, cast
 
@@ -23,6 +23,8 @@ def before_load(
         if value.shape != weight.split.shape:
             continue  # Torch reports that.
         weight.unit.runtime.invalidate(weight.unit)
+        if isinstance(value, DTensor) and value.device_mesh != weight.shard.device_mesh:
+            value = cast(DTensor, value.detach()).full_tensor()
         if not isinstance(value, DTensor):
             value = shard_of(weight, value)
         if metadata.get("assign_to_params_buffers"):

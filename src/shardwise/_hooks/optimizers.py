@@ -43,7 +43,7 @@ def _latest(parameter: Tensor) -> Tensor:
     return parameter
 
 
-def _rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
+def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
     """Bring its parameters up to date. Returns the sharded ones, and the others."""
     weights, others = [], []
     for group in optimizer.param_groups:
@@ -61,10 +61,10 @@ def _rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
 
 @_private.not_compiled
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    weights, others = _rebind(optimizer)
+    weights, others = rebind(optimizer)
     if others:
         growth.adopt_for_optimizer(others)
-        weights, others = _rebind(optimizer)
+        weights, others = rebind(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.passes.meetings.refuse_in_join(_STEP)
         own = [weight for weight in weights if weight.unit.runtime is runtime]

@@ -41,6 +41,8 @@ class Site:
     """How many the process had made when the model was last searched for new parameters."""
     forwards: frozenset[str] = frozenset()
     """Methods that the user has declared to be forwards."""
+    advise: Callable[[nn.Module], bool] | None = None
+    """For a root: may warn before a forward, and says whether it is done looking."""
     own_methods: dict[str, Any] = field(default_factory=dict)
     """Methods that were set on the module itself before shardwise wrapped them."""
 

@@ -1,0 +1,5 @@
+import sys
+
+from shardwise._command.main import main
+
+sys.exit(main())

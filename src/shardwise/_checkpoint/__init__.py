@@ -1,0 +1,1 @@
+"""Weights in and out: `from_pretrained`, `save`, `load` and `export`."""

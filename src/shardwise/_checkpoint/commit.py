@@ -1,0 +1,210 @@
+"""Writing a snapshot. The old checkpoint stays whole until one rename makes the new one current."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._checkpoint.snapshot import Item, Snapshot
+from shardwise._checkpoint.team import Team
+from shardwise._files import boxes, checks, dcp, durable, manifest
+from shardwise._files.boxes import Box
+from shardwise._files.chunked import Chunked, Files, Place
+from shardwise._files.folder import Folder
+from shardwise._files.manifest import OWN_FILE, Stamp, file_name
+from shardwise._files.stored import bytes_of
+
+
+class Commit:
+    """All ranks call `begin`, and then `finish`, perhaps in another thread."""
+
+    def __init__(self, team: Team, folder: Path) -> None:
+        self._team, self._folder = team, folder.absolute()
+        self._undo = contextlib.ExitStack()
+        self._id = ""
+
+    def _path(self, suffix: str, rank: int | None = None) -> Path:
+        return self._folder / file_name(self._id, suffix, rank)
+
+    def begin(self) -> None:
+        team, folder = self._team, self._folder
+        with contextlib.ExitStack() as undo:
+            with team.together():
+                if team.is_first:
+                    durable.make_folder(folder)
+                    undo.enter_context(durable.locked(folder))
+                    self._sweep()
+                    self._id = secrets.token_hex(8)
+                    undo.callback(self._sweep)
+                    durable.write(self._path("tmp"), [])
+            self._id, theirs = team.share((self._id, str(folder)))
+            with team.together():
+                if not team.is_first:
+                    self._check_shared(theirs)
+            self._undo = undo.pop_all()
+
+    def _check_shared(self, theirs: str) -> None:
+        if not self._path("tmp").exists():
+            # NFS remembers that a folder was absent, until this host tries to make it.
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True)
+                self._folder.rmdir()
+        if not self._path("tmp").exists():
+            raise OSError(
+                f"{self._folder} is not the folder that the first rank saves to, {theirs}. "
+                "Pass the same path on all ranks, on a file system that all hosts share."
+            )
+
+    def _sweep(self) -> None:
+        """Remove the files of every save but the current one: earlier, failed or killed."""
+        folder, keep = Folder(self._folder), None
+        with contextlib.suppress(OSError), contextlib.closing(folder):
+            own = [found for found in map(OWN_FILE.fullmatch, folder.listing()) if found]
+            unfinished = {each[1] for each in own if each[2] == "tmp"}
+            with contextlib.suppress(OSError):
+                keep = manifest.read_stamp(folder)
+            durable.flush(self._folder)  # Else a crash could undo the rename, and not this.
+            # If `.metadata` is not ours, a finished save here may be all that somebody has left.
+            doomed = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
+            for each in sorted(doomed, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
+                (self._folder / each[0]).unlink(missing_ok=True)
+
+    def finish(self, snapshot: Snapshot, transformers: Any) -> None:
+        team = self._team
+        with self._undo, _private.hidden():
+            with team.together():
+                own = _digests(snapshot) if team.ranks > 1 else {}
+            first = team.share(own)
+            with team.together():
+                same = set() if team.is_first else {k for k in own if own[k] == first.get(k)}
+                self._write_own(snapshot, same)
+            with team.together():
+                if team.is_first:
+                    self._publish(snapshot, transformers)
+                    self._undo.close()
+
+    def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
+        """What is the `same` as on the first rank is left to that rank."""
+        rank, end = self._team.rank, 0
+        report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
+        differing = {key for key in snapshot.trees if ("tree", key) not in same}
+        with durable.writing(self._path("distcp", rank)) as put:
+
+            def add(data: bytes | memoryview) -> Place:
+                nonlocal end
+                put(data)
+                end += len(data)
+                return Place(rank, end - len(data), len(data), zlib.crc32(data))
+
+            for name, item in snapshot.tensors.items():
+                if item.part.is_copy or ("tensor", name) in same:
+                    continue
+                if item.cut is None and rank:
+                    name = manifest.of_rank(rank, name)
+                    differing.add(item.state)
+                rows = [
+                    (*add(_saved(piece)), *(start for start, _ in box), *boxes.shape_of(box))
+                    for box, piece in _pieces(item)
+                ]
+                report["tensors"][name] = {
+                    "dtype": checks.dtype_name(item.part.local.dtype),
+                    "shape": item.shape,
+                    "cut": item.cut,
+                    "chunks": ",".join(" ".join(map(str, row)) for row in rows),
+                }
+            report["states"] = {k: add(v) for k, v in snapshot.trees.items() if k in differing}
+            for name, (_, entry) in snapshot.entries.items():
+                if isinstance(entry, bytes):
+                    report["values"][name] = add(entry)
+        durable.write(self._path("tmp", rank), [json.dumps({**report, "size": end}).encode()])
+
+    def _merged_reports(self) -> dict[str, Any]:
+        merged: dict[str, Any] = {"files": {}, "states": {}, "values": {}, "tensors": {}}
+        chunks: dict[str, list[str]] = {}
+        for rank in range(self._team.ranks):
+            report = json.loads(self._path("tmp", rank).read_bytes())
+            merged["files"][file_name(self._id, "distcp", rank)] = report["size"]
+            merged["values"] |= report["values"]
+            for key, place in report["states"].items():
+                merged["states"].setdefault(key, {})[rank] = place
+            for name, entry in report["tensors"].items():
+                chunks.setdefault(name, []).append(entry.pop("chunks"))
+                if merged["tensors"].setdefault(name, entry) != entry:
+                    raise ValueError(f"{name} has another shape or dtype on rank {rank}")
+        for name, entry in merged["tensors"].items():
+            entry["chunks"] = ",".join(filter(None, chunks[name]))
+        return merged
+
+    def _publish(self, snapshot: Snapshot, transformers: Any) -> None:
+        try:
+            found = self._merged_reports()
+            files = Files(Folder(self._folder), list(found["files"]))
+            tensors = {k: manifest.tensor_from(files, k, v) for k, v in found["tensors"].items()}
+        except ValueError as error:
+            raise RuntimeError(
+                f"The ranks do not hold parts of the same tensors: {error}. "
+                "Pass the same model, optimizer and `extra` on all of them."
+            ) from None
+        head = {"format": "shardwise", "version": manifest.VERSION, "ranks": self._team.ranks}
+        head |= {"mesh": snapshot.mesh, "transformers": transformers}
+        text = json.dumps(head | found).encode()
+        if len(tensors) > checks.MAX_TENSORS or len(text) > checks.MAX_MANIFEST_BYTES:
+            raise ValueError(
+                f"The state has {len(tensors):,} tensors in a manifest of {len(text):,} bytes, "
+                "more than load() accepts. Stack small tensors, or save them apart."
+            )
+        entries: dict[str, tuple[Any, Chunked | Place]] = {
+            name: (
+                path,
+                tensors[entry] if isinstance(entry, str) else Place(*found["values"][name]),
+            )
+            for name, (path, entry) in snapshot.entries.items()
+        }
+        body = bytearray()
+        for part in dcp.write(entries, files.names):
+            body += part
+        stamp = Stamp(self._id, zlib.crc32(text), zlib.crc32(body))
+        durable.write(self._path("tmp"), [stamp.encode(), memoryview(body)])
+        durable.write(self._path("json"), [text])
+        with durable.naming(self._folder / dcp.METADATA):
+            for rank in range(self._team.ranks):
+                self._path("tmp", rank).unlink()
+            durable.flush(self._folder)
+            os.replace(self._path("tmp"), self._folder / dcp.METADATA)
+        durable.flush(self._folder)
+
+
+def _pieces(item: Item) -> Iterator[tuple[Box, Tensor]]:
+    """Each in host memory of its own, since `torch.save` writes a view's whole storage."""
+    local, box, _ = item.part
+    for piece in boxes.pieces(box, local.dtype.itemsize):
+        out = torch.empty(boxes.shape_of(piece), dtype=local.dtype, device="cpu")
+        out.copy_(boxes.view(local, box, piece))
+        yield piece, out
+
+
+def _saved(tensor: Tensor) -> memoryview:
+    torch.save(tensor, buffer := io.BytesIO())
+    return buffer.getbuffer()
+
+
+def _digests(snapshot: Snapshot) -> dict[tuple[str, str], bytes]:
+    """Of all that each rank has a version of. Mostly they are equal, and one is enough."""
+    digests = {("tree", key): hashlib.sha256(tree) for key, tree in snapshot.trees.items()}
+    for name, item in snapshot.tensors.items():
+        if item.cut is None:
+            digest = hashlib.sha256(repr((item.shape, item.part.local.dtype)).encode())
+            for _, piece in _pieces(item):
+                digest.update(bytes_of(piece))
+            digests["tensor", name] = digest
+    return {key: digest.digest()[:16] for key, digest in digests.items()}

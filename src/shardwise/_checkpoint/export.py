@@ -1,0 +1,151 @@
+"""`export`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._checkpoint import hf_saving, parts
+from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
+from shardwise._engine import meetings
+from shardwise._files import boxes, checks, deferred, weight_files
+from shardwise._files.boxes import Box
+from shardwise._files.stored import Held, Stored, bytes_of
+from shardwise._wire.votes import Vote
+
+_PHASE = "export()"
+
+
+def export(
+    path: str | os.PathLike[str], model: nn.Module, *, dtype: torch.dtype | str | None = None
+) -> None:
+    """Write the weights as ordinary safetensors. Every rank calls this, and the first one writes.
+
+        shardwise.export("runs/model", model, dtype=torch.bfloat16)
+
+    For a transformers or PEFT model, the folder gets what `save_pretrained` would write. The
+    weights pass through host memory a piece at a time, and take no memory on the device.
+
+    Args:
+        path: A folder, or a name that ends in `.safetensors` for that one file.
+        dtype: For floating-point tensors. The default is the dtype of the shards.
+    """
+    model = unwrapped(model, _PHASE)
+    team = team_of(model, _PHASE, writes=True)
+    with team.together():
+        target, wanted = read_path(path, _PHASE), read_dtype(dtype)
+        state = _tensors_of(model)
+        shards = {name: parts.settled(each) for name, each in state.items()}
+    with team.together(), contextlib.ExitStack() as stack:
+        if not team.is_first:
+            _serve(team, shards)
+        else:
+            stack.callback(deferred.forget)
+            stack.callback(_dismiss, team)
+            known: dict[int, Stored] = {}
+            for name, tensor in state.items():
+                known.setdefault(id(tensor), _stored(team, name, shards[name]))
+            _write(target, model, {name: known[id(each)] for name, each in state.items()}, wanted)
+
+
+def read_dtype(dtype: Any) -> torch.dtype | None:
+    names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+    text = str(dtype).lower().removeprefix("torch.")
+    if dtype is not None and names.get(text, text) not in names.values():
+        raise ValueError(f"dtype={dtype!r} is not supported. Use {', '.join(names.values())}.")
+    return None if dtype is None else checks.DTYPES[names.get(text, text)]
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    tensors = {}
+    for name, value in parts.state_of(model).items():
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"{name} is a {type(value).__name__}, and safetensors holds only tensors. "
+                "Use shardwise.save."
+            )
+        parts.check_values(value, name, _PHASE)
+        tensors[parts.plain_name(name)] = value
+    return tensors
+
+
+def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any) -> None:
+    one_file = weight_files.is_one_file(path)
+    with weight_files.staged(path) as stage:
+        if hf_saving.has_adapters(model):
+            return hf_saving.write_adapters(stage, model, tensors, dtype, one_file=one_file)
+        if hf_saving.is_transformers(model):
+            hf_saving.write_configs(stage, model, dtype)
+            tensors = hf_saving.as_published(model, tensors, dtype)
+        else:
+            tensors = {name: weight_files.as_dtype(each, dtype) for name, each in tensors.items()}
+        weight_files.write(stage, tensors, one_file=one_file)
+
+
+# The first rank asks for a box in one round, and hears in the next who holds which part of it.
+
+
+class _Shards(Stored):
+    def __init__(self, team: Team, name: str, tensor: Tensor) -> None:
+        self._team, self._name, self._tensor = team, name, tensor
+        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
+
+    def read(self, box: Box, out: Tensor) -> None:
+        team = self._team
+        for piece in boxes.pieces(box, self.dtype.itemsize):
+            team.agree(Vote({"wanted": (self._name, piece)}, {}))
+            offers = team.agree()
+            holders = {rank: held for rank, held in offers.lowest.items() if type(rank) is int}
+            for rank, held in sorted(holders.items()):
+                incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
+                team.rounds.receive(bytes_of(incoming), rank, f"a part of {self._name}")
+                boxes.view(out, box, held).copy_(incoming)
+            meetings.raise_failure(offers, _PHASE)
+            if (own := _own_piece(team, self._tensor, piece)) is not None:
+                holders[0] = own[0]
+                boxes.view(out, box, own[0]).copy_(own[1])
+            if sum(map(boxes.numel, holders.values())) != boxes.numel(piece):
+                raise RuntimeError(f"The ranks do not hold the parts of one {self._name}.")
+
+
+def _stored(team: Team, name: str, tensor: Tensor) -> Stored:
+    if isinstance(tensor, DTensor) and team.ranks > 1:
+        return _Shards(team, name, tensor)
+    return Held(parts.part_of(tensor).local)
+
+
+def _own_piece(team: Team, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
+    local, box, is_copy = parts.part_of(tensor)
+    assert isinstance(tensor, DTensor)
+    mesh = tensor.device_mesh
+    is_apart = mesh.size() != team.ranks and parts.first_rank_of(tensor) != team.members[0]
+    common = None if is_copy or is_apart else boxes.overlap(box, wanted)
+    if common is None:
+        return None
+    with _private.hidden():
+        out = torch.empty(boxes.shape_of(common), dtype=local.dtype, device="cpu")
+        out.copy_(boxes.view(local, box, common))
+    return common, out
+
+
+def _serve(team: Team, shards: dict[str, Tensor]) -> None:
+    while (wanted := team.agree().lowest.get("wanted")) is not None:
+        name, box = wanted
+        try:
+            own = _own_piece(team, shards[name], box)
+        except Exception as error:
+            team.agree(Vote(meetings.failure(error), {}))
+            continue
+        team.agree(Vote({} if own is None else {team.rank: own[0]}, {}))
+        if own is not None:
+            team.rounds.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
+
+
+def _dismiss(team: Team) -> None:
+    if team.ranks > 1 and not team.rounds.watch.broken:
+        team.agree()

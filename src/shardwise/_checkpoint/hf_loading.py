@@ -1,0 +1,151 @@
+"""Letting transformers load a model whose weights stay in their files.
+
+Its own `from_pretrained` runs, on deferred tensors. So every rule that it has for names, ties,
+dtypes, buffers and new heads applies, and none is repeated here.
+"""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shardwise._checkpoint import hf_private, hf_saving, parts, randomness
+from shardwise._checkpoint.restore import matched_names
+from shardwise._files import checks, deferred
+from shardwise._files.checks import MismatchError
+from shardwise._files.deferred import Deferred
+from shardwise._files.sources import Source
+from shardwise._files.stored import Stored
+
+_FREE_ELEMENTS = 1 << 26
+
+
+@contextlib.contextmanager
+def _bounded(elements: int, label: str) -> Iterator[None]:
+    """Transformers initialises what the files lack, which for the wrong files is everything."""
+    new: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: Any) -> None:
+        if type(parameter) is nn.Parameter and not parameter.is_meta:
+            new[id(parameter)] = parameter.numel()
+            if sum(new.values()) > elements:
+                raise MismatchError(
+                    f"{label} lacks much of the model, such as {type(module).__name__}.{name}. "
+                    "Check that its config and model_class belong to these weights."
+                )
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options: Any) -> Any:
+    """The model, and what transformers says about the names. Its loaded tensors are deferred."""
+    tensors = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
+    elements = sum(each.nbytes // each.dtype.itemsize for each in tensors.values())
+    is_elsewhere = torch.get_default_device().type != "cpu"
+    with (
+        _bounded(elements // 2 + _FREE_ELEMENTS, label),
+        torch.device("cpu") if is_elsewhere else contextlib.nullcontext(),
+        torch.inference_mode(False),
+    ):
+        try:
+            return kind.from_pretrained(
+                None,
+                config=config,
+                state_dict=hf_saving.as_deferred(tensors),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+        except RuntimeError as error:
+            if "conversion" not in str(error):
+                raise
+            raise MismatchError(
+                f"{label} has tensors that transformers cannot convert for this model, perhaps "
+                "because one expert is missing or has another shape. Its report names them."
+            ) from error
+
+
+def check_shapes(report: dict[str, Any], label: str, cure: str) -> None:
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise MismatchError(
+            f"{label} has {name} with shape {list(found)}, and the model has {list(wanted)}. {cure}"
+        )
+
+
+def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_class: bool) -> None:
+    """Only a new head may be absent. A layer left at random values would train, and be wrong."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {re.sub(r"\d+", "#", k) for k, v in parameters.items() if isinstance(v, Deferred)}
+    missing = [
+        name
+        for name in sorted(report["missing_keys"])
+        if name in parameters
+        and not hf_saving.is_transformers(model.get_submodule(name.rpartition(".")[0]))
+        and (is_own_class or not loaded or re.search(r"\.\d+\..*\.", name))
+    ]
+    if missing:
+        raise MismatchError(
+            f"{label} lacks {checks.some(missing)}, which {type(model).__name__} needs. Copy or "
+            "download it again. To start those from random values, load the model with "
+            "transformers, and pass it to shardwise.shard."
+        )
+
+
+def under_own_names(model: Any, tensors: dict[str, Any], source: Source) -> tuple[Any, bool]:
+    """Published weights as the model's state dict has them, and whether they are an adapter."""
+    if not hf_saving.is_transformers(model) and not hf_saving.is_peft(model):
+        return tensors, False
+    state = {parts.plain_name(name): each for name, each in parts.state_of(model).items()}
+    tensors = matched_names(tensors, list(state))
+    if hf_saving.has_adapters(model):
+        return (
+            (tensors, False) if tensors.keys() <= state.keys() else _adapter(model, tensors, state)
+        )
+    absent = hf_private.not_saved(model, {name: id(each) for name, each in state.items()})
+    # Equal names may still hide a conversion, if this is a model's folder.
+    may_differ = source.has_config and hf_private.converts(model, values_only=True)
+    if tensors.keys() <= state.keys() and not may_differ:
+        return tensors, state.keys() - tensors.keys() <= absent
+
+    with hf_private.quiet(reports=False), randomness.undisturbed():
+        config = copy.deepcopy(model.config)
+        twin, report = build(type(model), config, tensors, source.label, dtype=_widest(state))
+    found = {
+        name: each.stored
+        for name, each in twin.state_dict(keep_vars=True).items()
+        if isinstance(each, Deferred)
+    }
+    check_shapes(report, source.label, "Build the model as it was when saved.")
+    # What transformers has no place for may be the user's own addition to the model.
+    found |= {name: tensors.get(name) for name in report["unexpected_keys"]}
+    lacking = (state.keys() - found.keys()) - (twin.state_dict().keys() - report["missing_keys"])
+    return found, not lacking
+
+
+def _widest(state: dict[str, Any]) -> torch.dtype:
+    """So that the values are rounded only once, into the model's own tensors."""
+    wide = any(getattr(each, "dtype", None) == torch.float64 for each in state.values())
+    return torch.float64 if wide else torch.float32
+
+
+def _adapter(model: Any, tensors: dict[str, Any], state: dict[str, Any]) -> tuple[Any, bool]:
+    """An adapter's file leaves the adapter's name out. Saving shows which name is which."""
+    from peft import get_peft_model_state_dict
+
+    stand_ins = {name: deferred.stored_of(each) for name, each in state.items()}
+    own_name = {id(each): name for name, each in stand_ins.items()}
+    adapter = model.active_adapters
+    adapter = (adapter() if callable(adapter) else adapter)[0]
+    saved = get_peft_model_state_dict(
+        model, hf_saving.as_deferred(stand_ins), adapter, save_embedding_layers=False
+    )
+    prefix = "" if hf_saving.is_peft(model) else "base_model.model."
+    names = {prefix + k: own_name.get(id(deferred.stored_of(v)), k) for k, v in saved.items()}
+    found = {names.get(name, name.removeprefix(prefix)): each for name, each in tensors.items()}
+    return found, names.keys() <= tensors.keys()

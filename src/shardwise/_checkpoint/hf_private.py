@@ -1,0 +1,92 @@
+"""Every private API of transformers that loading and saving use."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether it has adapters from its own `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> str | None:
+    """A pattern for the names of what stays in fp32 when the model is in this dtype."""
+    globs = list(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else []
+    if dtype in (torch.float16, torch.bfloat16):
+        globs += model._keep_in_fp32_modules_strict or ()
+    return "|".join(glob.replace("*", ".*") for glob in globs) or None
+
+
+def not_saved(model: Any, identities: Mapping[str, int]) -> set[str]:
+    """The names that loading ties to others, and those that the model never saves."""
+    from transformers.modeling_utils import _get_tied_weight_keys
+
+    dropped = set(model._keys_to_ignore_on_save or ())
+    patterns, groups = _get_tied_weight_keys(model), dict[int, list[str]]()
+    for name in sorted(identities.keys() - dropped):
+        groups.setdefault(identities[name], []).append(name)
+    for names in groups.values():
+        if len(names) > 1:
+            tied = [name for name in names if any(re.search(each, name) for each in patterns)]
+            dropped.update(tied[: len(names) - 1])
+    return dropped
+
+
+def converts(model: Any, *, values_only: bool = False) -> bool:
+    """Whether the files of such a model differ from its state dict, in names or in values."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    mapping = get_model_conversion_mapping(model, add_legacy=False)
+    return any(isinstance(each, WeightConverter) or not values_only for each in mapping)
+
+
+def revert_conversions(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def mark_as_loaded(tensor: Any) -> None:
+    """Transformers' initialisers then leave it alone."""
+    tensor._is_hf_initialized = True
+
+
+def config_files(config: Any) -> tuple[str | None, tuple[str, ...]]:
+    """The file of weights that a config names, and further ones that its class may have."""
+    return getattr(config, "transformers_weights", None), getattr(type(config), "extra_files", ())
+
+
+@contextlib.contextmanager
+def saving_here(model: Any) -> Iterator[None]:
+    """Transformers saves only on the job's rank 0, which a model's mesh need not have."""
+    name = "should_save_on_this_rank"
+    before = {name: vars(model)[name]} if name in vars(model) else {}
+    vars(model)[name] = bool
+    try:
+        yield
+    finally:
+        del vars(model)[name]
+        vars(model).update(before)
+
+
+@contextlib.contextmanager
+def quiet(*, reports: bool = True) -> Iterator[None]:
+    """Without the progress bars of steps that move no weights, and perhaps without warnings."""
+    from transformers.utils import logging as settings
+
+    logger = logging.getLogger("transformers")
+    bars, level = settings._tqdm_active, logger.level
+    settings._tqdm_active = False
+    if not reports:
+        logger.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        settings._tqdm_active = bars
+        logger.setLevel(level)

@@ -1,0 +1,147 @@
+"""What the `save_pretrained` of transformers and of PEFT would write.
+
+Neither library is imported here unless the model is theirs.
+"""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._checkpoint import hf_private
+from shardwise._files import checks, deferred, durable, weight_files
+from shardwise._files.deferred import Deferred
+from shardwise._files.stored import Stored
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+
+def _is_a(model: nn.Module, module: str, name: str) -> bool:
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_peft(model: nn.Module) -> bool:
+    return _is_a(model, "peft.peft_model", "PeftModel")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return is_peft(model) or (is_transformers(model) and hf_private.has_adapters(model))
+
+
+def as_deferred(tensors: dict[str, Stored]) -> dict[str, Any]:
+    return {name: Deferred(each) for name, each in tensors.items()}
+
+
+def cast(tensors: dict[str, Stored], dtype: Any, kept: str | None) -> dict[str, Stored]:
+    """`kept` is a pattern for the names that transformers keeps in fp32."""
+    return {
+        name: each if kept and re.search(kept, name) else weight_files.as_dtype(each, dtype)
+        for name, each in tensors.items()
+    }
+
+
+def as_published(model: Any, tensors: dict[str, Stored], dtype: Any) -> dict[str, Stored]:
+    """Without tied copies, and under the names and in the layout of the model's original files."""
+    dropped = hf_private.not_saved(model, {name: id(each) for name, each in tensors.items()})
+    tensors = {name: each for name, each in tensors.items() if name not in dropped}
+    return reverted(model, cast(tensors, dtype, hf_private.kept_in_fp32(model, dtype)))
+
+
+def reverted(model: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    with torch.no_grad():
+        converted = hf_private.revert_conversions(model, as_deferred(tensors))
+    return {name: deferred.stored_of(each) for name, each in converted.items()}
+
+
+def with_dtype(config: Any, dtype: torch.dtype) -> Any:
+    """A config's JSON, with the dtypes of its parts set too."""
+    if not isinstance(config, dict):
+        return config
+    name = checks.dtype_name(dtype)
+    return {k: name if k == "dtype" and v else with_dtype(v, dtype) for k, v in config.items()}
+
+
+def write_json(path: Path, value: Any) -> None:
+    durable.write(path, [(json.dumps(value, indent=2, sort_keys=True) + "\n").encode()])
+
+
+@contextlib.contextmanager
+def _config_unchanged(model: Any) -> Iterator[None]:
+    before = dict(vars(model.config))
+    try:
+        yield
+    finally:
+        vars(model.config).update(before)
+
+
+def write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
+    with _config_unchanged(model), hf_private.quiet(), hf_private.saving_here(model):
+        type(model).save_pretrained(model, folder, state_dict={})
+    if dtype is not None:
+        config = json.loads((folder / CONFIG).read_bytes())
+        write_json(folder / CONFIG, with_dtype(config, dtype))
+
+
+def write_adapters(
+    folder: Path, model: Any, tensors: dict[str, Stored], dtype: Any, *, one_file: bool
+) -> None:
+    """Adapters are small. Those tensors are fetched whole, and the model's own code saves them."""
+    from peft import get_peft_model_state_dict
+
+    if one_file:
+        raise ValueError("An adapter is exported with its config. Pass a folder, not a file.")
+    state, needed = as_deferred(tensors), set[int]()
+    for adapter in model.peft_config:
+        for each in get_peft_model_state_dict(model, dict(state), adapter).values():
+            needed.update(map(id, deferred.origins_of(deferred.stored_of(each))))
+    for name, stored in tensors.items():
+        if id(stored) in needed:
+            state[name] = weight_files.as_dtype(stored, dtype).get()
+    with contextlib.ExitStack() as stack:
+        if is_transformers(model):
+            stack.enter_context(_config_unchanged(model))
+            stack.enter_context(hf_private.saving_here(model))
+        # PEFT adds to a model card that exists.
+        card = folder.parent / "README.md"
+        if is_peft(model) and card.is_file():
+            (folder / card.name).write_bytes(card.read_bytes())
+        type(model).save_pretrained(model, str(folder), state_dict=state)
+
+
+def describe(model: Any) -> dict[str, Any] | None:
+    """What `shardwise export` needs, beside a checkpoint's tensors, to make a model's folder."""
+    if not is_transformers(model) or has_adapters(model):
+        return None
+    try:
+        config = json.loads(model.config.to_json_string())
+        files = {CONFIG: config}
+        if model.can_generate():
+            text = model.generation_config.to_json_string(ignore_metadata=False)
+            files[GENERATION_CONFIG] = json.loads(text)
+    except TypeError:  # A setting that is no JSON must not cost anyone a checkpoint.
+        return None
+    config["architectures"] = [type(model).__name__]
+    config["dtype"] = checks.dtype_name(model.dtype)
+    identities = {name: id(each) for name, each in model.state_dict(keep_vars=True).items()}
+    return {
+        "files": files,
+        "not_saved": sorted(hf_private.not_saved(model, identities)),
+        "kept_in_fp32": {
+            checks.dtype_name(dtype): sorted(
+                name for name in identities if kept and re.search(kept, name)
+            )
+            for dtype in (torch.float16, torch.bfloat16)
+            for kept in [hf_private.kept_in_fp32(model, dtype)]
+        },
+        "converts": hf_private.converts(model),
+    }

@@ -1,0 +1,61 @@
+"""Fetching a model from the Hugging Face hub, once on each host."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
+from shardwise._checkpoint.team import Team
+from shardwise._files import sources
+from shardwise._files.folder import Folder
+
+OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+
+
+def _fetch(name: str, file: str, options: dict[str, Any], *, needed: bool = False) -> Path | None:
+    from transformers.utils import cached_file
+
+    found = cached_file(name, file, _raise_exceptions_for_missing_entries=needed, **options)
+    return None if found is None else Path(found)
+
+
+def _download(name: str, options: dict[str, Any]) -> None:
+    """Only one copy of the weights: many repositories have them in several formats."""
+    _fetch(name, CONFIG, options)
+    _fetch(name, GENERATION_CONFIG, options)
+    for file in sources.WEIGHT_FILES:
+        if (path := _fetch(name, file, options)) is None:
+            continue
+        if file.endswith(sources.INDEX):
+            with contextlib.closing(Folder(path.parent)) as folder:
+                for part in sources.files_in(folder, file):
+                    _fetch(name, part, options, needed=True)
+        return
+
+
+def download(team: Team, name: str, options: dict[str, Any]) -> Path | None:
+    """This host's folder. A host that cannot get one is sent its parts by the first rank."""
+
+    def pin() -> str | None:
+        if not team.is_first:
+            return None
+        config = _fetch(name, CONFIG, options, needed=True)
+        assert config is not None
+        folder = config.parents[len(Path(options.get("subfolder") or "").parts)]
+        return folder.name  # The commit, so that all hosts get the same one.
+
+    pinned = {**options, "revision": team.share(team.patiently(pin))}
+
+    def fetch() -> None:
+        if team.is_first:
+            _download(name, pinned)
+        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            with contextlib.suppress(OSError):
+                _download(name, pinned)
+
+    team.patiently(fetch)
+    with contextlib.suppress(OSError):
+        config = _fetch(name, CONFIG, {**pinned, "local_files_only": True})
+        return None if config is None else config.parent
+    return None

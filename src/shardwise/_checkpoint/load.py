@@ -1,0 +1,167 @@
+"""`load`."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from shardwise._checkpoint import hf_loading, optimizers, randomness
+from shardwise._checkpoint.restore import Plan, has_shards
+from shardwise._checkpoint.snapshot import devices_of, read_extra
+from shardwise._checkpoint.streaming import Shared
+from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
+from shardwise._files import checks, sources, stored
+from shardwise._files.checks import MismatchError
+from shardwise._files.sources import Source
+from shardwise._files.trees import StateOf
+
+_PHASE = "load()"
+_OPTIMIZER_KEYS = ("optimizer", "optim", "optimizer_state_dict", "optimizer_state", "opt")
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    extra: dict[str, Any] | None = None,
+    strict: bool = True,
+) -> dict[str, Any]:
+    """Restore a run in place, on any number of ranks. Every rank calls this.
+
+        extra = {"scheduler": scheduler, "step": 0}
+        shardwise.load("runs/last", model, optimizer, extra=extra)    # sets extra["step"]
+
+    Opens what `save` and `export` wrote, torch's distributed checkpoints, safetensors files and
+    folders, and `torch.save`d state dicts. The model need not be sharded. If a file is damaged or
+    does not fit, nothing is changed. With an optimizer or `extra`, the random number generators
+    are restored too.
+
+    Args:
+        extra: By name, objects to restore in place, and plain values to replace in this dict.
+        strict: `False` allows missing and unexpected names. Shapes must match either way.
+
+    Returns:
+        The entries of `extra`, and any other plain values that were saved in it.
+
+    Raises:
+        FileNotFoundError: Nothing was ever saved there. A damaged checkpoint is another `OSError`.
+    """
+    model = unwrapped(model, _PHASE)
+    team = team_of(model, _PHASE, writes=False)
+    with team.together():
+        own = read_path(path, _PHASE)
+        wanted = read_extra(extra, optimizer)
+    shared = Shared(
+        team,
+        lambda: sources.split_path(own),
+        lambda file: own.parent if file or own.name == ".metadata" else own,
+        sources.open_any,
+    )
+    with contextlib.closing(shared):
+        source = shared.found
+        with shared.reading():
+            plan = Plan(
+                model, optimizers.parameter_names(model, wanted), source.label, strict=strict
+            )
+            planner = _Planner(plan, source, team, strict=strict)
+            values = planner.all(model, optimizer, wanted)
+            if optimizer is not None or extra is not None:
+                planner.generators(model)
+        with shared.reading():
+            if source.manifest is not None and team.is_first:
+                source.manifest.verify_for_torch()
+            stored.run(plan.early, shared.folder.threads)
+        with shared.reading():
+            stored.run(plan.late, shared.folder.threads)
+    with team.together():
+        for step in plan.steps:
+            step()
+    if isinstance(extra, MutableMapping):
+        extra.update({key: values[key] for key in extra if key in values})
+    return {**wanted, **values}
+
+
+class _Planner:
+    """Finds each state in the source, as this rank should get it."""
+
+    def __init__(self, plan: Plan, source: Source, team: Team, *, strict: bool) -> None:
+        self._plan, self._source, self._strict = plan, source, strict
+        self._rank, self._ranks = team.rank, team.ranks
+        if team.is_alone and dist.is_initialized():
+            self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._saved_ranks = source.manifest.ranks if source.manifest else 1
+        self._model_rank = self._rank if self._ranks == self._saved_ranks else 0
+
+    def all(self, model: nn.Module, optimizer: Any, extra: Mapping[str, Any]) -> dict[str, Any]:
+        plan, source = self._plan, self._source
+        weights, partial = source.weights(self._model_rank), False
+        if source.manifest is None:
+            weights, partial = hf_loading.under_own_names(model, weights, source)
+        plan.module(model, weights, "the model", partial=partial)
+        for saved in self._find("optimizer", _OPTIMIZER_KEYS) if optimizer is not None else ():
+            plan.value(optimizer, saved, "optimizer")
+        values = {
+            key: plan.value(target, saved, key)
+            for key, target in extra.items()
+            for saved in self._find(f"extra.{key}", (key, f"{key}_state_dict"))
+        }
+        for key in source.manifest.states if source.manifest else ():
+            name = key.removeprefix("extra.")
+            if name != key and name not in extra:
+                saved = self._state(key)
+                if not isinstance(saved, StateOf) and not has_shards(saved):
+                    values[name] = plan.value(None, saved, name)
+        return values
+
+    def _state(self, key: str) -> Any:
+        assert self._source.manifest is not None
+        rank = self._model_rank if key == "optimizer" else self._rank % self._saved_ranks
+        return self._source.manifest.state(key, rank)
+
+    def _find(self, key: str, foreign_keys: tuple[str, ...]) -> list[Any]:
+        """The saved state, if there is one."""
+        source, name = self._source, key.removeprefix("extra.")
+        if source.manifest is None:
+            top = source.top()
+            inner = top.get("extra")
+            top = {**top, **inner} if isinstance(inner, dict) else top
+            known = [str(each) for each in top]
+            found = [
+                sources.resolved(top[each], source.label) for each in foreign_keys if each in top
+            ]
+        else:
+            known = [k.removeprefix("extra.") for k in source.manifest.states if k[:4] != "rng."]
+            found = [self._state(key)] if key in source.manifest.states else []
+            moved = self._ranks != self._saved_ranks and name != key and self._rank == 0
+            if found and moved and source.manifest.differs(key):
+                warnings.warn(
+                    f"{name} differed among the {self._saved_ranks} ranks that saved it, and there "
+                    f"are {self._ranks} now. Rank r gets what rank r % {self._saved_ranks} had, so "
+                    "a loader may repeat or skip samples in this epoch.",
+                    stacklevel=5,
+                )
+        if not found and self._strict:
+            raise MismatchError(
+                f"{source.label} has no {name}, only {checks.some(known)}. Leave it out, or pass "
+                "strict=False to restore what is there."
+            )
+        return found[:1]
+
+    def generators(self, model: nn.Module) -> None:
+        manifest = self._source.manifest
+        for name, generator in randomness.of_process(devices_of(model)).items():
+            key = f"rng.{name}"
+            if manifest is None or key not in manifest.states:
+                continue
+            state = self._state(key)
+            step = functools.partial(generator.set, state)
+            # Ranks that drew the same numbers go on doing so. Otherwise a new rank needs its own.
+            if self._rank >= manifest.ranks and (manifest.differs(key) or manifest.ranks == 1):
+                step = functools.partial(generator.seed, randomness.seed_for(self._rank, state))
+            self._plan.steps.append(step)

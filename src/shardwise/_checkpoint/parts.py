@@ -1,0 +1,73 @@
+"""The part of a tensor that this rank holds."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardwise import _private
+from shardwise._files import boxes
+from shardwise._files.boxes import Box
+from shardwise._hooks.slots import at_rest
+
+
+class Part(NamedTuple):
+    local: Tensor
+    box: Box
+    is_copy: bool
+    """Whether an earlier rank of the mesh holds the same."""
+
+
+def part_of(tensor: Tensor) -> Part:
+    with _private.hidden():
+        if not isinstance(tensor, DTensor):
+            return Part(tensor.detach(), boxes.whole(tensor.shape), False)
+        place = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+        is_copy = any(placement.is_replicate() and index for placement, index in place)
+        return Part(_private.local(tensor).detach(), _private.box_of(tensor), is_copy)
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """Without sums that are still to be made. All ranks of its mesh call this."""
+    if not isinstance(tensor, DTensor) or not any(each.is_partial() for each in tensor.placements):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    with _private.hidden():
+        return tensor.redistribute(placements=placements)
+
+
+def first_rank_of(tensor: DTensor) -> int:
+    with _private.hidden():
+        return int(tensor.device_mesh.mesh.flatten()[0])
+
+
+def on_host(local: Tensor) -> Tensor:
+    """A plain, contiguous copy. From a device, it is complete only after `synchronize`."""
+    with _private.hidden():
+        pinned = local.device.type == "cuda"
+        host = torch.empty(local.shape, dtype=local.dtype, device="cpu", pin_memory=pinned)
+        host.copy_(local, non_blocking=pinned)
+    return host
+
+
+def check_values(tensor: Tensor, name: str, phase: str) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before {phase}.")
+    if tensor.is_meta:
+        raise ValueError(
+            f"{name} is on the meta device. Call shardwise.shard(model), or "
+            f"model.to_empty(device=...), before {phase}."
+        )
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ValueError(f"{name} is sparse, quantized or nested, which {phase} does not support.")
+
+
+def plain_name(name: str) -> str:
+    """As it would be if no module were compiled."""
+    return name.replace(f"{_private.COMPILED}.", "")
+
+
+def state_of(module: nn.Module) -> dict[str, object]:
+    """Its state dict, in which tied weights are one object."""
+    return {name: at_rest(each) for name, each in module.state_dict(keep_vars=True).items()}

@@ -1,0 +1,235 @@
+"""`from_pretrained`."""
+
+import contextlib
+import functools
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _options, _private
+from shardwise._api import world
+from shardwise._api.inventory import Entry
+from shardwise._api.lookup import weights_under
+from shardwise._api.shard import shard_over
+from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
+from shardwise._checkpoint.export import read_dtype
+from shardwise._checkpoint.hf_configs import Published
+from shardwise._checkpoint.streaming import Shared
+from shardwise._checkpoint.team import Team, read_path
+from shardwise._files import boxes, stored
+from shardwise._files.deferred import Deferred
+from shardwise._files.stored import Held, Read, Stored
+from shardwise._hooks import sites
+from shardwise._wire.link import Link
+
+_PHASE = "from_pretrained()"
+_SHARD_OPTIONS = ("units", "precision", "reshard_after_forward", "init", "ignore")
+_FLAGS = ("trust_remote_code", "ignore_mismatched_sizes")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    model_class: Any = None,
+    dtype: torch.dtype | str = "auto",
+    **options: Any,
+) -> Any:
+    """Load a transformers model, sharded. Every rank calls this, and reads only its own parts.
+
+        model = shardwise.from_pretrained("HuggingFaceTB/SmolLM2-135M", precision="bf16")
+
+    The weights and buffers are those that transformers' `from_pretrained` gives, and as there,
+    the model is in evaluation mode. Ranks that lack the files are sent their parts by the first.
+
+    Args:
+        path: A folder, or a name on the Hugging Face hub.
+        model_class: An `Auto` class or a concrete one. The default is what the config names.
+        dtype: Of the shards. "auto" keeps the model's, or gives fp32 when `precision` is set.
+        **options: Those of `shard`, where `ignore` takes names and `init` sets new modules. Also
+            transformers' own, such as `revision`, `attn_implementation` or `num_labels`.
+    """
+    try:
+        import transformers  # noqa: F401
+    except ImportError:
+        raise ImportError(f"{_PHASE} needs transformers. Install shardwise[hf].") from None
+    axis = world.read_mesh(options.pop("mesh", None), None)
+    team = Team(world.runtime_for(axis), _PHASE)
+    sharding, fetching, loading = (
+        {key: options.pop(key) for key in keys if key in options}
+        for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
+    )
+    trusts, reshapes = (options.pop(key, False) for key in _FLAGS)
+    with team.together():
+        own = read_path(path, _PHASE)
+        computed = _options.read_precision(sharding.get("precision")).param_dtype
+        wanted = read_dtype(None if dtype == "auto" else dtype)
+        if model_class is not None and not hasattr(model_class, "from_pretrained"):
+            raise ValueError(
+                f"model_class={model_class!r:.80} is not a class of transformers. "
+                "Pass one such as AutoModelForCausalLM, or None."
+            )
+
+    folder = _find(team, os.fspath(path), own, fetching)
+    code = {"pretrained_model_name_or_path": os.fspath(path), **fetching} if trusts else None
+    with hf_private.quiet(reports=team.is_first):
+        shared = Shared(
+            team,
+            lambda: (folder, None),
+            lambda _: folder,
+            lambda found, _: hf_configs.read_folder(found, model_class, options, code),
+        )
+    with contextlib.closing(shared):
+        with shared.reading(), hf_private.quiet(reports=team.is_first):
+            loading["dtype"] = wanted or (torch.float32 if computed else "auto")
+            model = _build(shared.found, loading, code, reshapes=reshapes)
+            model.name_or_path = model.config.name_or_path = os.fspath(path)
+            _initialise_new(model, sharding.pop("init", None))
+            ignored = _read_ignored(model, sharding.pop("ignore", ()))
+            origins = _to_meta(model, ignored)
+        read = functools.partial(_read_parts, shared, origins)
+        shard_over(axis, model, ignore=_named(model, ignored), read=read, **sharding)
+
+    if kept := hf_private.kept_in_fp32(model, computed):
+        for weight in weights_under(model, _PHASE):
+            weight.keeps_dtype |= re.search(kept, weight.name) is not None
+    if computed and wanted is None:
+        sites.site(model).advise = _warn_of_frozen
+    return model
+
+
+def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
+    """The folder on this host, which need not exist. The first rank says what the name means."""
+    if team.share(own.is_dir()):
+        return own / options.get("subfolder", "")
+    with team.together():
+        if team.is_first and own.exists():
+            raise NotADirectoryError(f"{own} is a file. Pass the folder that has config.json.")
+        if team.is_first and not _HUB_NAME.fullmatch(name):
+            raise FileNotFoundError(f"There is no folder {own}. Check the path.")
+    return hub.download(team, team.share(name), options) or own
+
+
+def _build(found: Published, options: dict[str, Any], code: Any, *, reshapes: bool) -> Any:
+    kind, label = found.kind, found.source.label
+    if code and (reference := getattr(found.config, "auto_map", {}).get(kind.__name__)):
+        kind = hf_configs.own_code(reference, code)
+    if not issubclass(kind, nn.Module):
+        options["trust_remote_code"] = False  # Else it would ask, on every rank.
+    model, report = hf_loading.build(
+        kind,
+        found.config,
+        found.source.weights(),
+        label,
+        generation_config=found.generation,
+        **options,
+    )
+    if not reshapes:
+        cure = "To start it from random values, pass ignore_mismatched_sizes=True."
+        hf_loading.check_shapes(report, label, cure)
+    hf_loading.check_complete(model, report, label, is_own_class=found.is_named(type(model)))
+    return model
+
+
+def _initialise_new(model: nn.Module, init: Any) -> None:
+    if init is None:
+        return
+    owners = [module for module in model.modules() if any(True for _ in module.parameters(False))]
+    new = [m for m in owners if not any(isinstance(p, Deferred) for p in m.parameters(False))]
+    if not new or not callable(init):
+        raise ValueError(
+            "init= takes a function for the modules that the files lack, such as a new head. "
+            f"It is {init!r:.60}, and the model has {len(new)} such modules."
+        )
+    with torch.no_grad():
+        for module in new:
+            init(module)
+
+
+def _read_ignored(model: nn.Module, given: Any) -> list[str]:
+    names = list(given) if isinstance(given, (list, tuple, set)) else [given]
+    known = {name for name, _ in (*model.named_modules(), *model.named_parameters())}
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(
+                f"ignore: {name!r:.80} is not the name of a module or a parameter of the model. "
+                f"Its top modules are {', '.join(name for name, _ in model.named_children())}."
+            )
+    return names
+
+
+def _named(model: nn.Module, names: list[str]) -> list[Any]:
+    return [functools.reduce(getattr, name.split("."), model) for name in names]
+
+
+def _to_meta(model: nn.Module, ignored: list[str]) -> dict[int, Stored]:
+    """Put a meta tensor in each deferred one's place, and return their origins by id."""
+    whole: set[int] = set()
+    for each in _named(model, ignored):
+        whole.update(
+            map(
+                id, [each] if isinstance(each, Tensor) else each.state_dict(keep_vars=True).values()
+            )
+        )
+    origins, done = {}, dict[int, tuple[Tensor, Tensor]]()
+    for module in model.modules():
+        for table in (_private.parameters_of(module), _private.buffers_of(module)):
+            for name, old in table.items():
+                if isinstance(old, Deferred) and id(old) not in done:
+                    if id(old) in whole or isinstance(old.stored, Held):
+                        new = old.stored.get()
+                    else:
+                        new = torch.empty(old.shape, dtype=old.dtype, device="meta")
+                    if isinstance(old, nn.Parameter):
+                        new = nn.Parameter(new, old.requires_grad)
+                    hf_private.mark_as_loaded(new)
+                    origins[id(new)], done[id(old)] = old.stored, (old, new)
+                if isinstance(old, Deferred):
+                    table[name] = done[id(old)][1]
+    return origins
+
+
+def _read_parts(
+    shared: Shared[Published], origins: dict[int, Stored], entries: list[Entry], link: Link
+) -> dict[Entry, Tensor]:
+    from transformers.utils.logging import tqdm
+
+    with shared.reading(), _private.hidden():
+        reads = {}
+        for entry in entries:
+            if id(entry.tensor) not in origins:
+                raise ValueError(f"transformers leaves {entry.name} without values.")
+            origin, split = origins[id(entry.tensor)], entry.split
+            box = origin.box
+            if split is not None and split.dim is not None:
+                box = boxes.along(box, split.dim, *split.span(link.rank))
+            out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=link.device)
+            reads[entry] = Read(origin, box, out)
+        values = {entry: read.out for entry, read in reads.items() if read.out is not None}
+        total = sum(each.nbytes for each in values.values())
+        looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": link.rank > 0}
+        with tqdm(total=total, desc="Loading shards", **looks) as bar:
+            stored.run(list(reads.values()), shared.folder.threads, bar.update)
+    return values
+
+
+def _warn_of_frozen(model: nn.Module) -> bool:
+    weights = [weight for unit in sites.site(model).units for weight in unit.weights]
+    frozen = sum(
+        weight.split.numel
+        for weight in weights
+        if not weight.shard.requires_grad and weight.local.dtype.itemsize > weight.dtype.itemsize
+    )
+    if 4 * frozen <= sum(weight.split.numel for weight in weights):
+        return torch.is_grad_enabled()  # An evaluation may come before the freezing.
+    warnings.warn(
+        f"{frozen:,} frozen parameters are kept as fp32 shards, which only training needs. For a "
+        f"frozen base, pass dtype={sites.site(model).precision.param_dtype} to from_pretrained: "
+        "it computes the same in half the memory.",
+        stacklevel=2,
+    )
+    return True

@@ -1,0 +1,73 @@
+"""`save`."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, overload
+
+from torch import nn
+
+from shardwise._checkpoint import background, hf_saving, snapshot
+from shardwise._checkpoint.commit import Commit
+from shardwise._checkpoint.team import read_path, team_of, unwrapped
+
+_PHASE = "save()"
+
+
+@overload
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    wait: Literal[True] = True,
+) -> None: ...
+
+
+@overload
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    wait: Literal[False],
+) -> Future[None]: ...
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    wait: bool = True,
+) -> Future[None] | None:
+    """Write a checkpoint that resumes on any number of ranks. Every rank calls this.
+
+        shardwise.save("runs/last", model, optimizer, extra={"scheduler": scheduler, "step": step})
+
+    Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole. Its
+    other files are left alone. Each rank's random number generators are saved too.
+
+    Args:
+        path: A folder that all ranks share.
+        extra: Other state by name: objects with `state_dict()`, tensors and plain values.
+        wait: `False` returns a future as soon as the state is copied to host memory. A failure
+            that nobody takes from the future is raised by the next `save`, `load` or `export`,
+            or when the program ends.
+    """
+    model = unwrapped(model, _PHASE)
+    team = team_of(model, _PHASE, writes=True)
+    with team.together():
+        commit = Commit(team, read_path(path, _PHASE))
+        state = snapshot.take(team, model, optimizer, extra)
+        described = hf_saving.describe(model) if team.is_first else None
+        if not wait:
+            snapshot.copy_to_host(state)
+    commit.begin()
+    if wait:
+        commit.finish(state, described)
+        return None
+    return background.start(lambda: commit.finish(state, described), reports=team.is_first)

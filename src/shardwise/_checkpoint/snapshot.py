@@ -1,0 +1,185 @@
+"""What one rank has to save."""
+
+import collections
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardwise._checkpoint import optimizers, parts, randomness
+from shardwise._checkpoint.parts import Part
+from shardwise._checkpoint.team import Team, unwrapped
+from shardwise._files import checks, manifest, trees
+from shardwise._files.trees import KeyPath, StateOf
+
+_MOST_VALUES = 1000
+"""A container with more, and no tensor, is one entry for torch's tools."""
+
+
+@dataclass
+class Item:
+    state: str
+    """The key of the state that has it."""
+    shape: tuple[int, ...]
+    part: Part
+    cut: list[int | None] | None
+    """`None` for a plain tensor, which is each rank's own."""
+
+
+@dataclass
+class Snapshot:
+    trees: dict[str, bytes] = field(default_factory=dict)
+    tensors: dict[str, Item] = field(default_factory=dict)
+    mesh: dict[str, int] = field(default_factory=dict)
+    entries: dict[str, tuple[KeyPath, str | bytes]] = field(default_factory=dict)
+    """On the first rank, for torch's tools: the name of a tensor, or another value, saved."""
+
+
+def is_stateful(value: Any) -> bool:
+    names = ("state_dict", "load_state_dict")
+    return not isinstance(value, type) and all(callable(getattr(value, n, None)) for n in names)
+
+
+def read_extra(extra: Any, optimizer: Any) -> Mapping[str, Any]:
+    if optimizer is not None and not is_stateful(optimizer):
+        raise ValueError(
+            f"optimizer is a {type(optimizer).__name__}, which has no state_dict(). "
+            "Pass one optimizer, and any others by name in `extra`."
+        )
+    if extra is None:
+        return {}
+    if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+        raise ValueError(
+            'extra must be a dict with names for keys, as in {"scheduler": scheduler}.'
+        )
+    return extra
+
+
+def _state_of(value: Any, names: optimizers.Names, depth: int = 0) -> Any:
+    if isinstance(value, nn.Module):
+        state = parts.state_of(unwrapped(value, "save()"))
+        return StateOf({parts.plain_name(name): each for name, each in state.items()})
+    if isinstance(value, Optimizer):
+        return StateOf(optimizers.state_of(value, names))
+    if is_stateful(value):
+        return StateOf(value.state_dict())
+    if (generator := randomness.adapted(value)) is not None:
+        return StateOf(generator.get())
+    if depth > checks.MAX_DEPTH:
+        raise ValueError(f"extra contains itself, or is nested more than {depth - 1} deep.")
+    return trees.mapped(value, lambda _, item: _state_of(item, names, depth + 1))
+
+
+def devices_of(model: nn.Module) -> set[torch.device]:
+    return {each.device for each in model.parameters()}
+
+
+def take(team: Team, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
+    """The tensors in it are still those of the run."""
+    extra = read_extra(extra, optimizer)
+    names = optimizers.parameter_names(model, extra)
+    states: dict[KeyPath, Any] = {("model",): _state_of(model, names).state}
+    if optimizer is not None:
+        states["optimizer",] = _state_of(optimizer, names).state
+    states |= {("extra", key): _state_of(value, names) for key, value in extra.items()}
+    # Last: asking a loader for its state can draw a number.
+    for key, generator in randomness.of_process(devices_of(model)).items():
+        states["rng", key] = generator.get()
+
+    snapshot = Snapshot()
+    for path, state in states.items():
+        _add_state(snapshot, team, path, state)
+    return snapshot
+
+
+def _add_state(snapshot: Snapshot, team: Team, start: KeyPath, state: Any) -> None:
+    key, names = trees.dotted(start), dict[int, str]()
+
+    def name_of(tensor: Tensor, path: KeyPath) -> str:
+        if id(tensor) not in names:
+            names[id(tensor)] = _add_tensor(snapshot, team, key, trees.dotted(path), tensor)
+        return names[id(tensor)]
+
+    snapshot.trees[key] = json.dumps(trees.encode(state, start, name_of)).encode()
+    if team.is_first and start[0] != "rng":
+        for path, leaf in _flattened(state, start):
+            entry = name_of(leaf, path) if isinstance(leaf, Tensor) else _saved(leaf)
+            snapshot.entries[_unused(trees.dotted(path), snapshot.entries)] = (path, entry)
+
+
+def _add_tensor(snapshot: Snapshot, team: Team, key: str, name: str, tensor: Tensor) -> str:
+    parts.check_values(tensor, name, team.phase)
+    cut = None
+    if isinstance(tensor, DTensor):
+        tensor = parts.settled(tensor)
+        assert isinstance(tensor, DTensor)
+        cut = [getattr(each, "dim", None) for each in tensor.placements]
+        mesh = tensor.device_mesh
+        if mesh.size() > math.prod(snapshot.mesh.values()) or not snapshot.mesh:
+            axes = mesh.mesh_dim_names or [f"axis {index}" for index in range(mesh.ndim)]
+            snapshot.mesh = dict(zip(axes, mesh.shape, strict=True))
+        if mesh.size() != team.ranks:
+            # Other groups of ranks may have other values under this name.
+            first = parts.first_rank_of(tensor)
+            if first not in team.members:
+                raise ValueError(f"{name} is on ranks that the model is not on. Save it apart.")
+            name = (
+                manifest.of_rank(team.members.index(first), name)
+                if first != team.members[0]
+                else name
+            )
+    name = _unused(name, snapshot.tensors)
+    snapshot.tensors[name] = Item(key, tuple(tensor.shape), parts.part_of(tensor), cut)
+    return name
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    """Different paths can have one name: {"a.b": ...} and {"a": {"b": ...}}."""
+    return _unused(f"{name}~", taken) if name in taken else name
+
+
+def _items(value: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(value, dict):
+        return [(str(key), each) for key, each in value.items()]
+    return enumerate(value) if isinstance(value, (list, tuple, collections.deque)) else ()
+
+
+def _contains(value: Any, kinds: Any) -> bool:
+    return any(isinstance(each, kinds) or _contains(each, kinds) for _, each in _items(value))
+
+
+def _flattened(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """As torch's checkpoints cut up a state dict: at dicts, and at lists of dicts or tensors."""
+    if isinstance(value, StateOf):
+        yield from _flattened(value.state, path)
+    elif _contains(value, (Tensor, StateOf)) or (
+        (isinstance(value, dict) or (isinstance(value, list) and _contains(value, dict)))
+        and len(value) <= _MOST_VALUES
+    ):
+        for key, each in _items(value):
+            yield from _flattened(each, (*path, key))
+    else:
+        yield path, value
+
+
+def _saved(value: Any) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def copy_to_host(snapshot: Snapshot) -> None:
+    """After this, the run may go on."""
+    items = [item for item in snapshot.tensors.values() if not item.part.is_copy]
+    devices = {item.part.local.device for item in items}
+    for item in items:
+        item.part = item.part._replace(local=parts.on_host(item.part.local))
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()

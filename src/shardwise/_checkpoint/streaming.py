@@ -1,0 +1,143 @@
+"""A folder as the first rank has it. Ranks that lack its files ask that rank for the bytes."""
+
+import contextlib
+import marshal
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from shardwise._checkpoint.team import Team
+from shardwise._files import boxes, deferred
+from shardwise._files.checks import BadFileError
+from shardwise._files.folder import Folder
+
+T = TypeVar("T")
+
+_NOTE_BYTES = 16 << 10
+_SAMPLE_BYTES = 16 << 10
+
+
+def _sample(folder: Folder, name: str) -> int:
+    """Tells one version of a file from another, without reading much of it."""
+    size = folder.size(name)
+    length = min(size, _SAMPLE_BYTES)
+    starts = {0, (size - length) // 2, size - length}
+    return zlib.crc32(b"".join(folder.read(name, start, length) for start in sorted(starts)))
+
+
+class _Follower(Folder):
+    """It believes the first rank about which files there are: a listing costs one request."""
+
+    def __init__(self, path: Path, team: Team, seen: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._team = team
+        self.sizes, self._listing = seen["sizes"], seen["listing"]
+        here = set()
+        with contextlib.suppress(OSError):
+            here = set(os.listdir(path))
+        wanted = {name for name, size in self.sizes.items() if size is not None}
+        self.absent = {name for name in wanted - here if not (path / name).exists()}
+        self.threads = 1 if self.absent else self.threads
+
+    def check(self, samples: dict[str, int]) -> None:
+        for name in sorted(samples.keys() - self.absent):
+            same_size = os.stat(self.path / name).st_size == self.sizes[name]
+            if not same_size or _sample(self, name) != samples[name]:
+                raise BadFileError(
+                    f"{self.label(name)} differs from the first rank's. Copy it again, or remove "
+                    "it, and the first rank will send what is needed."
+                )
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        if name not in self.absent:
+            return super().read_into(name, offset, out)
+        rounds, what = self._team.rounds, f"the first rank to send {name}"
+        for start in range(0, out.nbytes, boxes.PIECE_BYTES):
+            piece, note = out[start : start + boxes.PIECE_BYTES], bytearray(_NOTE_BYTES)
+            rounds.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
+            rounds.receive(note, 0, what)
+            if (problem := marshal.loads(note)) is not None:
+                raise BadFileError(problem)
+            rounds.receive(piece, 0, what)
+
+
+class Shared(Generic[T]):
+    """What `parse` finds in a folder. The first rank goes first, so its errors are everyone's."""
+
+    def __init__(
+        self,
+        team: Team,
+        locate: Callable[[], tuple[Path, Any]],
+        own_folder: Callable[[Any], Path],
+        parse: Callable[[Folder, Any], T],
+    ) -> None:
+        """`locate` gives the first rank's folder, and a hint for `own_folder` and `parse`."""
+        self._team = team
+        self._clients: list[int] = []
+        self.folder = Folder(".")
+        try:
+            self._open(locate, own_folder, parse)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, locate: Any, own_folder: Any, parse: Any) -> None:
+        team, seen = self._team, dict[str, Any]()
+        with team.together():
+            if team.is_first:
+                path, hint = locate()
+                self.folder = folder = Folder(path)
+                self.found: T = parse(folder, hint)
+                samples = {name: _sample(folder, name) for name in list(folder.opened)}
+                seen = {"sizes": folder.sizes, "listing": folder.listing(), "samples": samples}
+                seen["hint"] = hint
+        seen = team.share(seen)
+        with team.together() as vote:
+            if not team.is_first:
+                self.folder = follower = _Follower(own_folder(seen["hint"]), team, seen)
+                follower.check(seen["samples"])
+                vote.union["clients"] = bool(follower.absent) << team.rank
+        clients = vote.union.get("clients", 0)
+        self._clients = [rank for rank in range(team.ranks) if clients >> rank & 1]
+        with self.reading():
+            if not team.is_first:
+                self.found = parse(self.folder, seen["hint"])
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """All ranks enter this to read. An error on one is raised on all."""
+        team = self._team
+        with team.together():
+            if team.is_first:
+                self._serve()
+            try:
+                yield
+            finally:
+                if team.rank in self._clients and not team.rounds.watch.broken:
+                    team.rounds.send(bytearray(marshal.dumps(None)), 0, "the first rank to listen")
+
+    def _serve(self) -> None:
+        """A piece for each in turn, so that none waits for long, until all have what they need."""
+        waiting, note = list(self._clients), bytearray(_NOTE_BYTES)
+        buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
+        while waiting:
+            for rank in list(waiting):
+                rounds, what = self._team.rounds, f"rank {self._team.members[rank]} to read"
+                rounds.receive(note, rank, what)
+                if (request := marshal.loads(note)) is None:
+                    waiting.remove(rank)
+                    continue
+                name, offset, length = request
+                try:
+                    self.folder.read_into(name, offset, buffer[:length])
+                except OSError as error:
+                    rounds.send(bytearray(marshal.dumps(str(error)[:2000])), rank, what)
+                else:
+                    rounds.send(bytearray(marshal.dumps(None)), rank, what)
+                    rounds.send(buffer[:length], rank, what)
+
+    def close(self) -> None:
+        self.folder.close()
+        deferred.forget()

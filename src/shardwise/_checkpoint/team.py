@@ -1,0 +1,127 @@
+"""The ranks that save or load together."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._api import world
+from shardwise._api.lookup import catch_up, runtimes_of
+from shardwise._api.shard import device_type_of
+from shardwise._checkpoint import background
+from shardwise._engine import meetings
+from shardwise._engine.runtime import Runtime
+from shardwise._hooks import sites
+from shardwise._wire.rounds import Rounds
+from shardwise._wire.votes import Vote
+
+T = TypeVar("T")
+
+
+class Team:
+    """They talk beside the engine, so that a save can go on while the model trains."""
+
+    def __init__(self, runtime: Runtime | None, phase: str) -> None:
+        """All ranks make one together. Without a `runtime`, this process is alone."""
+        self.phase = phase
+        self.is_alone = runtime is None
+        self.members = [0] if runtime is None else runtime.link.members
+        self.rank = 0 if runtime is None else runtime.link.rank
+        self.ranks = len(self.members)
+        unseen = background.finish()
+        verdict = Vote({"unseen": unseen is not None}, {})
+        if runtime is not None:
+            verdict = runtime.passes.meet(phase, verdict)
+            self.rounds: Rounds = runtime.link.aside
+            self.rounds.watch.timeout = runtime.link.watch.timeout
+        if verdict.lowest["unseen"]:
+            assert unseen is not None
+            raise unseen
+        self.agree()  # Connecting sets a variable, which another thread must not do.
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def agree(self, vote: Vote | None = None) -> Vote:
+        vote = vote or Vote({}, {})
+        return self.rounds.agree(vote, f"the others in {self.phase}") if self.ranks > 1 else vote
+
+    def share(self, value: T) -> T:
+        """The first rank's."""
+        what = f"the first rank in {self.phase}"
+        return self.rounds.share(value, what) if self.ranks > 1 else value
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[Vote]:
+        """Run rank-local work, then a round. An error on one rank is raised on all."""
+        vote = Vote({}, {})
+        try:
+            yield vote
+        except Exception as error:
+            if self.ranks > 1 and not self.rounds.watch.broken:
+                self.agree(Vote(meetings.failure(error, self.members[self.rank]), {}))
+            raise
+        verdict = self.agree(vote)
+        meetings.raise_failure(verdict, self.phase)
+        vote.lowest.update(verdict.lowest)
+        vote.union.update(verdict.union)
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """For work that may outlast the timeout. A rank that dies is still noticed."""
+        if self.ranks == 1:
+            return work()
+        pool = ThreadPoolExecutor(1, "shardwise")
+        future = pool.submit(work)
+        pool.shutdown(wait=False)
+        pause = min(self.rounds.watch.timeout / 8, 1.0)
+        while self.agree(Vote({}, {"busy": bool(wait([future], pause).not_done)})).union["busy"]:
+            pass
+        with self.together():
+            return future.result()
+
+
+def unwrapped(model: Any, caller: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"{caller} takes a path and then an nn.Module, and got a {type(model).__name__}."
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module, caller)
+    inner = _private.children_of(model).get(_private.COMPILED)
+    return model if inner is None else unwrapped(inner, caller)
+
+
+def read_path(path: Any, caller: str) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+        raise ValueError(f"{caller} takes a path first, and got {path!r:.60}.")
+    if "://" in os.fspath(path):
+        raise ValueError(f"{caller} takes a path, not a URL such as {path}. Mount it, or copy.")
+    return Path(path).expanduser()
+
+
+def team_of(model: nn.Module, phase: str, *, writes: bool) -> Team:
+    """The model's ranks. A model without shards is read by each rank alone, and written by all."""
+    catch_up(model)
+    units = sites.units_under(model)
+    runtimes = runtimes_of(units)
+    if any(runtime.computing for runtime in runtimes):
+        raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")
+    for unit in units:
+        unit.runtime.unsharded.end(unit)
+    runtime = max(runtimes, key=lambda each: each.link.ranks, default=None)
+    if runtime is not None and any(
+        not set(each.link.members) <= set(runtime.link.members) for each in runtimes
+    ):
+        runtime = None
+    needs_all = writes or runtimes or any(isinstance(p, DTensor) for p in model.parameters())
+    if runtime is None and needs_all and dist.is_initialized():
+        runtime = world.runtime_for(world.read_mesh(None, device_type_of([model])))
+    return Team(runtime, phase)

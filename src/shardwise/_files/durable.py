@@ -1,0 +1,100 @@
+"""Writing files that are on the disk before anything points to them."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+LOCK = ".shardwise-lock"
+
+Put = Callable[[bytes | memoryview], object]
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        cure = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        message = f"Cannot write {path}: {error.strerror}. {cure}, or choose another folder."
+        raise OSError(error.errno, message) from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Put]:
+    """A new file, which is flushed to the disk at the end."""
+    with naming(path):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+
+    def put(data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        with naming(path):
+            while rest.nbytes:
+                rest = rest[os.write(descriptor, rest) :]
+
+    try:
+        yield put
+        with naming(path):
+            os.fsync(descriptor)
+    finally:
+        with naming(path):
+            os.close(descriptor)
+
+
+def write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    with writing(path) as put:
+        for part in parts:
+            put(part)
+
+
+def flush(path: Path) -> None:
+    """A file, or the names in a folder, which some file systems cannot be asked to flush."""
+    with naming(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    new = [each for each in (path, *path.parents) if not each.exists()]
+    if not new and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file, and a folder is needed. Choose another path.")
+    with naming(path):
+        path.mkdir(parents=True, exist_ok=True)
+    for each in new:
+        flush(each.parent)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Two jobs in one folder would take each other's files for leftovers, and remove them.
+
+    The lock ends with the process. A file system without locks gives no protection.
+    """
+    path = folder / LOCK
+    with naming(folder):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        try:
+            os.lockf(descriptor, os.F_TLOCK, 0)
+            busy = not os.path.samestat(os.fstat(descriptor), os.stat(path))
+        except OSError as error:
+            busy = error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
+        if busy:
+            raise OSError(f"Another job is writing to {folder}. Give each job a folder of its own.")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+    finally:
+        os.close(descriptor)

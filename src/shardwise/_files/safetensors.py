@@ -1,0 +1,79 @@
+"""The safetensors format. Its library maps whole files, and writes only tensors that are whole."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+
+import torch
+
+from shardwise._files import boxes, checks
+from shardwise._files.checks import RefusedError
+from shardwise._files.durable import Put
+from shardwise._files.folder import Folder
+from shardwise._files.stored import InFile, Stored, bytes_of
+
+_NAMES = {
+    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "C64": "complex64"},
+}
+_DTYPES = {code: checks.DTYPES[name] for code, name in _NAMES.items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def read(folder: Folder, file: str) -> dict[str, Stored]:
+    folder.require(file, 8, "the size of its header")
+    with checks.parsing(folder.label(file)):
+        (length,) = struct.unpack("<Q", folder.read(file, 0, 8))
+        if length > checks.MAX_HEADER_BYTES:
+            raise RefusedError(
+                f"is damaged, or no safetensors file: it claims a header of {length:,} bytes, and "
+                f"the limit is {checks.MAX_HEADER_BYTES:,}. Copy or download it again."
+            )
+        folder.require(file, 8 + length, "its header")
+        header = json.loads(folder.read(file, 8, length).decode())
+        header.pop("__metadata__", None)
+        checks.count_tensors(len(header))
+        tensors: dict[str, Stored] = {}
+        end = 0
+        for name, entry in sorted(header.items(), key=lambda each: each[1]["data_offsets"]):
+            if entry["dtype"] not in _DTYPES:
+                raise RefusedError(f"gives {name} the unsupported dtype {entry['dtype']!r:.40}.")
+            shape, dtype = checks.shape(entry["shape"], name), _DTYPES[entry["dtype"]]
+            start, end = end, end + math.prod(shape) * dtype.itemsize
+            if entry["data_offsets"] != [start, end]:
+                raise ValueError(f"the bytes of {name} do not fit its shape and its neighbours")
+            folder.require(file, 8 + length + end, name)
+            tensors[name] = InFile(folder, file, 8 + length + start, shape, dtype)
+        if 8 + length + end != folder.size(file):
+            raise ValueError("it goes on after its last tensor")
+    return tensors
+
+
+def write(put: Put, tensors: Mapping[str, Stored]) -> None:
+    # The widest first, so that all are aligned.
+    ordered = sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, stored in ordered:
+        offsets = [end, end := end + stored.nbytes]
+        header[name] = {
+            "dtype": code_of(stored.dtype, name),
+            "shape": stored.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    put(struct.pack("<Q", len(text)) + text)
+    for _, stored in ordered:
+        for piece in boxes.pieces(stored.box, stored.dtype.itemsize):
+            put(bytes_of(stored.get(piece)))
+
+
+def code_of(dtype: torch.dtype, name: str) -> str:
+    if dtype not in _CODES:
+        raise ValueError(f"safetensors cannot hold {name}, which is {dtype}. Use shardwise.save.")
+    return _CODES[dtype]

@@ -1,0 +1,187 @@
+"""Telling what kind of weights a path has, and opening them. Only headers are read."""
+
+import errno
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise._files import checks, dcp, manifest, safetensors, torch_save, trees
+from shardwise._files.checks import BadFileError, MismatchError, RefusedError
+from shardwise._files.folder import Folder, Window
+from shardwise._files.manifest import Manifest
+from shardwise._files.stored import Stored
+
+INDEX = ".index.json"
+WEIGHT_FILES = (
+    *("model.safetensors", f"model.safetensors{INDEX}"),
+    *("pytorch_model.bin", f"pytorch_model.bin{INDEX}"),
+)
+"""In the order in which transformers looks for them."""
+
+_PART = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
+_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
+
+
+@dataclass
+class Source:
+    label: str
+    format: str
+    contents: dict[str, Any]
+    """Another program's nested state dict, with a `Stored` for each tensor."""
+    manifest: Manifest | None = None
+    has_config: bool = False
+    """Whether a transformers config lies beside it."""
+
+    def top(self) -> dict[str, Any]:
+        """Without a wrapper such as the {"app": ...} of torch's tutorials."""
+        inner = next(iter(self.contents.values()), None) if len(self.contents) == 1 else None
+        is_wrapper = isinstance(inner, dict) and isinstance(inner.get("model"), dict)
+        return inner if is_wrapper else self.contents  # type: ignore[return-value]
+
+    def weights(self, rank: int = 0) -> dict[str, Any]:
+        """The model's state dict."""
+        if self.manifest is not None:
+            return dict(self.manifest.state("model", rank))
+        top = self.top()
+        found = next((top[key] for key in _MODEL_KEYS if isinstance(top.get(key), dict)), top)
+        if not any(isinstance(each, Stored) for each in found.values()):
+            raise MismatchError(
+                f"{self.label} has no state dict, at its top or under 'model'. Its keys: "
+                f"{checks.some([str(key) for key in found]) or 'none'}."
+            )
+        return {str(key): resolved(each, self.label) for key, each in found.items()}
+
+
+def resolved(value: Any, label: str, *, reads: bool = True) -> Any:
+    """Another program's value, with nothing left unread but tensors."""
+    visits = iter(range(checks.MAX_VALUES))
+
+    def visit(value: Any, depth: int) -> Any:
+        if depth > checks.MAX_DEPTH or next(visits, None) is None:
+            raise BadFileError(f"{label} is nested more than {checks.MAX_DEPTH} deep, or endless.")
+        if reads and isinstance(value, dcp.Pickled):
+            value = value.read()
+        return trees.mapped(value, lambda _, item: visit(item, depth + 1))
+
+    return visit(value, 0)
+
+
+def split_path(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """A folder, and the file in it if the path is one."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return path, None
+    if not path.exists():
+        raise _not_found(f"There is no file or folder {path}")
+    return path.parent, None if path.name == dcp.METADATA else path.name
+
+
+def _not_found(text: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, f"{text}. Check the path.")
+
+
+def open_any(folder: Folder, file: str | None) -> Source:
+    if file is not None or not folder.has(dcp.METADATA):
+        source = open_files(folder, [file] if file else find_weights(folder))
+        source.has_config = folder.has("config.json")
+        return source
+    stamp = manifest.read_stamp(folder)
+    if stamp is None:
+        return Source(str(folder.path), "torch distributed checkpoint", dcp.read(folder))
+    return Source(str(folder.path), "shardwise checkpoint", {}, Manifest(folder, stamp))
+
+
+def find_weights(folder: Folder) -> list[str]:
+    for name in WEIGHT_FILES:
+        if folder.has(name):
+            return [name]
+    names = folder.listing()
+    # A save writes its future `.metadata` before its manifest, so this is no save that was killed.
+    own = [found for found in map(manifest.OWN_FILE.fullmatch, names) if found]
+    ids = {each[1] for each in own if each[2] == "json"} - {e[1] for e in own if e[2] == "tmp"}
+    if ids or any(re.fullmatch(r"__\d+_\d+\.distcp", name) for name in names):
+        raise BadFileError(
+            f"{folder.label(dcp.METADATA)} is missing. Its name starts with a dot, so a copy of "
+            "the checkpoint may have left it out: copy the folder itself."
+        )
+    visible = [name for name in names if not name.startswith(".")]
+    for suffixes in ((INDEX,), (".safetensors",), (".bin", ".pt", ".pth")):
+        found = [name for name in visible if name.lower().endswith(suffixes)]
+        if found := [name for name in found if name != "training_args.bin"]:
+            return _all_parts(folder, found)
+    raise _not_found(f"{folder.path} has no checkpoint, safetensors or pytorch_model.bin")
+
+
+def _all_parts(folder: Folder, names: list[str]) -> list[str]:
+    """Without an index, the files' numbers tell whether one is missing."""
+    for part in filter(None, map(_PART.fullmatch, names)):
+        stem, number, count, suffix = part.groups()
+        found = [each for each in map(_PART.fullmatch, names) if each and each[1] == stem]
+        numbers = {int(each[2]) for each in found if each[3] == count}
+        if len(numbers) < int(count):
+            absent = min(set(range(1, len(numbers) + 2)) - numbers)
+            folder.size(f"{stem}-{absent:0{len(number)}}-of-{count}{suffix}")
+    return names
+
+
+def files_in(folder: Folder, index: str) -> dict[str, list[str]]:
+    """The files that an index names, each with its tensors."""
+    files: dict[str, list[str]] = {}
+    weight_map = folder.read_json(index).get("weight_map")
+    with checks.parsing(folder.label(index)):
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise RefusedError('has no "weight_map" from the tensors to their files.')
+        checks.count_tensors(len(weight_map))
+        for name, file in weight_map.items():
+            files.setdefault(checks.inside(file), []).append(name)
+    return files
+
+
+def open_files(folder: Folder, names: Sequence[str]) -> Source:
+    files: dict[str, list[str]] = {}
+    for name in names:
+        files |= files_in(folder, name) if name.lower().endswith(INDEX) else {name: []}
+    sources = []
+    for file, promised in files.items():
+        folder.size(file, checks.some(promised))
+        sources.append(source := _open_file(folder, file))
+        if absent := [name for name in promised if name not in source.contents]:
+            raise BadFileError(
+                f"{source.label} lacks {checks.some(absent)}, which {names[0]} says it has. "
+                "The two may be from different saves: copy or download the folder again."
+            )
+    if len(sources) == 1:
+        return sources[0]
+    chosen = {name: file for file, promised in files.items() for name in promised}
+    contents: dict[str, Any] = {}
+    for file, source in zip(files, sources, strict=True):
+        for name, value in source.weights().items():
+            if name in contents and name not in chosen:
+                raise BadFileError(
+                    f"{name} is both in {source.label} and in another file of that folder. "
+                    "Pass the one file that you mean, or remove the stale one."
+                )
+            if chosen.get(name, file) == file:
+                contents[name] = value
+    with checks.parsing(str(folder.path)):
+        checks.count_tensors(len(contents))
+    return Source(str(folder.path), sources[0].format, contents)
+
+
+def _open_file(folder: Folder, file: str) -> Source:
+    label, size = folder.label(file), folder.size(file)
+    start = bytes(folder.read(file, 0, min(size, 32)))
+    if start.startswith(b"version https://git-lfs"):
+        raise BadFileError(f"{label} is only a Git LFS pointer. Run `git lfs pull` there.")
+    is_zip = start.startswith(torch_save.ZIP_START)
+    if not is_zip and (start[8:9] == b"{" or file.lower().endswith(".safetensors")):
+        return Source(label, "safetensors", dict(safetensors.read(folder, file)))
+    if not is_zip and not start.startswith(b"\x80"):
+        raise BadFileError(f"{label} is damaged, or is neither safetensors nor from torch.save.")
+    contents = torch_save.read(Window(folder, file, 0, size))
+    if not isinstance(contents, dict):
+        raise MismatchError(f"{label} holds no state dict. Save model.state_dict() instead.")
+    return Source(label, "torch.save", contents)

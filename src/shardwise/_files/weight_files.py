@@ -1,0 +1,92 @@
+"""Writing a model's folder of safetensors, in place of what an earlier export left there."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from shardwise._files import durable, safetensors
+from shardwise._files.deferred import Cast
+from shardwise._files.sources import INDEX
+from shardwise._files.stored import Stored
+
+MAX_FILE_BYTES = 50_000_000_000
+"""As in `save_pretrained`."""
+
+_SINGLE = "model.safetensors"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_STAGE = ".shardwise-export"
+
+
+def is_one_file(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors" and not path.is_dir()
+
+
+def as_dtype(stored: Stored, dtype: torch.dtype | None) -> Stored:
+    """Integers and 8-bit floats stay as they are."""
+    is_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+    return Cast(stored, dtype) if dtype not in (None, stored.dtype) and is_float else stored  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A folder to write into. Its files take their places only once all are on the disk."""
+    folder = path.parent if is_one_file(path) else path
+    stage = folder / _STAGE
+    durable.make_folder(folder)
+    with durable.locked(folder):
+        shutil.rmtree(stage, ignore_errors=True)
+        try:
+            durable.make_folder(stage)
+            yield stage
+            if is_one_file(path):
+                os.replace(stage / _SINGLE, path)
+            else:
+                _move_in(stage, folder)
+            durable.flush(folder)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def _move_in(stage: Path, folder: Path) -> None:
+    new = sorted(each.relative_to(stage) for each in stage.rglob("*") if each.is_file())
+    for each in new:
+        durable.flush(stage / each)
+    weights = [str(each) for each in new if _WEIGHTS.fullmatch(str(each))]
+    old = [name for name in os.listdir(folder) if weights and _WEIGHTS.fullmatch(name)]
+    if len(weights) > 1:
+        # No rename swaps several files. With the old ones gone, a kill cannot leave a mixture.
+        for name in sorted(old, reverse=True):
+            (folder / name).unlink()
+    for each in new:  # The index sorts after its files.
+        durable.make_folder((folder / each).parent)
+        os.replace(stage / each, folder / each)
+    for name in sorted(set(old) - set(weights), reverse=True):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write(stage: Path, tensors: Mapping[str, Stored], *, one_file: bool) -> None:
+    groups: list[dict[str, Stored]] = [{}]
+    size = 0
+    for name, stored in tensors.items():
+        safetensors.code_of(stored.dtype, name)
+        if groups[-1] and size + stored.nbytes > MAX_FILE_BYTES and not one_file:
+            groups.append({})
+            size = 0
+        groups[-1][name] = stored
+        size += stored.nbytes
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else _SINGLE
+        with durable.writing(stage / file) as put:
+            safetensors.write(put, group)
+        weight_map |= dict.fromkeys(group, file)
+    if groups[1:]:
+        total = sum(each.nbytes for each in tensors.values())
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        durable.write(stage / f"{_SINGLE}{INDEX}", [json.dumps(index, indent=2).encode()])
