@@ -1,12 +1,18 @@
 """Fine-tune a pretrained language model on a text, sharded over all ranks.
 
-torchrun --nproc-per-node 2 examples/finetune.py --text book.txt
+torchrun --nproc-per-node 2 --max-restarts 3 examples/finetune.py --text book.txt
+
+A run that was interrupted goes on from its last checkpoint.
 """
 
 import argparse
+import contextlib
 import resource
+import shutil
 import sys
 import time
+import zlib
+from pathlib import Path
 
 import corpus
 import torch
@@ -35,6 +41,8 @@ def read_arguments():
     parser.add_argument("--steps", type=positive, default=50 if ON_GPU else 20)
     parser.add_argument("--batch", type=positive, default=2 if ON_GPU else 1, help="for each rank")
     parser.add_argument("--length", type=positive, default=192, help="tokens in a sequence")
+    parser.add_argument("--out", type=Path, default="runs/demo", help="for checkpoints and model")
+    parser.add_argument("--save-every", type=positive, default=10, metavar="STEPS")
     arguments = parser.parse_args()
     try:
         given = arguments.text is not None
@@ -45,30 +53,25 @@ def read_arguments():
 
 
 def load(name, text):
-    """The model, the text's tokens, and a learning rate that suits the model."""
+    """The sharded model, its tokenizer, the text's tokens, and a learning rate that suits it."""
+    precision = "bf16" if ON_GPU else None  # Most CPUs are much slower in bf16 than in fp32.
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return model, AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids, 5e-5
+        model = sw.from_pretrained(name, AutoModelForCausalLM, torch.float32, precision=precision)
     except OSError as error:
-        print(f"Could not download {name}: {str(error).splitlines()[0]}")
-        print("Training a small model from a config instead, on the text's bytes.")
+        if Path(name).exists():
+            raise
+        say(f"Could not download {name}: {str(error).splitlines()[0]}")
+        say("Training a small model from a config instead, on the text's bytes.")
         sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
         config = LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
-        return AutoModelForCausalLM.from_config(config), list(text.encode()), 2e-3
-
-
-def load_on_first_rank(arguments):
-    """The other ranks build the model without weights: `shard` sends them their parts."""
-    shared = [None] * 3
+        model = sw.shard(AutoModelForCausalLM.from_config(config), precision=precision)
+        return model, None, list(text.encode()), 2e-3
+    tokenizer, tokens = None, [None]
     if dist.get_rank() == 0:
-        model, tokens, rate = load(arguments.model, arguments.text)
-        shared = [model.config, tokens, rate]
-    dist.broadcast_object_list(shared)
-    config, tokens, rate = shared
-    if dist.get_rank() != 0:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return model, tokens, rate
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokens = [tokenizer(text, verbose=False).input_ids]
+    dist.broadcast_object_list(tokens)
+    return model, tokenizer, tokens[0], 5e-5
 
 
 def cut(tokens, length):
@@ -89,25 +92,33 @@ def held_out_loss(model, sequences):
     total = torch.zeros((), device=model.device)
     with sw.join(model.eval()), torch.no_grad():
         for tokens in sequences[dist.get_rank() :: dist.get_world_size(), None].to(model.device):
-            total += model(input_ids=tokens, labels=tokens).loss
+            total += model(input_ids=tokens, labels=tokens, use_cache=False).loss
     dist.all_reduce(total)
     return total.item() / len(sequences)
 
 
-def train(model, optimizer, sequences, arguments):
+def train(model, optimizer, sequences, arguments, checkpoint):
     rank, ranks, batch = dist.get_rank(), dist.get_world_size(), arguments.batch
+    first, saving = 0, None
+    with contextlib.suppress(FileNotFoundError):
+        first = sw.load(checkpoint, model, optimizer)["steps"]
+        say(f"Resumed after step {first}")
     model.train()
-    progress, start = tqdm(range(arguments.steps), disable=rank > 0), time.perf_counter()
+    progress, start = tqdm(range(first, arguments.steps), disable=rank > 0), time.perf_counter()
     for step in progress:
         rows = (torch.arange(batch) + (step * ranks + rank) * batch) % len(sequences)
         tokens = sequences[rows].to(model.device)
         optimizer.zero_grad()
-        loss = model(input_ids=tokens, labels=tokens).loss
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         sw.clip_grad_norm_(model, 1.0)
         optimizer.step()
-        speed = (step + 1) * ranks * tokens.numel() / (time.perf_counter() - start)
+        if (step + 1) % arguments.save_every == 0 and step + 1 < arguments.steps:
+            saving = sw.save(checkpoint, model, optimizer, extra={"steps": step + 1}, wait=False)
+        speed = (step + 1 - first) * ranks * tokens.numel() / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {loss.item():.3f}, {speed:.0f} tokens/s", refresh=False)
+    if saving is not None:
+        saving.result()
 
 
 def report_memory(model, optimizer):
@@ -135,23 +146,28 @@ def say(text):
 def main():
     arguments = read_arguments()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     mesh = sw.mesh()
     torch.manual_seed(0)
-    model, tokens, rate = load_on_first_rank(arguments)
+    model, tokenizer, tokens, rate = load(arguments.model, arguments.text)
     sequences, held_out = cut(tokens, arguments.length)
-    model.config.use_cache = False
-
-    # Most CPUs are much slower in bf16 than in fp32.
-    sw.shard(model, mesh=mesh, precision="bf16" if ON_GPU else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    # Only a run with the same model and text is resumed.
+    run = zlib.crc32(repr((model.name_or_path, arguments.text, arguments.length)).encode())
+    checkpoint = arguments.out / f"checkpoint-{run:08x}"
 
     ranks = f"{mesh.size()} {mesh.device_type} ranks"
     say(f"{model.num_parameters() / 1e6:.0f}M parameters on {ranks}, {len(tokens):,} tokens")
     before = held_out_loss(model, held_out)
-    train(model, optimizer, sequences, arguments)
+    train(model, optimizer, sequences, arguments, checkpoint)
     say(f"held-out loss: {before:.3f} before, {held_out_loss(model, held_out):.3f} after")
     report_memory(model, optimizer)
+
+    sw.export(arguments.out / "model", model)
+    if dist.get_rank() == 0:
+        shutil.rmtree(checkpoint, ignore_errors=True)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(arguments.out / "model")
+    say(f"The model is in {arguments.out / 'model'}, for transformers' from_pretrained.")
     dist.destroy_process_group()
 
 

@@ -6,8 +6,10 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,13 +23,17 @@ LAYERS = ["__main__", "_command", "fsdp", "_checkpoint", "_api", "_hooks", "_eng
 LAYERS += ["_files", "_options", "_layout", "_private"]
 
 
-def run(command, cwd, **variables):
+def run(command, cwd, meanwhile=lambda process: None, **variables):
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
-    done = subprocess.run(
-        command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=240
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env=variables, **pipes) as process:
+        try:
+            meanwhile(process)
+            output, errors = process.communicate(timeout=240)
+        finally:
+            process.terminate()
+    assert process.returncode == 0, output + errors
+    return output
 
 
 def falling_losses(output):
@@ -65,13 +71,26 @@ def test_plain_python_is_one_rank_and_needs_no_extra():
     assert falling_losses(run([sys.executable, "-c", code], ROOT))
 
 
-def test_the_demo_without_a_download(tmp_path):
-    command = [*TORCHRUN, ROOT / "examples" / "finetune.py", "--steps=8", "--length=64"]
-    output = run(command, tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+def test_the_demo_without_a_download_and_with_a_rank_killed(tmp_path):
+    command = [*TORCHRUN, "--max-restarts=1", ROOT / "examples" / "finetune.py"]
+    command += ["--steps=12", "--length=64", "--save-every=2"]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    output = run([*command, "--out=unbroken"], tmp_path, **offline)
     assert "Could not download HuggingFaceTB/SmolLM2-135M" in output
     before, after = re.search(r"loss: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before)
     assert re.search(r"rank 1: 7 MiB .* against 14 MiB unsharded", output)
+
+    def kill_a_rank(agent):
+        while agent.poll() is None and not list(tmp_path.glob("broken/*/.metadata")):
+            time.sleep(0.01)
+        psutil.Process(agent.pid).children()[-1].kill()
+
+    assert "Resumed after step" in run([*command, "--out=broken"], tmp_path, kill_a_rank, **offline)
+    broken, unbroken = (
+        tmp_path / name / "model/model.safetensors" for name in ("broken", "unbroken")
+    )
+    assert broken.read_bytes() == unbroken.read_bytes()
 
 
 lines = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff")))

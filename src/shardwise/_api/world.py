@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
 from shardwise._engine.runtime import Runtime
+from shardwise._wire import attempts
 from shardwise._wire.link import Link
 
 _world: Any = None
@@ -32,6 +33,11 @@ def _start() -> None:
             options["timeout"] = timedelta(seconds=seconds)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             options.update(store=dist.HashStore(), rank=0, world_size=1)
+        elif attempts.may_restart():
+            store, rank, ranks = next(dist.rendezvous("env://", **options))
+            tickets = dist.PrefixStore("shardwise-attempts", store)
+            token = attempts.token(tickets, rank, ranks, store.timeout.total_seconds())
+            options.update(store=dist.PrefixStore(token, store), rank=rank, world_size=ranks)
         dist.init_process_group(backend or "gloo", **options)
         if backend in (None, "gloo"):
             # Not for NCCL, where it can wait for ever if this rank alone has failed.

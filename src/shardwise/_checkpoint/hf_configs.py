@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from shardwise._checkpoint import hf_private
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._files import checks, dcp, sources
@@ -24,10 +26,8 @@ class Published:
     config: Any
     generation: Any
     source: Source
-
-    def is_named(self, kind: type) -> bool:
-        """Whether the weights were saved from this class, or from one that it extends."""
-        return any(each.__name__ in (self.config.architectures or ()) for each in kind.__mro__)
+    is_own_class: bool
+    """Whether the weights were saved from this class, or from one that it extends."""
 
 
 def read_folder(
@@ -49,9 +49,10 @@ def read_folder(
     with checks.parsing(folder.label(CONFIG)):
         names = [checks.inside(named)] if named else sources.find_weights(folder)
     source = sources.open_files(folder, [*names, *(e for e in further if folder.has(e))])
-    return Published(
-        kind or class_of(config, folder.label(CONFIG), code), config, generation, source
-    )
+    saved_from = config.architectures or ()
+    kind, config = concrete(kind, config, folder.label(CONFIG), code)
+    is_own_class = any(each.__name__ in saved_from for each in kind.__mro__)
+    return Published(kind, config, generation, source, is_own_class)
 
 
 def _instead(folder: Folder) -> str:
@@ -92,7 +93,17 @@ def read_configs(
         return config, GenerationConfig.from_pretrained(folder, CONFIG, _from_model_config=True)
 
 
-def class_of(config: Any, label: str, code: dict[str, Any] | None = None) -> Any:
+def concrete(kind: Any, config: Any, label: str, code: Any = None) -> tuple[Any, Any]:
+    """The class to build and its config, given an `Auto` class, a concrete one or `None`."""
+    kind = kind or _named_class(config, label, code)
+    if issubclass(kind, nn.Module):
+        return kind, config
+    if code and (reference := getattr(config, "auto_map", {}).get(kind.__name__)):
+        return _own_code(reference, code), config
+    return hf_private.chosen_by(kind, config)
+
+
+def _named_class(config: Any, label: str, code: Any) -> Any:
     import transformers
 
     names = config.architectures or []
@@ -100,7 +111,7 @@ def class_of(config: Any, label: str, code: dict[str, Any] | None = None) -> Any
         raise BadFileError(f'"architectures" in {label} is not a list of the names of classes.')
     for reference in getattr(config, "auto_map", {}).values() if code else ():
         if isinstance(reference, str) and reference.rpartition(".")[2] in names:
-            return own_code(reference, code)
+            return _own_code(reference, code)
     for name in names:
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
@@ -116,7 +127,7 @@ def class_of(config: Any, label: str, code: dict[str, Any] | None = None) -> Any
     )
 
 
-def own_code(reference: str, code: Any) -> Any:
+def _own_code(reference: str, code: Any) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     kind: Any = get_class_from_dynamic_module(reference, **code)

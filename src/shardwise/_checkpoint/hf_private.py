@@ -52,6 +52,25 @@ def revert_conversions(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return revert_weight_conversion(model, state)
 
 
+def is_model_class(kind: Any) -> bool:
+    known = hasattr(kind, "_model_mapping") or hasattr(kind, "base_model_prefix")
+    return isinstance(kind, type) and known
+
+
+def chosen_by(auto: Any, config: Any) -> tuple[Any, Any]:
+    """The class that an `Auto` class loads for a config, and the part of the config that it gets."""
+    from transformers.models.auto.auto_factory import _get_model_class
+
+    if type(config) not in auto._model_mapping:
+        raise ValueError(
+            f"{auto.__name__} has no class for a {config.model_type!r} model. "
+            "Pass another model_class, or None for the one that the config names."
+        )
+    kind = _get_model_class(config, auto._model_mapping)
+    is_for_text = config.sub_configs.get("text_config", False) == kind.config_class
+    return kind, config.get_text_config() if is_for_text else config
+
+
 def mark_as_loaded(tensor: Any) -> None:
     """Transformers' initialisers then leave it alone."""
     tensor._is_hf_initialized = True

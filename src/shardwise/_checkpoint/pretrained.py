@@ -68,7 +68,7 @@ def from_pretrained(
         own = read_path(path, _PHASE)
         computed = _options.read_precision(sharding.get("precision")).param_dtype
         wanted = read_dtype(None if dtype == "auto" else dtype)
-        if model_class is not None and not hasattr(model_class, "from_pretrained"):
+        if model_class is not None and not hf_private.is_model_class(model_class):
             raise ValueError(
                 f"model_class={model_class!r:.80} is not a class of transformers. "
                 "Pass one such as AutoModelForCausalLM, or None."
@@ -86,7 +86,7 @@ def from_pretrained(
     with contextlib.closing(shared):
         with shared.reading(), hf_private.quiet(reports=team.is_first):
             loading["dtype"] = wanted or (torch.float32 if computed else "auto")
-            model = _build(shared.found, loading, code, reshapes=reshapes)
+            model = _build(shared.found, loading, reshapes=reshapes)
             model.name_or_path = model.config.name_or_path = os.fspath(path)
             _initialise_new(model, sharding.pop("init", None))
             ignored = _read_ignored(model, sharding.pop("ignore", ()))
@@ -114,12 +114,8 @@ def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
     return hub.download(team, team.share(name), options) or own
 
 
-def _build(found: Published, options: dict[str, Any], code: Any, *, reshapes: bool) -> Any:
+def _build(found: Published, options: dict[str, Any], *, reshapes: bool) -> Any:
     kind, label = found.kind, found.source.label
-    if code and (reference := getattr(found.config, "auto_map", {}).get(kind.__name__)):
-        kind = hf_configs.own_code(reference, code)
-    if not issubclass(kind, nn.Module):
-        options["trust_remote_code"] = False  # Else it would ask, on every rank.
     model, report = hf_loading.build(
         kind,
         found.config,
@@ -131,7 +127,7 @@ def _build(found: Published, options: dict[str, Any], code: Any, *, reshapes: bo
     if not reshapes:
         cure = "To start it from random values, pass ignore_mismatched_sizes=True."
         hf_loading.check_shapes(report, label, cure)
-    hf_loading.check_complete(model, report, label, is_own_class=found.is_named(type(model)))
+    hf_loading.check_complete(model, report, label, is_own_class=found.is_own_class)
     return model
 
 

@@ -34,9 +34,9 @@ def _as_published(
         return tensors
     # Only transformers knows how, and importing it takes seconds.
     config, _ = hf_configs.read_configs({CONFIG: described["files"][CONFIG]}, label, None, {}, None)
-    kind = hf_configs.class_of(config, label)
+    kind, config = hf_configs.concrete(None, config, label)
     with torch.device("meta"):
-        model = getattr(kind, "from_config", kind)(config)
+        model = kind(config)
     return hf_saving.reverted(model, tensors)
 
 

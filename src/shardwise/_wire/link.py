@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _private
+from shardwise._wire import attempts
 from shardwise._wire.pool import Pool
 from shardwise._wire.rounds import Rounds
 
@@ -27,7 +28,11 @@ class Link(Rounds):
     def __init__(self, members: list[int], backend: str, device: torch.device, timeout: float):
         digest = hashlib.sha256(repr((members, device.type)).encode()).hexdigest()[:16]
         _links_made[digest] += 1
-        super().__init__(f"shardwise-{digest}-{_links_made[digest]}", members, timeout)
+        name = f"shardwise-{digest}-{_links_made[digest]}"
+        if attempts.may_restart():
+            tickets = dist.PrefixStore(name, _private.default_store())
+            name += attempts.token(tickets, members.index(dist.get_rank()), len(members), timeout)
+        super().__init__(name, members, timeout)
         self.backend = backend
         self.device = device
         self.pool = Pool(device)

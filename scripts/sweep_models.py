@@ -1,0 +1,154 @@
+"""Load, train and export a tiny form of each of transformers' causal language models.
+
+torchrun --nproc-per-node 2 -m scripts.sweep_models [MODEL_TYPE ...]
+"""
+
+import collections
+import shutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import shardwise as sw
+from tests.harness.oracle import assert_same, average_gradients
+from tests.harness.published import assert_as_transformers, contents, publish
+from tests.harness.runs import assert_equal, first_ranks, state
+
+MOST_PARAMETERS = 60_000_000
+
+SIZES = {
+    64: "hidden_size d_model n_embd n_embed embed_dim emb_dim embedding_size word_embed_proj_dim "
+    "lru_width attention_hidden_size embedding_dim mamba_d_ssm moe_latent_size",
+    32: "intermediate_size ffn_dim d_ff dff n_inner d_inner ffn_hidden_size moe_intermediate_size "
+    "decoder_ffn_dim encoder_ffn_dim shared_expert_intermediate_size shared_intermediate_size "
+    "intermediate_size_mlp expert_ffn_hidden_size moe_shared_expert_intermediate_size "
+    "dense_intermediate_size prefix_dense_intermediate_size",
+    16: "head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim mamba_d_state state_size "
+    "ssm_state_size linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
+    "global_head_dim index_head_dim mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    4: "num_attention_heads num_key_value_heads n_head n_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "linear_num_key_heads linear_num_value_heads index_n_heads",
+    2: "num_experts_per_tok moe_k moe_topk top_k_experts",
+    1: "n_group topk_group",
+}
+DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"
+
+
+def shrunk(settings, depth, widths):
+    """A config's dict, with smaller sizes. Some models need their depth, or their proportions."""
+    sizes = {name: size for size, names in SIZES.items() for name in names.split() if widths}
+    sizes |= dict.fromkeys(DEPTHS.split(), depth) if depth else {}
+    layers = next((settings[name] for name in DEPTHS.split() if settings.get(name)), None)
+    new = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            value = shrunk(value, depth, widths)
+        elif isinstance(value, list) and depth and len(value) == layers and layers > depth:
+            value = value[:depth]
+        elif type(value) is int and name in sizes:
+            value = min(value, sizes[name])
+        elif (
+            type(value) is int and name.startswith("vocab_size") and widths != "not the vocabulary"
+        ):
+            value = min(value, 301)
+        elif type(value) is int and name.endswith("token_id") and widths != "not the vocabulary":
+            value = min(value, 300)
+        new[name] = value
+    return new
+
+
+def step(model, seed):
+    torch.manual_seed(seed)
+    logits = model.train()(input_ids=torch.randint(3, 30, (2, 8)), use_cache=False)[0]
+    logits.float().log_softmax(-1)[..., 0].mean().backward()
+
+
+def tiny(name):
+    """A model that transformers itself can build, and whether it can train it."""
+    kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+    fallback = None
+    for depth, widths in ((4, True), (None, True), (4, "not the vocabulary"), (1, False)):
+        try:
+            config = kind.config_class.from_dict(
+                shrunk(kind.config_class().to_dict(), depth, widths)
+            )
+            with torch.device("meta"):
+                if kind(config).num_parameters() > MOST_PARAMETERS:
+                    continue
+            torch.manual_seed(0)
+            model = kind(config)
+            fallback = fallback or model
+            step(model, 0)
+            return model, True
+        except Exception:
+            continue
+    return fallback, False
+
+
+def check(name, folder):
+    original, trains = tiny(name)
+    if original is None:
+        return "no tiny config"
+    kind = type(original)
+    try:
+        original.save_pretrained(folder / "probe")  # It writes on the first rank only.
+    except Exception:
+        pass
+    dist.barrier()
+    try:
+        replicas = [kind.from_pretrained(folder / "probe") for _ in range(dist.get_world_size())]
+    except Exception:
+        return "transformers cannot reload it"
+    torch.manual_seed(0)
+    replicas[0] = kind.from_pretrained(folder / "probe")
+    torch.manual_seed(0)
+    model = sw.from_pretrained(folder / "probe")
+    assert_as_transformers(model, replicas[0])
+    sw.export(folder / "ours", model)
+    assert_equal(contents(folder / "ours"), contents(publish(replicas[0], folder / "theirs")))
+    if not trains:
+        return "loaded and exported"
+    for seed, each in (*enumerate(replicas), (dist.get_rank(), model)):
+        each.load_state_dict(replicas[0].state_dict())
+        step(each, seed)
+    average_gradients(replicas)
+    grads = [{k: v.grad for k, v in each.named_parameters()} for each in (model, replicas[0])]
+    assert_same(*grads, rtol=1e-3, atol=1e-4)
+    sw.save(folder / "checkpoint", model)
+    sw.load(folder / "checkpoint", replicas[1])
+    assert_equal(state(replicas[1]), state(model))
+    return "loaded, trained and exported"
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    sw.mesh()
+    counts, is_first = collections.Counter(), dist.get_rank() == 0
+    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        folder, detail = first_ranks(Path(tempfile.mkdtemp()) if is_first else None), ""
+        try:
+            outcome = check(name, folder)
+        except Exception as error:
+            outcome, detail = "FAILED", f"{type(error).__name__}: {error}"[:400]
+        dist.barrier()
+        counts[outcome] += 1
+        if is_first:
+            shutil.rmtree(folder)
+            print(f"{name}: {outcome} {detail}", flush=True)
+    if is_first:
+        print(f"transformers {transformers.__version__}: {dict(counts)}")
+    sys.exit("FAILED" in counts)
+
+
+if __name__ == "__main__":
+    main()
