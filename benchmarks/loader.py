@@ -95,8 +95,12 @@ def main():
     for part in parts:
         part.detach().view(-1)[:: 4096 // part.itemsize].clone()
     seconds = clock(device) - start
-
     peak = peak_bytes(host) - before + (peak_bytes(device) if device != host else 0)
+    # Nor has it any memory of its own, until the first step writes to the weights.
+    for part in parts:
+        part.detach().view(-1)[:: 4096 // part.itemsize].mul_(1)
+    times = {"seconds": seconds, "written": clock(device) - start}
+
     facts = torch.tensor([peak, 0])
     dist.all_reduce(facts[:1], dist.ReduceOp.MAX)
     if route != "bare read":
@@ -104,7 +108,7 @@ def main():
     dist.all_reduce(facts[1:])
     if dist.get_rank() == 0:
         peak, total = facts.tolist()
-        result.write_text(json.dumps({"seconds": seconds, "peak": peak, "sum": total}))
+        result.write_text(json.dumps({**times, "peak": peak, "sum": total}))
     dist.destroy_process_group()
 
 

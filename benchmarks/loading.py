@@ -62,13 +62,20 @@ def compare(settings):
             for route, runs in results.items():
                 runs.append(measure(route, folder, settings.ranks))
                 print(f"round {round + 1}, {route}: {runs[-1]['seconds']:.2f} s", flush=True)
-    seconds = {k: statistics.median(run["seconds"] for run in v) for k, v in results.items()}
-    fastest = min((seconds[route] for route in STOCK if route in seconds), default=float("nan"))
-    print(f"\nLlama of {nbytes / 2**30:.2f} GiB, {tensors} tensors, {settings.ranks} ranks; medians.\n")
-    print(f"{'':22}{'seconds':>8}{'of best stock':>15}{'peak, in shards':>17}")
-    for route, runs in results.items():
-        peak = statistics.median(run["peak"] for run in runs) / (nbytes / settings.ranks)
-        print(f"{route:22}{seconds[route]:8.2f}{seconds[route] / fastest:15.2f}{peak:17.2f}")
+    medians = {
+        route: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for route, runs in results.items()
+    }
+    print(f"\nLlama of {nbytes / 2**30:.2f} GiB, {tensors} tensors, {settings.ranks} ranks\n")
+    titles = ("read, s", "of stock", "written, s", "of stock", "peak, shards")
+    print(" " * 20 + "".join(f"{title:>14}" for title in titles))
+    for route, own in medians.items():
+        row = []
+        for key in ("seconds", "written"):
+            stock = [medians[each][key] for each in STOCK if each in medians]
+            row += [own[key], own[key] / min(stock, default=float("nan"))]
+        row.append(own["peak"] / (nbytes / settings.ranks))
+        print(f"{route:20}" + "".join(f"{figure:14.2f}" for figure in row))
     sums = {run["sum"] for route in results if route != "bare read" for run in results[route]}
     if len(sums) > 1:
         sys.exit("\nThe routes gave different weights.")

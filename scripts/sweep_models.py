@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 -m scripts.sweep_models [MODEL_TYPE ...]
 """
 
 import collections
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -41,6 +42,38 @@ SIZES = {
 }
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"
 
+_LATENT = {"head_dim": 8, "qk_head_dim": 16}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_HYBRID = ["linear_attention", "full_attention"] * 2
+REPAIRS = {
+    **dict.fromkeys(["axk1", "deepseek_v3", "sarvam_mla", "longcat_flash"], _LATENT),
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "bailing_hybrid": {**_LATENT, "n_group": 1, "topk_group": 1},
+    "bamba": _MAMBA,
+    "granitemoehybrid": {**_MAMBA, "layer_types": _HYBRID},
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "patch_in_forward": False},
+    "deepseek_v2": {**_LATENT, **_EXPERTS},
+    "dots1": _EXPERTS,
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "kimi_linear": {**_LATENT, "num_experts_per_token": 2},
+    "kolibri1_1": {"index_layers": [], "index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_head_dim": 32, "layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
+    },
+    "zamba2": {"n_mamba_heads": 8, "mamba_headdim": 16, "attention_head_dim": 32},
+}
+"""For defaults that are incomplete, and sizes that must fit each other."""
+
 
 def shrunk(settings, depth, widths):
     """A config's dict, with smaller sizes. Some models need their depth, or their proportions."""
@@ -77,9 +110,8 @@ def tiny(name):
     fallback = None
     for depth, widths in ((4, True), (None, True), (4, "not the vocabulary"), (1, False)):
         try:
-            config = kind.config_class.from_dict(
-                shrunk(kind.config_class().to_dict(), depth, widths)
-            )
+            settings = shrunk(kind.config_class().to_dict(), depth, widths) | REPAIRS.get(name, {})
+            config = kind.config_class.from_dict(settings)
             with torch.device("meta"):
                 if kind(config).num_parameters() > MOST_PARAMETERS:
                     continue
@@ -98,10 +130,8 @@ def check(name, folder):
     if original is None:
         return "no tiny config"
     kind = type(original)
-    try:
+    with contextlib.suppress(Exception):
         original.save_pretrained(folder / "probe")  # It writes on the first rank only.
-    except Exception:
-        pass
     dist.barrier()
     try:
         replicas = [kind.from_pretrained(folder / "probe") for _ in range(dist.get_world_size())]

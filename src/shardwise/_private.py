@@ -106,6 +106,12 @@ def like(template: Any, part: Tensor) -> DTensor:
     return DTensor(part, spec, requires_grad=False)
 
 
+def as_parameter(tensor: DTensor, requires_grad: bool) -> DTensor:
+    """`nn.Parameter` of a new DTensor, without the milliseconds that each new shape costs there."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
 def replace_local(tensor: Any, values: Any) -> None:
     """What `tensor.data = values` should do to the inside of a DTensor, and does not."""
     tensor._local_tensor, tensor._spec = values._local_tensor, values._spec

@@ -159,7 +159,7 @@ def test_what_cannot_be_saved(tmp_path):
         sw.export(tmp_path / "file", model)
     with pytest.raises(ValueError, match="dtype='int8' is not supported"):
         sw.export(tmp_path / "run", model, dtype="int8")
-    with pytest.raises(ValueError, match="takes a path and then an nn.Module"):
+    with pytest.raises(ValueError, match=r"takes a path and then an nn\.Module"):
         sw.save(model, tmp_path)
     with pytest.raises(RuntimeError, match=r"rank 0 is at save\(\), while rank 1 is at export"):
         (sw.export if rank() else sw.save)(tmp_path / "run", model)

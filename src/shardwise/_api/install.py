@@ -183,7 +183,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     values = DTensor.from_local(
         local, recipe.mesh, placements_of(entry.split), run_check=False, shape=shape, stride=stride
     )
-    shard: DTensor = nn.Parameter(values, old.requires_grad)  # type: ignore[assignment]
+    shard = _private.as_parameter(values, old.requires_grad)
     if not _private.is_wrapper_subclass(old):
         vars(shard).update(vars(old))
     if getattr(old, "grad_dtype", old.dtype) not in (old.dtype, None):

@@ -45,7 +45,7 @@ def read_folder(
             f"{folder.path} is quantized, and quantized weights cannot be sharded. "
             "Use the model's unquantized weights."
         )
-    named, further = hf_private.config_files(config)
+    named, further = hf_private.files_named_by(files[CONFIG])
     with checks.parsing(folder.label(CONFIG)):
         names = [checks.inside(named)] if named else sources.find_weights(folder)
     source = sources.open_files(folder, [*names, *(e for e in further if folder.has(e))])

@@ -58,7 +58,7 @@ def is_model_class(kind: Any) -> bool:
 
 
 def chosen_by(auto: Any, config: Any) -> tuple[Any, Any]:
-    """The class that an `Auto` class loads for a config, and the part of the config that it gets."""
+    """The class that an `Auto` class loads for a config, and its part of the config."""
     from transformers.models.auto.auto_factory import _get_model_class
 
     if type(config) not in auto._model_mapping:
@@ -76,9 +76,13 @@ def mark_as_loaded(tensor: Any) -> None:
     tensor._is_hf_initialized = True
 
 
-def config_files(config: Any) -> tuple[str | None, tuple[str, ...]]:
-    """The file of weights that a config names, and further ones that its class may have."""
-    return getattr(config, "transformers_weights", None), getattr(type(config), "extra_files", ())
+def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]:
+    """The file of weights that a config's JSON names, and further ones that its class may have."""
+    from transformers import CONFIG_MAPPING
+
+    name = config.get("model_type")
+    kind = CONFIG_MAPPING[name] if isinstance(name, str) and name in CONFIG_MAPPING else None
+    return config.get("transformers_weights"), getattr(kind, "extra_files", ())
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from shardwise._checkpoint import hf_private
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._checkpoint.team import Team
-from shardwise._files import sources
+from shardwise._files import checks, sources
 from shardwise._files.folder import Folder
 
 OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
@@ -22,9 +23,15 @@ def _fetch(name: str, file: str, options: dict[str, Any], *, needed: bool = Fals
 
 def _download(name: str, options: dict[str, Any]) -> None:
     """Only one copy of the weights: many repositories have them in several formats."""
-    _fetch(name, CONFIG, options)
+    config = _fetch(name, CONFIG, options, needed=True)
+    assert config is not None
     _fetch(name, GENERATION_CONFIG, options)
-    for file in sources.WEIGHT_FILES:
+    with contextlib.closing(Folder(config.parent)) as folder, checks.parsing(str(config)):
+        named, further = hf_private.files_named_by(folder.read_json(CONFIG))
+        candidates = [checks.inside(named)] if named else sources.WEIGHT_FILES
+    for file in further:
+        _fetch(name, file, options)
+    for file in candidates:
         if (path := _fetch(name, file, options)) is None:
             continue
         if file.endswith(sources.INDEX):

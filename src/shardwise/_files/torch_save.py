@@ -124,7 +124,7 @@ class _Reader:
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": lambda *given: self._tensor(*given[:4], *given[6:]),
             "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(
-                *given[:4], *(given[7:] or [None]), given[6]
+                *given[:4], *(*given[7:], None)[:1], *given[6:7]
             ),
         }
         return pickles.load(self._window, _ALLOWED | rebuilders, self._storage)
