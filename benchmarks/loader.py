@@ -109,7 +109,8 @@ def main():
     if dist.get_rank() == 0:
         peak, total = facts.tolist()
         result.write_text(json.dumps({**times, "peak": peak, "sum": total}))
-    dist.destroy_process_group()
+    clock(device)
+    os._exit(0)  # On Accelerate's route, gloo's threads sometimes abort a normal exit.
 
 
 if __name__ == "__main__":
