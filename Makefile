@@ -6,7 +6,7 @@ ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: demo test lint bench bench-load test-gpu
+.PHONY: demo test lint bench bench-load bench-scale test-gpu
 
 demo: $(ENV)
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
@@ -26,12 +26,15 @@ bench: $(ENV)
 bench-load: $(ENV)
 	$(PYTHON) benchmarks/loading.py $(ARGS)
 
+bench-scale: $(ENV)
+	$(PYTHON) benchmarks/scale.py $(ARGS)
+
 test-gpu: $(ENV)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/engine/test_parity.py \
 		tests/engine/test_ranks_that_differ.py tests/engine/test_autograd.py \
 		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py \
-		tests/checkpoint/test_resume.py
+		tests/checkpoint/test_resume.py tests/hooks/test_blocks.py tests/meshes
 	$(PYTHON) benchmarks/compare.py --rounds 1 --steps 20
 
 .venv/.ready: pyproject.toml scripts/setup.sh

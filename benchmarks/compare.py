@@ -19,6 +19,10 @@ def read_settings():
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=gpus or 2)
+    parser.add_argument("--replicate", type=int, default=1, help="ranks along that axis")
+    parser.add_argument("--tensor", type=int, default=1, help="ranks along that axis")
+    parser.add_argument("--recompute", action="store_true", help="each block, in backward")
+    parser.add_argument("--compile", action="store_true", help="each block, with Inductor")
     parser.add_argument("--tokens", type=int, default=128, help="for each rank")
     parser.add_argument("--hidden", type=int, default=768, help="a multiple of 24")
     parser.add_argument("--layers", type=int, default=12)
@@ -86,7 +90,7 @@ def check_losses(results):
     )
     if not gap <= LOSS_TOLERANCE:
         sys.exit(f"\nThe losses disagree: they differ from FSDP2's by up to {gap:.2%}.")
-    print(f"\nThe losses agree in every step, to {gap:.2%}. (The floor's ranks train apart.)")
+    print(f"\nThe losses agree in every step, to {gap:.2%}. (A floor's ranks train apart.)")
 
 
 def main():
@@ -95,7 +99,8 @@ def main():
     if settings.device == "cpu":
         contenders["shardwise, p2p"] = ("shardwise", "p2p")
     contenders["shardwise, collective"] = ("shardwise", "collective")
-    contenders |= {"DDP": ("ddp", ""), "floor": ("floor", "")}
+    if settings.replicate == settings.tensor == 1 and not (settings.recompute or settings.compile):
+        contenders |= {"DDP": ("ddp", ""), "floor": ("floor", "")}
 
     results = {name: [] for name in contenders}
     for round in range(settings.rounds):

@@ -23,24 +23,55 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
 
 
-def with_shardwise(model, device):
-    shardwise.shard(model, precision="bf16")
+def with_shardwise(model, device, settings):
+    shardwise.shard(
+        model,
+        mesh=shardwise.mesh(settings.replicate, tensor=settings.tensor),
+        precision="bf16",
+        tensor_plan="auto" if settings.tensor > 1 else None,
+        recompute=settings.recompute,
+        compile=settings.compile,
+    )
     return model, adamw(model.parameters())
 
 
-def with_fsdp2(model, device):
-    from torch.distributed.device_mesh import init_device_mesh
+def with_fsdp2(model, device, settings):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
 
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    mesh, layers = shardwise.mesh(settings.replicate, tensor=settings.tensor), model.model.layers
+    if settings.tensor > 1:
+        plan = {  # The model's own, which shardwise reads.
+            "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+            "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+            "model.layers.*.self_attn.o_proj": RowwiseParallel(),
+            "model.layers.*.mlp.[gu]*_proj": ColwiseParallel(),
+            "model.layers.*.mlp.down_proj": RowwiseParallel(),
+            "lm_head": ColwiseParallel(output_layouts=Replicate()),
+        }
+        parallelize_module(model, mesh["tensor"], plan)
+    for index, layer in enumerate(layers):
+        if settings.compile:
+            layer.compile()
+        layers[index] = checkpoint_wrapper(layer) if settings.recompute else layer
+    data = mesh["replicate", "shard"] if settings.replicate > 1 else mesh["shard"]
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     # The same units that shardwise chooses.
-    for module in (model.model.embed_tokens, *model.model.layers, model.lm_head, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model, adamw(model.parameters())
+    for module in (model.model.embed_tokens, *layers, model.lm_head, model):
+        fully_shard(module, mesh=data, mp_policy=policy)
+    # Torch cannot fuse a step over parameters on different meshes, as the norms are.
+    meshes = dict.fromkeys(each.device_mesh for each in model.parameters())
+    groups = [{"params": [p for p in model.parameters() if p.device_mesh == m]} for m in meshes]
+    return model, adamw(groups)
 
 
-def with_ddp(model, device):
+def with_ddp(model, device, settings):
     wrapped = torch.nn.parallel.DistributedDataParallel(
         model.to(device), gradient_as_bucket_view=True
     )
@@ -72,7 +103,7 @@ class FloorOptimizer:
             weight.grad = None
 
 
-def with_floor(model, device):
+def with_floor(model, device, settings):
     for weight in model.to(device).parameters():
         weight.data = weight.data.bfloat16()
     return model, FloorOptimizer(model)
@@ -165,8 +196,8 @@ def main():
     )
     model = LlamaForCausalLM(config)
     parameters = model.num_parameters()
-    model, optimizer = CONTENDERS[arguments.contender](model, device)
-    torch.manual_seed(1 + dist.get_rank())
+    model, optimizer = CONTENDERS[arguments.contender](model, device, settings)
+    torch.manual_seed(1 + dist.get_rank() // settings.tensor)
     tokens = torch.randint(8192, (1, settings.tokens)).to(device)
 
     seconds, losses = [], []

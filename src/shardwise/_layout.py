@@ -31,6 +31,11 @@ class Split:
         return math.prod(self.shape)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether each rank's shard is the tensor itself."""
+        return self.dim is None or not self.numel
+
+    @property
     def chunk(self) -> int:
         """The length of a full shard along `dim`."""
         assert self.dim is not None
@@ -67,6 +72,13 @@ def split(shape: tuple[int, ...], ranks: int, dim: int | None = None) -> Split:
     return best if saves_share and saves_many else first
 
 
+def split_part(cut: Split, rank: int, ranks: int, dim: int | None = None) -> Split:
+    """Split the part that `rank` has of a tensor that is `cut`. All parts get the same dim."""
+    if cut.dim is not None and not cut.span(cut.ranks - 1)[1]:
+        dim = cut.dim  # Only then is an empty part also the shape of its shards.
+    return Split(cut.local_shape(rank), ranks, split(cut.local_shape(0), ranks, dim).dim)
+
+
 def offsets(sizes: list[int], alignment: int) -> tuple[tuple[int, ...], int]:
     """Aligned starts for things of these sizes laid end to end, and the aligned total."""
     starts, end = [], 0
@@ -101,7 +113,7 @@ def gather_layout(
     packed = [
         index
         for index, each in enumerate(splits)
-        if each.dim is None or (each.ranks > 1 and (each.dim != 0 or pieces[index] < pack_below))
+        if each.is_whole or (each.ranks > 1 and (each.dim != 0 or pieces[index] < pack_below))
     ]
     sizes = [piece * each.ranks for piece, each in zip(pieces, splits, strict=True)]
     for index in packed:
@@ -109,6 +121,11 @@ def gather_layout(
     homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
     starts, row = offsets([pieces[index] for index in packed], PIECE_ALIGNMENT)
     return GatherLayout(splits, homes, nbytes, dict(zip(packed, starts, strict=True)), row)
+
+
+def slice_bytes(nbytes: int, slices: int) -> int:
+    """The size of each of the equal slices that cover a gathered unit."""
+    return -(-nbytes // (slices * PIECE_ALIGNMENT)) * PIECE_ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)

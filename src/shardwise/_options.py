@@ -61,13 +61,53 @@ def read_precision(value: Any) -> Precision:
     )
 
 
-def read_reshard(value: Any) -> bool:
-    if not isinstance(value, bool):
+def divisors(number: int) -> str:
+    """For a message."""
+    *first, last = (str(each) for each in range(1, number + 1) if number % each == 0)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def read_reshard(value: Any, ranks: int) -> int:
+    """How many of the `ranks` that shard a unit share it after its forward. 0: it stays whole."""
+    if isinstance(value, bool):
+        return ranks if value else 0
+    if type(value) is not int or value < 1 or ranks % value:
         raise ValueError(
             f"reshard_after_forward={value!r} is not supported. Use True (gather again in "
-            "backward) or False (keep gathered weights until backward)."
+            "backward), False (keep gathered weights until backward), or a number of ranks to "
+            f"reshard to that divides the {ranks} that shard: {divisors(ranks)}."
         )
+    return value if value > 1 else 0
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r:.80} is not understood. Use True or False.")
     return value
+
+
+def read_recompute(value: Any) -> float:
+    if not isinstance(value, (bool, int, float)) or not 0 <= value <= 1:
+        raise ValueError(
+            f"recompute={value!r:.80} is not understood. Use True, False, or the fraction of the "
+            "blocks to recompute, from 0 to 1."
+        )
+    return float(value)
+
+
+def read_compile(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, bool):
+        return {} if value else None
+    if not isinstance(value, dict):
+        raise ValueError(
+            f"compile={value!r:.80} is not understood. Use True, False, or a dict of "
+            'torch.compile\'s arguments, such as {"mode": "max-autotune"}.'
+        )
+    try:
+        torch.compile(lambda: None, **value)
+    except Exception as error:
+        raise ValueError(f"compile={value!r:.200} is refused by torch.compile: {error}") from error
+    return dict(value)
 
 
 def _number(name: str, meaning: str, least: float) -> float | None:

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
@@ -22,6 +23,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Modules
 
@@ -32,12 +34,15 @@ RunningStatsNorm = _NormBase
 Convolution = _ConvNd
 
 
+PARAMETERS = "_parameters"
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
 def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
-    vars(module)["_parameters"] = parameters
+    vars(module)[PARAMETERS] = parameters
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -46,6 +51,14 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def post_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
 
 
 COMPILED = "_orig_mod"
@@ -78,7 +91,9 @@ scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  #
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def copy_all(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False
+) -> None:
     """By dtypes: on CUDA, an older torch writes all targets in the dtype of the first."""
     groups: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
@@ -86,7 +101,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         group[0].append(target)
         group[1].append(source)
     for group in groups.values():
-        torch._foreach_copy_(*group)
+        torch._foreach_copy_(*group, non_blocking)
 
 
 def version(tensor: Tensor) -> int:
@@ -104,6 +119,21 @@ def like(template: Any, part: Tensor) -> DTensor:
     if part.dtype != spec.tensor_meta.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
     return DTensor(part, spec, requires_grad=False)
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Tensor:
+        return pending.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+def waited(value: Any) -> Any:
+    """A plain tensor, if this is the pending result of one of DTensor's collectives."""
+    return _Wait.apply(value) if isinstance(value, AsyncCollectiveTensor) else value
 
 
 def as_parameter(tensor: DTensor, requires_grad: bool) -> DTensor:
@@ -315,9 +345,28 @@ if not _SAVED_SHOW_DATA:
     torch.autograd.graph.saved_tensors_hooks.__enter__ = _push_guarded_hooks  # type: ignore[method-assign, assignment]
 
 
-def not_compiled(function: Callable[..., Any]) -> Any:
-    """`torch.compiler.disable`, without the seconds that importing the compiler takes."""
-    return torch._disable_dynamo(function)
+# The compiler
+
+_frames = _C._dynamo.eval_frame
+set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+"""Sets what `torch.compile` calls for each new frame, or `None`. Returns what it was."""
+
+COMPILED_CALL = "_compiled_call_impl"
+"""What `module.compile()` sets."""
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` returned this."""
+    return hasattr(function, "get_compiler_config")
+
+
+def opaque(function: F, *, recursive: bool = True) -> F:
+    """The compiler neither starts at this function nor traces into it, at no cost for a call."""
+    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    strategy = _frames._FrameExecStrategy(skip, skip if recursive else default)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 # Process groups
@@ -340,6 +389,11 @@ def all_gather_together(
         for output, piece in pairs:
             all_gather(output, piece, group)
     return manager.works
+
+
+def flattened(mesh: Any, names: tuple[str, ...]) -> Any:
+    """These axes of a `DeviceMesh`, as one."""
+    return mesh[names]._flatten() if len(names) > 1 else mesh[names[0]]
 
 
 def default_store() -> dist.Store:

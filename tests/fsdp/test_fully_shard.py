@@ -173,8 +173,7 @@ def _fifth_dim(parameter):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"offload_policy": fsdp.CPUOffloadPolicy()}, "cannot offload"),
-        ({"offload_policy": torch_fsdp.CPUOffloadPolicy()}, "cannot offload"),
+        ({"offload_policy": True}, "Use CPUOffloadPolicy"),
         ({"reshard_after_forward": 5}, "not supported"),
         ({"dp_mesh_dims": fsdp.DataParallelMeshDims("a", "b")}, "one axis"),
         ({"shard_placement_fn": _fifth_dim}, "a Shard of one of its dims"),

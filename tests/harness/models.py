@@ -48,7 +48,7 @@ def llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 53, "hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 4}
-    return LlamaForCausalLM(LlamaConfig(num_attention_heads=2, **{**sizes, **changes}))
+    return LlamaForCausalLM(LlamaConfig(**{"num_attention_heads": 2, **sizes, **changes}))
 
 
 def language_step(model, rank, step):

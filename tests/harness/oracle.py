@@ -1,6 +1,7 @@
 """The same model in one process, run on each rank's batch, with the gradients averaged."""
 
 import contextlib
+import functools
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,9 @@ def ranks():
     return dist.get_world_size()
 
 
+mesh = functools.cache(sw.mesh)
+
+
 def full(value):
     return tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, value)
 
@@ -33,11 +37,16 @@ def assert_same(actual, expected, what="", **tolerance):
 
 def assert_same_part(actual, expected, what, **tolerance):
     """`assert_same` without communication where it can be: each rank checks its own shard."""
-    if isinstance(actual, DTensor) and actual.placements[0].is_shard() and expected is not None:
+    is_plain = isinstance(actual, DTensor) and not any(e.is_partial() for e in actual.placements)
+    if is_plain and expected is not None:
         assert actual.shape == expected.shape, what
-        mesh, dim = actual.device_mesh, actual.placements[0].dim
-        parts = [*expected.chunk(mesh.size(), dim), *[expected.narrow(dim, 0, 0)] * mesh.size()]
-        actual, expected = actual.to_local(), parts[mesh.get_local_rank()]
+        grid = actual.device_mesh
+        for axis, placement in enumerate(actual.placements):
+            if placement.is_shard():
+                size, dim = grid.size(axis), placement.dim
+                parts = [*expected.chunk(size, dim), *[expected.narrow(dim, 0, 0)] * size]
+                expected = parts[grid.get_local_rank(axis)]
+        actual = actual.to_local()
     assert_same(actual, expected, what, **tolerance)
 
 
@@ -83,15 +92,28 @@ def assert_same_model(model, replica, what, **tolerance):
 
 
 def check(
-    build, program=plain_step, *, steps=3, optimizer=sgd, shard=sw.shard, tolerance=None, **options
+    build,
+    program=plain_step,
+    *,
+    steps=3,
+    optimizer=sgd,
+    shard=sw.shard,
+    tolerance=None,
+    on=None,
+    clip=None,
+    **options,
 ):
     """Train with `program(model, rank, step)`, sharded and in one process, and compare.
 
     The program runs forward and backward, and may return results to compare. Each simulated rank
-    has a replica, so that buffers and random numbers are its own.
+    has a replica, so that buffers and random numbers are its own. `on` has the sizes of a mesh.
     """
     tolerance = tolerance or {}
-    replicas = [built(build) for _ in range(ranks())]
+    if on is not None:
+        options["mesh"] = mesh(*on)
+    tensor = on[2] if on else 1
+    own = rank() // tensor
+    replicas = [built(build) for _ in range(ranks() // tensor)]
     model = built(build)
     shard(model, **options)
     optimizers = [optimizer(each.parameters()) for each in (model, *replicas)]
@@ -103,11 +125,14 @@ def check(
     for step in range(steps):
         expected = [run(replica, index, step) for index, replica in enumerate(replicas)]
         average_gradients(replicas)
-        assert_same(run(model, rank(), step), expected[rank()], f"step {step}", **tolerance)
-        assert_same_model(model, replicas[rank()], f"in step {step}", **tolerance)
+        assert_same(run(model, own, step), expected[own], f"step {step}", **tolerance)
+        if clip is not None:
+            norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), clip) for each in replicas]
+            assert_same(sw.clip_grad_norm_(model, clip), norms[0], "the norm", **tolerance)
+        assert_same_model(model, replicas[own], f"in step {step}", **tolerance)
         for each in optimizers:
             each.step()
             each.zero_grad()
-    assert_same_model(model, replicas[rank()], "at the end", **tolerance)
+    assert_same_model(model, replicas[own], "at the end", **tolerance)
     assert all(type(each) in (DTensor, torch.nn.Parameter) for each in model.parameters())
     return model

@@ -22,7 +22,9 @@ DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
 DIED = "The process died."
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "shardwise", "pytest"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "shardwise", "pytest", "tests.harness.preload"]
+)
 
 
 def _serve(rank, size, folder, pipe):

@@ -50,6 +50,10 @@ class Strict(Collective):
         works, _ = super().reduce(before, shadow)
         return [_Work(works, [(block, before)], [(inbox, shadow)])], [inbox[0]]
 
+    def sum(self, tensor):
+        shadow = tensor.clone()
+        return [_Work(super().sum(shadow), [], [(tensor, shadow)])]
+
 
 TRANSPORTS["strict"] = Strict
 

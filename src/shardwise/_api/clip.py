@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
+from shardwise._engine.grid import is_copy
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
 from shardwise._hooks.slots import at_rest
@@ -16,6 +17,7 @@ from shardwise._wire.votes import Vote
 _PHASE = "clip_grad_norm_()"
 
 
+@_private.opaque
 def clip_grad_norm_(
     model: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
 ) -> Tensor:
@@ -42,7 +44,8 @@ def clip_grad_norm_(
     weights = [weight_of(each) for each in parameters]
     runtimes = runtimes_of(weight.unit for weight in weights if weight is not None)
     for runtime in runtimes:
-        waiting = bool(runtime.passes.gradients.deferring_units())
+        gradients = runtime.passes.gradients
+        waiting = bool(gradients.deferring_units() or gradients.unshared())
         if runtime.passes.meet(_PHASE, Vote({}, {"waiting": waiting})).union["waiting"]:
             runtime.passes.flush(_PHASE)
 
@@ -55,9 +58,10 @@ def clip_grad_norm_(
                 continue
             every.append(_private.local(grad) if isinstance(grad, DTensor) else grad)
             # The user may have assigned a whole gradient to a shard.
-            is_cut = isinstance(grad, DTensor) and grad.placements[0].is_shard()
+            is_cut = isinstance(grad, DTensor) and any(each.is_shard() for each in grad.placements)
             if weight is not None and is_cut:
-                sharded[weight.unit.runtime].append(every[-1])
+                if not is_copy(grad):
+                    sharded[weight.unit.runtime].append(every[-1])
             elif weight is None and isinstance(grad, DTensor):
                 whole.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
             else:
@@ -67,8 +71,10 @@ def clip_grad_norm_(
         zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
         total = _norm(whole, order, zero)
         for runtime, grads in sharded.items():
+            # Gathered, not reduced: a maximum over ranks may drop a NaN.
+            own = torch.stack([total, _norm(grads, order, zero)])
+            norms = runtime.link.all.stacked(own, "the norm of the gradients")
             # Whole tensors count once, as the first rank has them.
-            norms = _from_all_ranks(runtime, torch.stack([total, _norm(grads, order, zero)]))
             total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for place in {each.device for each in every}:
@@ -86,13 +92,3 @@ def _norm(tensors: Sequence[Tensor], order: float, zero: Tensor) -> Tensor:
         each_norm = _private.norm_all(group, order, dtype=torch.promote_types(dtype, torch.float32))
         norms.append(torch.linalg.vector_norm(torch.stack(each_norm), order).to(zero))
     return torch.linalg.vector_norm(torch.stack(norms), order)
-
-
-def _from_all_ranks(runtime: Runtime, own: Tensor) -> Tensor:
-    """Gathered, not reduced: a maximum over ranks may drop a NaN."""
-    link = runtime.link
-    rows = own.to(link.device).repeat(link.ranks, 1)
-    if link.ranks > 1:
-        work = _private.all_gather(rows.view(-1), rows[link.rank], link.group())
-        link.wait([work], "the norm of the gradients")
-    return rows.to(own.device)

@@ -59,8 +59,15 @@ def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
     for entry in found.entries:
         if entry.split is not None:
             unit = found.modules[entry.heads[-1]] or "the root"
-            lines.append(f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}")
-    return [*lines, repr(recipe.precision), wire]
+            along = "" if entry.cut is None else f", after {entry.cut}"
+            lines.append(
+                f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}{along}"
+            )
+    grid = recipe.grid
+    mesh = f"a mesh of {grid.replicate.ranks} x {grid.shard.ranks} x {grid.tensor.ranks} ranks"
+    near = recipe.reshard_to if 0 < recipe.reshard_to < grid.shard.ranks else "no number"
+    options = [f"offload={recipe.host is not None}", f"{near} for reshard_after_forward"]
+    return [mesh, *lines, repr(recipe.precision), wire, *options]
 
 
 def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
@@ -68,8 +75,8 @@ def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
     vote.lowest.update(least=digest, greatest=-digest)
     with_grad = (each.split is not None and each.tensor.grad is not None for each in found.entries)
     vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
-    if rank == 0:
-        vote.union["meta"] = sum(each.tensor.is_meta << i for i, each in enumerate(found.entries))
+    metas = sum(each.tensor.is_meta << index for index, each in enumerate(found.entries))
+    vote.lowest["meta"] = (rank, metas)
 
 
 def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory) -> None:
@@ -77,7 +84,7 @@ def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory
     if verdict.lowest["least"] != -verdict.lowest["greatest"]:
         raise ValueError(_first_difference(runtime, lines))
     for index, entry in enumerate(found.entries):
-        entry.is_meta = bool(verdict.union["meta"] >> index & 1)
+        entry.is_meta = bool(verdict.lowest["meta"][1] >> index & 1)
         entry.has_grad = bool(verdict.union["grads"] >> index & 1) and not entry.is_meta
 
 

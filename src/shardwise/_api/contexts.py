@@ -9,10 +9,10 @@ from shardwise import _private
 from shardwise._api.consensus import same_weights, together
 from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
 from shardwise._engine import lending
-from shardwise._engine.edits import write_back
+from shardwise._engine.edits import write_back_whole
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
-from shardwise._hooks import growth
+from shardwise._hooks import growth, tensor_groups
 
 
 @contextlib.contextmanager
@@ -89,6 +89,7 @@ def gathered(model: nn.Module, writeback: bool = False) -> Iterator[None]:
             if not runtime.computing:
                 own = [weight for weight in weights if weight.unit.runtime is runtime]
                 stack.enter_context(_lent(runtime, own, writeback=writeback))
+                stack.enter_context(tensor_groups.switched_off(model))
         yield
 
 
@@ -107,9 +108,7 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
             vote.union["grads"] = any(
                 w.stand_in is not None and w.stand_in.grad is not None for w in borrowed
             )
-        reshaped = [
-            w for w in borrowed if w.stand_in is not None and w.stand_in.shape != w.split.shape
-        ]
+        reshaped = [w for w in borrowed if w.stand_in is not None and w.stand_in.shape != w.shape]
         if writeback:
             for weight in weights:
                 if weight not in reshaped:
@@ -139,4 +138,4 @@ def _keep_edits(weight: Weight) -> None:
     assert full is not None
     runtime.invalidate(weight.unit)
     with _private.hidden():
-        write_back(weight, full, weight.local.dtype, runtime.link)
+        write_back_whole(weight, full)

@@ -1,10 +1,12 @@
 """Sharding a model: all that can fail comes first, and only then is the model changed."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +18,12 @@ from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
 from shardwise._engine import unreduced
 from shardwise._engine.gather import leaves
+from shardwise._engine.grid import from_local
 from shardwise._engine.lazy import Retired
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Settings, Slots, Unit, Weight, placements_of
+from shardwise._engine.unit import Settings, Slots, Unit, Weight
 from shardwise._hooks import (
+    blocks,
     calls,
     dtensors,
     growth,
@@ -29,10 +33,10 @@ from shardwise._hooks import (
     optimizers,
     sites,
     slots,
+    tensor_groups,
 )
 from shardwise._hooks.sites import Site
 from shardwise._wire import pieces, transport
-from shardwise._wire.link import Link
 
 Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
 """The modules to shard as one, how, and the ids of what to ignore."""
@@ -66,32 +70,46 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     consensus.conclude(runtime, vote, lines, found)
     values = _initial_values(runtime, roots[0], recipe, found)
 
-    carrier = wire(link.group(), link.pool)
-    make_settings = functools.partial(
-        Settings, recipe.precision, recipe.reshard_after_forward, carrier, carrier, pack_below
-    )
+    settings = _settings(recipe, wire, pack_below)
     _mark_modules(runtime, roots, recipe, found)
     for head, entries in found.groups().items():
         weights = []
         for entry in entries:
             value = values.pop(entry, None)
             if value is None:
-                value = _own_part(entry, _first_ranks_value(entry, link), link)
+                value = _own_part(entry, _first_ranks_value(entry, recipe), recipe)
             if entry.split is None:
                 _place_buffer(entry, value, recipe)
             else:
                 weights.append(_place_weight(entry, value, recipe))
         if weights := [weight for weight in weights if not hasattr(weight, "unit")]:
-            unit = Unit(_unit_name(head, found), weights, make_settings(), runtime)
+            unit = Unit(_unit_name(head, found), weights, copy.copy(settings), runtime)
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
+    blocks.choose(roots, recipe.recompute, recipe.compile)
+    if recipe.group is not None:
+        tensor_groups.attach(found.modules, recipe.group)
     growth.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
-    meshes.register(recipe.mesh, runtime, recipe.precision.param_dtype)
+    meshes.register(recipe.grid.mesh, runtime, recipe.precision.param_dtype)
     for hooks in (dtensors, mixing, optimizers, growth):
         hooks.watch()
+
+
+def _settings(recipe: Recipe, wire: type[transport.Transport], pack_below: int) -> Settings:
+    """All ranks call this, since it connects them."""
+    grid, link, near = recipe.grid, recipe.grid.link, recipe.reshard_to
+    carrier = wire(grid.shard.group(), link.pool)
+    settings = Settings(recipe.precision, near > 0, carrier, carrier, pack_below, host=recipe.host)
+    if grid.replicate.ranks > 1:
+        settings.replicas = wire(grid.replicate.group(), link.pool)
+    if 0 < near < grid.shard.ranks:
+        first = grid.shard.rank // near * near
+        neighbours = link.axis(grid.shard.members[first : first + near])
+        settings.neighbours = wire(neighbours.group(), link.pool)
+    return settings
 
 
 def _unit_name(head: nn.Module, found: Inventory) -> str:
@@ -107,7 +125,7 @@ def _initial_values(
     if recipe.as_fsdp is not None:
         return {}
     if recipe.read is not None:
-        return recipe.read([entry for entry in found.entries if entry.is_meta], link)
+        return recipe.read([entry for entry in found.entries if entry.is_meta], recipe)
     if not any(entry.is_meta for entry in found.entries):
         if recipe.init is not None:
             raise ValueError(
@@ -122,29 +140,35 @@ def _initial_values(
         consensus.together(runtime),
         contextlib.closing(materialise(root, found, recipe.init, seed, link.device)) as fulls,  # type: ignore[type-var]
     ):
-        values = {entry: _own_part(entry, full, link) for entry, full in fulls}
+        values = {entry: _own_part(entry, full, recipe) for entry, full in fulls}
     return values
 
 
-def _first_ranks_value(entry: Entry, link: Link) -> Tensor:
-    tensor = entry.tensor.detach()
-    if isinstance(tensor, DTensor):
-        return tensor.full_tensor()
+def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
+    tensor, link = entry.tensor.detach(), recipe.grid.link
+    if entry.is_meta and isinstance(tensor, DTensor):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if entry.is_meta:
         return tensor.to("meta")
-    if link.rank == 0 or _private.is_wrapper_subclass(tensor):
+    if isinstance(tensor, DTensor) and not tensor.is_meta:
+        is_ours = tensor.device_mesh == recipe.grid.mesh
+        tensor = _private.waited(tensor.full_tensor())
+        if is_ours:
+            return tensor
+    if link.rank == 0 or (_private.is_wrapper_subclass(tensor) and not isinstance(tensor, DTensor)):
         full = tensor.to(link.device).contiguous()
     else:
         full = torch.empty(tensor.shape, dtype=tensor.dtype, device=link.device)
     for leaf in leaves(full):
-        link.broadcast(leaf, f"the first rank's {entry.name}")
+        link.all.broadcast(leaf, f"the first rank's {entry.name}")
     return full
 
 
-def _own_part(entry: Entry, full: Tensor, link: Link) -> Tensor:
+def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
+    grid = recipe.grid
     if entry.split is None:
-        return full if full.is_meta else full.to(link.device)
-    return pieces.cut(full, entry.split, link.rank, link.device)
+        return whole if whole.is_meta else whole.to(grid.link.device)
+    return pieces.cut(grid.part_of(whole, entry.cut), entry.split, grid.shard.rank, recipe.home)
 
 
 def _keeps_dtype(entry: Entry) -> bool:
@@ -157,9 +181,14 @@ def _keeps_dtype(entry: Entry) -> bool:
 
 def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
     old, dtype = entry.tensor, recipe.precision.buffer_dtype
+    is_spread = isinstance(old, DTensor) and old.device_mesh == recipe.grid.tensor_mesh
+    is_spread |= old.dim() > 0 and any(place in recipe.cuts for place in entry.places)
     if dtype is not None and value.is_floating_point() and not _keeps_dtype(entry):
         value = value.to(dtype)
-    if (old.device, old.dtype) == (value.device, value.dtype):
+    if is_spread:
+        value = DTensor.from_local(value, recipe.grid.tensor_mesh, run_check=False)
+        value = value.redistribute(placements=getattr(old, "placements", value.placements))
+    elif (old.device, old.dtype) == (value.device, value.dtype):
         old.data = value  # Whoever else holds the buffer keeps it.
         return
     for module, name in entry.places:
@@ -171,18 +200,17 @@ def _replaced_weight(entry: Entry) -> Weight | None:
     module, name = entry.places[0]
     table = _private.parameters_of(module)
     weight = table.weights.get(name) if isinstance(table, Slots) else None
-    if weight is None or weight.split != entry.split or any(True for _ in weight.own_slots()):
+    if weight is None or (weight.shape, weight.split) != (entry.tensor.shape, entry.split):
         return None
-    return weight
+    return None if any(True for _ in weight.own_slots()) else weight
 
 
 def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     assert entry.split is not None
     old, shape = entry.tensor, entry.tensor.shape
-    stride = torch.empty(shape, device="meta").stride()
-    values = DTensor.from_local(
-        local, recipe.mesh, placements_of(entry.split), run_check=False, shape=shape, stride=stride
-    )
+    grid = recipe.grid
+    local = local if recipe.host is None else recipe.host.holding(local)
+    values = from_local(local, grid.mesh, grid.placements(entry.split, entry.cut), shape)
     shard = _private.as_parameter(values, old.requires_grad)
     if not _private.is_wrapper_subclass(old):
         vars(shard).update(vars(old))
@@ -191,7 +219,8 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     _private.move_hooks(old, shard)
     weight = _replaced_weight(entry)
     if weight is None:
-        weight = Weight(entry.name, shard, entry.split, keeps_dtype=_keeps_dtype(entry))
+        layout = (grid, entry.split, entry.cut)
+        weight = Weight(entry.name, shard, *layout, keeps_dtype=_keeps_dtype(entry))
     else:
         weight.rebind(shard)
         weight.unit.runtime.invalidate(weight.unit)
@@ -199,8 +228,11 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
         weight.extension = (entry.places[0][0], recipe.as_fsdp or recipe.precision)
     if entry.has_grad:
         mean = torch.zeros(shape, dtype=shard.dtype) if old.grad is None else old.grad
+        if isinstance(mean, DTensor) and mean.device_mesh != grid.mesh:
+            mean = mean.full_tensor()
         if not isinstance(mean, DTensor):
-            mean = unreduced.wrap(weight, mean.to(local.device).contiguous())
+            part = grid.part_of(mean, entry.cut)
+            mean = unreduced.wrap(weight, part.to(local.device).contiguous())
         shard.grad = mean.redistribute(placements=shard.placements)
     for module, name in entry.places:
         slots.place(weight, module, name)
@@ -211,10 +243,12 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
 def _mark_modules(
     runtime: Runtime, roots: Sequence[nn.Module], recipe: Recipe, found: Inventory
 ) -> None:
-    adopt = functools.partial(_adopt, dataclasses.replace(recipe, init=None, read=None))
+    once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}, "compile": None}
+    adopt = functools.partial(_adopt, dataclasses.replace(recipe, recompute=0.0, **once))
     for module in found.modules:
         if sites.site_of(module) is None:
             site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
+            site.group = recipe.group
             site.is_head = module in found.heads
             site.as_fsdp = module in roots and recipe.as_fsdp is not None
             sites.set_site(module, site)

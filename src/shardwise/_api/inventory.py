@@ -1,38 +1,52 @@
 """Listing the tensors that a call has to shard, without changing the model."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
 from shardwise._api.units import Chooser
-from shardwise._engine.unit import Weight, weight_of
+from shardwise._engine.grid import Cut, Grid
+from shardwise._engine.unit import Slots, Weight, weight_of
 from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
-from shardwise._layout import Split, split
+from shardwise._hooks.tensor_groups import TensorGroup
+from shardwise._layout import Split, split_part
 from shardwise._options import Precision
-from shardwise._wire.link import Link
+from shardwise._wire.host import Host
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The options of one call, once checked."""
 
-    mesh: DeviceMesh
+    grid: Grid
     precision: Precision
-    reshard_after_forward: bool
+    reshard_to: int
     choose: Chooser
     dim_of: Callable[[Tensor], int | None] = lambda _: None
     init: Callable[[nn.Module], object] | None = None
-    read: "Callable[[list[Entry], Link], dict[Entry, Tensor]] | None" = None
+    read: "Callable[[list[Entry], Recipe], dict[Entry, Tensor]] | None" = None
     """In place of initialising meta tensors: reads this rank's part of each."""
     as_fsdp: Any = None
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
+    host: Host | None = None
+    """If the shards are offloaded."""
+    group: TensorGroup | None = None
+    """If the mesh has a tensor axis."""
+    cuts: Mapping[tuple[nn.Module, str], Cut] = field(default_factory=dict)
+    """What a tensor plan says of each module's parameters."""
+    recompute: float = 0.0
+    compile: dict[str, Any] | None = None
+
+    @property
+    def home(self) -> torch.device:
+        """Where shards belong."""
+        return self.grid.link.device if self.host is None else torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -46,6 +60,7 @@ class Entry:
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
     split: Split | None = None
     """`None` for a buffer."""
+    cut: Cut | None = None
     is_meta: bool = False
     has_grad: bool = False
     """On any rank."""
@@ -105,9 +120,7 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
                     is_new=site is not None or sites.site_of(roots[0]) is not None,
                 )
                 entry = note(value, module, name, prefix, heads)
-                entry.split = entry.split or split(
-                    tuple(value.shape), recipe.mesh.size(), recipe.dim_of(value)
-                )
+                _lay_out(entry, _cut_at(module, name, value, recipe), prefix + name, recipe)
         for name, value in _private.buffers_of(module).items():
             if value is not None and not skip and site is None:
                 _check(value, prefix + name, recipe, is_new=False)
@@ -122,14 +135,41 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
     return found
 
 
+def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: Recipe) -> Cut | None:
+    if isinstance(value, DTensor) and value.device_mesh == recipe.grid.tensor_mesh:
+        dim = getattr(value.placements[0], "dim", None)
+        return Cut(dim if dim is None else dim % value.dim())
+    table = _private.parameters_of(module)
+    earlier = table.weights.get(name) if isinstance(table, Slots) else None
+    return recipe.cuts.get((module, name)) if earlier is None else earlier.cut
+
+
+def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: Recipe) -> None:
+    if entry.split is not None:
+        if cut != entry.cut:
+            raise ValueError(
+                f"{name} is tied to {entry.name}, and tensor parallelism splits them differently. "
+                "Give an embedding RowwiseParallel where its head has ColwiseParallel."
+            )
+        return
+    grid, tensor = recipe.grid, entry.tensor
+    along = Split(tuple(tensor.shape), grid.tensor.ranks, cut.dim if cut else None)
+    entry.cut = cut
+    entry.split = split_part(along, grid.tensor.rank, grid.shard.ranks, recipe.dim_of(tensor))
+
+
 def _check(tensor: Tensor, name: str, recipe: Recipe, *, is_new: bool) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
     if isinstance(tensor, DTensor):
-        if not (is_new or tensor.placements == (Replicate(),)) or tensor.device_mesh != recipe.mesh:
+        mesh, kinds = tensor.device_mesh, set(map(type, tensor.placements))
+        is_split = mesh == recipe.grid.tensor_mesh and kinds <= {Shard, Replicate}
+        if not is_split and (mesh != recipe.grid.mesh or not (is_new or kinds == {Replicate})):
             raise ValueError(
-                f"{name} is a DTensor already, from FSDP or tensor parallelism, which shardwise "
-                "does not combine with. Shard the plain model, or list it in `ignore`."
+                f"{name} is a DTensor already, with {tensor.placements} on the ranks "
+                f"{mesh.mesh.tolist()!s:.80}. Only Shard or Replicate along one tensor axis can be "
+                "sharded further: pass the other axes as the mesh, as in mesh=mesh['dp']. Or "
+                "shard the plain model, or list it in `ignore`."
             )
     elif tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError(

@@ -1,6 +1,7 @@
 """`shard`."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -8,11 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
-from shardwise._api import world
+from shardwise._api import splitting, world
+from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.units import read_units
+from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision
+from shardwise._wire.host import Host
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,9 +27,13 @@ def shard(
     mesh: DeviceMesh | dist.ProcessGroup | None = None,
     units: str | int | type | Iterable[str | type] | Callable[[nn.Module], bool] = "auto",
     precision: str | Precision | None = None,
-    reshard_after_forward: bool = True,
+    reshard_after_forward: bool | int = True,
     init: Callable[[nn.Module], object] | None = None,
     ignore: nn.Module | Tensor | Iterable[nn.Module | Tensor] = (),
+    tensor_plan: str | Mapping[str, Any] | None = None,
+    recompute: bool | float = False,
+    offload: bool = False,
+    compile: bool | dict[str, Any] = False,
 ) -> Model:
     """Shard a model in place, and return it. Every rank calls this.
 
@@ -36,34 +44,44 @@ def shard(
     weights and buffers win. If no process group exists, this starts one.
 
     Args:
-        mesh: The ranks to shard over: a one-axis `DeviceMesh` or a `ProcessGroup`. Default: all.
+        mesh: `shardwise.mesh(...)`, a `DeviceMesh` or a `ProcessGroup`. Default: all ranks shard.
+            Two axes are (replicate, shard). For a model that is split already, the other axes.
         units: Which modules are gathered together. "auto" finds repeated blocks and large
             leftovers. Or a predicate on a module, classes or class names, or a least number of
             parameters.
         precision: "bf16" or "fp16" computes in that dtype, sums gradients in fp32 and keeps the
             shards' dtype. A `Precision` sets each dtype separately.
-        reshard_after_forward: `False` keeps gathered weights until backward.
+        reshard_after_forward: `False` keeps gathered weights until backward. A number shares them
+            among that many ranks, so that backward gathers only from those.
         init: For a model on the meta device, initialises one module. The default is the
             module's `reset_parameters`, followed by the model's own initialiser.
         ignore: Modules or parameters to leave untouched. Their gradients are not averaged.
+        tensor_plan: For a mesh with a tensor axis: "auto" for a transformers model's own plan, or
+            modules' names to torch's `ParallelStyle`s.
+        recompute: Recompute each block in backward, or this fraction of the blocks.
+        offload: Keep shards, gradients and optimizer state in host memory.
+        compile: `torch.compile` each block. A dict holds its keyword arguments.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
-    axis = world.read_mesh(mesh, device_type_of([model]))
     shard_over(
-        axis,
+        world.read_mesh(mesh, device_type_of([model])),
         model,
         units=units,
         precision=precision,
         reshard_after_forward=reshard_after_forward,
         init=init,
         ignore=ignore,
+        tensor_plan=tensor_plan,
+        recompute=recompute,
+        offload=offload,
+        compile=compile,
     )
     return model
 
 
 def shard_over(
-    axis: DeviceMesh,
+    mesh: DeviceMesh,
     model: nn.Module,
     *,
     units: Any = "auto",
@@ -71,43 +89,63 @@ def shard_over(
     reshard_after_forward: Any = True,
     init: Any = None,
     ignore: Any = (),
+    tensor_plan: Any = None,
+    recompute: Any = False,
+    offload: Any = False,
+    compile: Any = False,
     read: Any = None,
 ) -> None:
+    alone = isinstance(ignore, (nn.Module, Tensor, str)) or not isinstance(ignore, Iterable)
+    ignore = [ignore] if alone else list(ignore)
+    given = Given.of(mesh, split_meshes_of([model], _ids_of(ignore)))
+
     def read_request() -> Request:
         refuse_sharded(model)
         if init is not None and not callable(init):
             raise ValueError(
                 f"init={init!r} is not a function. Pass one that initialises a module."
             )
+        ignored = _read_ignore(ignore, model)
+        grid = given.grid(
+            has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
+        )
+        group = None if grid.tensor_mesh is None else TensorGroup(grid)
         recipe = Recipe(
-            axis,
+            grid,
             _options.read_precision(precision),
-            _options.read_reshard(reshard_after_forward),
+            _options.read_reshard(reshard_after_forward, grid.shard.ranks),
             read_units(units, model),
             init=init,
             read=read,
+            host=Host(grid.link.device, pinned=True) if offload else None,
+            group=group,
+            recompute=_options.read_recompute(recompute),
+            compile=_options.read_compile(compile),
+            cuts=splitting.apply(model, tensor_plan, group, ignored, undo) if group else {},
         )
-        return [model], recipe, _read_ignore(ignore, model)
+        return [model], recipe, ignored
 
-    install(world.runtime_for(axis), read_request)
+    with contextlib.ExitStack() as undo:
+        install(given.runtime(), read_request)
+        undo.pop_all()
 
 
 def device_type_of(modules: Iterable[nn.Module]) -> str | None:
     return next((each.device.type for module in modules for each in module.parameters()), None)
 
 
-def _read_ignore(given: Any, model: nn.Module) -> set[int]:
-    """The ids of the modules, and of all their parameters, which may have other names too."""
-    alone = isinstance(given, (nn.Module, Tensor, str)) or not isinstance(given, Iterable)
+def _ids_of(given: list[Any]) -> set[int]:
+    """Of the modules, and of all their parameters, which may have other names too."""
+    inner = (p for each in given if isinstance(each, nn.Module) for p in each.parameters())
+    return set(map(id, (*given, *inner)))
+
+
+def _read_ignore(given: list[Any], model: nn.Module) -> set[int]:
     known = {id(each) for each in (*model.modules(), *model.parameters())}
-    ids = set()
-    for each in [given] if alone else given:
+    for each in given:
         if id(each) not in known:
             raise ValueError(
                 f"ignore: this {type(each).__name__} is not a module or a parameter of the model. "
                 "Pass the objects themselves, as in ignore=[model.head]."
             )
-        ids.add(id(each))
-        if isinstance(each, nn.Module):
-            ids.update(map(id, each.parameters()))
-    return ids
+    return _ids_of(given)

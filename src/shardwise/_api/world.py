@@ -83,9 +83,11 @@ def _device_type(group: Any, hint: str | None) -> str:
 def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> DeviceMesh:
     """A `DeviceMesh` over all ranks, with the axes "replicate", "shard" and "tensor".
 
-        model = shardwise.shard(model, mesh=shardwise.mesh(shard=8))
+        model = shardwise.shard(model, mesh=shardwise.mesh(replicate=4, shard=8))
 
-    `shard=None` takes the ranks that are left. Every rank calls this.
+    Weights are split along "tensor", sharded along "shard", and copied along "replicate". Ranks
+    along "tensor" are neighbours, and take the same batch. `shard=None` takes the ranks that are
+    left. Every rank calls this.
     """
     _start()
     ranks, sizes = dist.get_world_size(), {"replicate": replicate, "shard": shard, "tensor": tensor}
@@ -97,14 +99,15 @@ def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> Devic
         asked = ", ".join(f"{name}={size!r}" for name, size in sizes.items())
         raise ValueError(
             f"mesh({asked}) does not fit the {ranks} ranks of this job. The sizes must be positive "
-            f"whole numbers whose product is {ranks}; shard=None takes the ranks that are left."
+            f"whole numbers whose product is {ranks}, so each is {_options.divisors(ranks)}; "
+            "shard=None takes the ranks that are left."
         )
     shape = (replicate, shard or 0, tensor)
     return init_device_mesh(_device_type(_world, None), shape, mesh_dim_names=tuple(sizes))
 
 
 def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
-    """The one axis to shard over. `hint` is the type of the device that the model is on."""
+    """A mesh that this rank is in. `hint` is the type of the device that the model is on."""
     _start()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if given is None or isinstance(given, dist.ProcessGroup):
@@ -127,25 +130,12 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
             f"The mesh does not fit the ranks: it has {members}, and this is rank {rank} of "
             f"{ranks}. Give each rank a mesh that it is in, or None for all ranks."
         )
-    if given.ndim == 1:
-        return given
-    names = given.mesh_dim_names or ()
-    axis = names.index("shard") if "shard" in names else 1
-    if given.size(axis) != given.size():
-        raise ValueError(
-            f"A mesh of shape {tuple(given.shape)} is not supported: shardwise shards over one "
-            "axis. Pass a one-axis mesh, or None for all ranks."
-        )
-    return (
-        given[names[axis]]
-        if names
-        else DeviceMesh.from_group(given.get_group(axis), given.device_type)
-    )
+    return given
 
 
-def runtime_for(mesh: DeviceMesh) -> Runtime:
+def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
     """All models on the same ranks share one engine, and so one order of communication."""
-    members, group, kind = mesh.mesh.tolist(), mesh.get_group(), mesh.device_type
+    members, group, kind = members or mesh.mesh.tolist(), mesh.get_group(0), mesh.device_type
     backend = _backends(group).get(kind)
     if backend is None:
         raise ValueError(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _private
+from shardwise._engine.grid import is_copy
 from shardwise._files import boxes
 from shardwise._files.boxes import Box
 from shardwise._hooks.slots import at_rest
@@ -23,9 +24,7 @@ def part_of(tensor: Tensor) -> Part:
     with _private.hidden():
         if not isinstance(tensor, DTensor):
             return Part(tensor.detach(), boxes.whole(tensor.shape), False)
-        place = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
-        is_copy = any(placement.is_replicate() and index for placement, index in place)
-        return Part(_private.local(tensor).detach(), _private.box_of(tensor), is_copy)
+        return Part(_private.local(tensor).detach(), _private.box_of(tensor), is_copy(tensor))
 
 
 def settled(tensor: Tensor) -> Tensor:

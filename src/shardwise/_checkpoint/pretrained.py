@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from shardwise import _options, _private
 from shardwise._api import world
-from shardwise._api.inventory import Entry
+from shardwise._api.grids import Given
+from shardwise._api.inventory import Entry, Recipe
 from shardwise._api.lookup import weights_under
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
@@ -25,10 +26,12 @@ from shardwise._files import boxes, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Read, Stored
 from shardwise._hooks import sites
-from shardwise._wire.link import Link
 
 _PHASE = "from_pretrained()"
-_SHARD_OPTIONS = ("units", "precision", "reshard_after_forward", "init", "ignore")
+_SHARD_OPTIONS = (
+    *("units", "precision", "reshard_after_forward", "init", "ignore"),
+    *("tensor_plan", "recompute", "offload", "compile"),
+)
 _FLAGS = ("trust_remote_code", "ignore_mismatched_sizes")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -57,8 +60,8 @@ def from_pretrained(
         import transformers  # noqa: F401
     except ImportError:
         raise ImportError(f"{_PHASE} needs transformers. Install shardwise[hf].") from None
-    axis = world.read_mesh(options.pop("mesh", None), None)
-    team = Team(world.runtime_for(axis), _PHASE)
+    mesh = world.read_mesh(options.pop("mesh", None), None)
+    team = Team(Given(mesh).runtime(), _PHASE)
     sharding, fetching, loading = (
         {key: options.pop(key) for key in keys if key in options}
         for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
@@ -92,7 +95,7 @@ def from_pretrained(
             ignored = _read_ignored(model, sharding.pop("ignore", ()))
             origins = _to_meta(model, ignored)
         read = functools.partial(_read_parts, shared, origins)
-        shard_over(axis, model, ignore=_named(model, ignored), read=read, **sharding)
+        shard_over(mesh, model, ignore=_named(model, ignored), read=read, **sharding)
 
     if kept := hf_private.kept_in_fp32(model, computed):
         for weight in weights_under(model, _PHASE):
@@ -190,20 +193,22 @@ def _to_meta(model: nn.Module, ignored: list[str]) -> dict[int, Stored]:
 
 
 def _read_parts(
-    shared: Shared[Published], origins: dict[int, Stored], entries: list[Entry], link: Link
+    shared: Shared[Published], origins: dict[int, Stored], entries: list[Entry], recipe: Recipe
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 
+    grid, link = recipe.grid, recipe.grid.link
     with shared.reading(), _private.hidden():
         reads = {}
         for entry in entries:
             if id(entry.tensor) not in origins:
                 raise ValueError(f"transformers leaves {entry.name} without values.")
             origin, split = origins[id(entry.tensor)], entry.split
-            box = origin.box
-            if split is not None and split.dim is not None:
-                box = boxes.along(box, split.dim, *split.span(link.rank))
-            out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=link.device)
+            box, device = origin.box, link.device
+            if split is not None:
+                placements = grid.placements(split, entry.cut)
+                box, device = _private.box_in(origin.shape, grid.mesh, placements), recipe.home
+            out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=device)
             reads[entry] = Read(origin, box, out)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())
@@ -216,11 +221,11 @@ def _read_parts(
 def _warn_of_frozen(model: nn.Module) -> bool:
     weights = [weight for unit in sites.site(model).units for weight in unit.weights]
     frozen = sum(
-        weight.split.numel
+        weight.shape.numel()
         for weight in weights
         if not weight.shard.requires_grad and weight.local.dtype.itemsize > weight.dtype.itemsize
     )
-    if 4 * frozen <= sum(weight.split.numel for weight in weights):
+    if 4 * frozen <= sum(weight.shape.numel() for weight in weights):
         return torch.is_grad_enabled()  # An evaluation may come before the freezing.
     warnings.warn(
         f"{frozen:,} frozen parameters are kept as fp32 shards, which only training needs. For a "

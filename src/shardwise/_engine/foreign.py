@@ -63,7 +63,7 @@ class _Mean(_Linear):
     def forward(grad: Tensor, layout: Any) -> Tensor:  # type: ignore[override]
         mesh, placements = layout
         parts = DTensor.from_local(
-            grad.contiguous() / mesh.size(), mesh, [Partial()], run_check=False
+            grad.contiguous() / mesh.size(), mesh, [Partial()] * mesh.ndim, run_check=False
         )
         return parts.redistribute(placements=placements)
 

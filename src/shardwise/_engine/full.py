@@ -49,6 +49,7 @@ class FullWeight(nn.Parameter):
             if type(_plain.grad_fn.__get__(self)) is not self._node:
                 self._edits.refused = self.weight
 
+    @_private.opaque
     def __del__(self) -> None:
         self.report()
 

@@ -1,7 +1,8 @@
 """Turning one unit's shards into full weights."""
 
+import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._engine.unit import Unit, Weight
-from shardwise._layout import GatherLayout, gather_layout
+from shardwise._files.stored import row_major
+from shardwise._layout import GatherLayout, gather_layout, slice_bytes
 from shardwise._wire import pieces
-from shardwise._wire.link import Link
 from shardwise._wire.pool import Lease, Pool
+from shardwise._wire.transport import Transport
 
 
 class Origin(NamedTuple):
@@ -62,7 +64,7 @@ def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _
             views.own.append(pieces.shard_in(block[rank].view(dtype), split, rank))
             continue
         full = data[home:][: split.numel * dtype.itemsize].view(dtype).view(split.shape)
-        views.parts.extend([full] if split.dim is None else pieces.full_parts(full, split))
+        views.parts.extend([full] if split.is_whole else pieces.full_parts(full, split))
     return views
 
 
@@ -83,36 +85,67 @@ def _packed_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) ->
     return views
 
 
+class Slice(NamedTuple):
+    """What one rank keeps of a gathered unit, when that is resharded to a few neighbours."""
+
+    lease: Lease
+    dtypes: tuple[torch.dtype, ...]
+    versions: list[int]
+
+
 class _Plain:
     """The ordinary weights of a gather."""
 
-    def __init__(
-        self, weights: list[Weight], dtypes: tuple[torch.dtype, ...], pool: Pool, rank: int
-    ) -> None:
-        self.weights, self.dtypes = weights, dtypes
-        self.layout = layout = gather_layout(
+    def __init__(self, weights: list[Weight], dtypes: tuple[torch.dtype, ...], pool: Pool) -> None:
+        self.weights, self.dtypes, self._pool = weights, dtypes, pool
+        settings = weights[0].unit.settings
+        self.layout = gather_layout(
             tuple(weight.split for weight in weights),
             tuple(dtype.itemsize for dtype in dtypes),
-            weights[0].unit.settings.pack_below,
+            settings.pack_below,
         )
-        self.lease = pool.take(layout.nbytes)
-        self.home = self.lease.views(
-            (layout, dtypes), lambda data: _home_views(data, layout, dtypes, rank)
+        self._slices = 1 if settings.neighbours is None else settings.neighbours.ranks
+        self.lease = pool.take(self._slices * slice_bytes(self.layout.nbytes, self._slices))
+        self.blocks: list[Tensor] = []
+        self.copies: tuple[list[Tensor], list[Tensor]] = ([], [])
+        """What must be in place before the blocks travel: the targets, and their sources."""
+        self._staging: Lease | None = None
+
+    def _sliced(self) -> Tensor:
+        each = slice_bytes(self.layout.nbytes, self._slices)
+        return self.lease.data[: self._slices * each].view(self._slices, each)
+
+    def from_shards(self) -> None:
+        weights, layout, dtypes = self.weights, self.layout, self.dtypes
+        rank = weights[0].grid.shard.rank
+        self._home = home = self.lease.views(
+            (layout, dtypes, rank), lambda data: _home_views(data, layout, dtypes, rank)
         )
-        self.staging = pool.take(layout.row * weights[0].split.ranks)
-        self.packed = self.staging.views(
-            (layout, dtypes, "packed"), lambda data: _packed_views(data, layout, dtypes, rank)
+        self._staging = self._pool.take(layout.row * weights[0].split.ranks)
+        self._packed = packed = self._staging.views(
+            (layout, dtypes, rank, "packed"), lambda data: _packed_views(data, layout, dtypes, rank)
         )
         shards = [weight.local for i, weight in enumerate(weights) if i not in layout.packed]
         shards += [weights[index].local for index in layout.packed]
-        _private.copy_all(self.home.own + self.packed.own, shards)
-        self.blocks = self.packed.blocks + self.home.blocks
+        self.copies, self.blocks = (home.own + packed.own, shards), packed.blocks + home.blocks
+
+    def from_slices(self, own: Slice, rank: int) -> None:
+        block = self._sliced()
+        self.copies = [block[rank]], [own.lease.data[: block.shape[1]]]
+        self.blocks = [block] if block.numel() else []
+
+    def slice(self, rank: int) -> Lease:
+        own = self._sliced()[rank]
+        lease = self._pool.take(own.numel())
+        lease.data[: own.numel()].copy_(own)
+        return lease
 
     def finish(self) -> Iterator[tuple[Weight, Tensor, Lease | None]]:
         self.lease.follow()
-        self.staging.follow()
-        if self.home.parts:
-            _private.copy_all(self.home.parts, self.packed.parts)
+        if self._staging is not None:
+            self._staging.follow()
+            if self._home.parts:
+                _private.copy_all(self._home.parts, self._packed.parts)
         data = self.lease.data
         storage, base = data.untyped_storage(), data.storage_offset()
         for weight, dtype, home in zip(self.weights, self.dtypes, self.layout.homes, strict=True):
@@ -129,7 +162,8 @@ class _Extended:
         assert weight.extension is not None
         self.weight = weight
         shard, hook = weight.shard, weight.local.fsdp_pre_all_gather  # type: ignore[attr-defined]
-        arguments: tuple[Any, ...] = (shard.device_mesh,)
+        mesh, names = shard.device_mesh, shard.device_mesh.mesh_dim_names
+        arguments: tuple[Any, ...] = (mesh[names[-1]] if names and mesh.ndim > 1 else mesh,)
         if len(inspect.signature(hook).parameters) > 1:
             arguments += (shard.size(), shard.stride(), *weight.extension)
         inputs, self.metadata = hook(*arguments)
@@ -164,35 +198,73 @@ class _Extended:
                     f"{weight.name}: its gather hooks change the shape that travels, which needs "
                     "a weight that is cut along dim 0. Shard it with Shard(0)."
                 )
-            full = torch.as_strided(full, weight.split.shape, weight.shard.stride())
+            full = torch.as_strided(full, weight.split.shape, row_major(weight.split.shape))
         yield weight, full, None
 
 
 class Gather:
-    """One gather under way. `exact` gives the shards' own dtype, in memory outside the pool."""
+    """One gather under way.
 
-    def __init__(self, weights: list[Weight], link: Link, *, exact: bool = False) -> None:
+    `exact` gives the shards' own dtype, in memory outside the pool. With a `source`, the weights
+    come from the neighbours' slices. `keep` is given this rank's slice of the result.
+    """
+
+    def __init__(
+        self,
+        weights: list[Weight],
+        *,
+        exact: bool = False,
+        source: Slice | None = None,
+        keep: Callable[[Slice], None] | None = None,
+    ) -> None:
         unit: Unit = weights[0].unit
-        transport = unit.settings.gatherer
-        pool = Pool(link.device) if exact else transport.pool
-        self._link = link
+        self._settings = settings = unit.settings
+        self._link = link = unit.grid.link
+        pool = Pool(link.device) if exact else settings.gatherer.pool
         self._what = f"the gather of {unit.name}"
         self._versions = {weight: _private.version(weight.shard) for weight in weights}
+        self._keep, self._plain, self._uploaded = keep, None, None
+        self._works: list[Any] = []
         self._parts: list[_Plain | _Extended] = [
-            _Extended(weight, pool, link.rank) for weight in weights if weight.extension
+            _Extended(weight, pool, unit.grid.shard.rank) for weight in weights if weight.extension
         ]
-        if plain := [weight for weight in weights if not weight.extension]:
-            dtypes = tuple(weight.local.dtype if exact else weight.dtype for weight in plain)
-            self._parts.append(_Plain(plain, dtypes, pool, link.rank))
-        blocks = [block for part in self._parts for block in part.blocks]
-        self._works = []
-        if blocks and link.ranks > 1:
-            with link.watch.waiting(self._what):
-                self._works = transport.gather(blocks)
+        self._start(settings.gatherer, [block for part in self._parts for block in part.blocks])
+        if ordinary := [weight for weight in weights if not weight.extension]:
+            dtypes = tuple(weight.local.dtype if exact else weight.dtype for weight in ordinary)
+            self._plain = _Plain(ordinary, dtypes, pool)
+            self._parts.append(self._plain)
+            self._send(self._plain, source)
+
+    def _send(self, plain: _Plain, source: Slice | None) -> None:
+        transport, host = self._settings.gatherer, self._settings.host
+        if source is None:
+            plain.from_shards()
+        else:
+            assert self._settings.neighbours is not None
+            transport, host = self._settings.neighbours, None
+            plain.from_slices(source, transport.rank)
+            self._versions.update(zip(plain.weights, source.versions, strict=True))
+        with contextlib.nullcontext() if host is None else host.uploading() as self._uploaded:
+            _private.copy_all(*plain.copies, non_blocking=host is not None)
+            self._start(transport, plain.blocks)
+
+    def _start(self, transport: Transport, blocks: list[Tensor]) -> None:
+        if blocks and transport.ranks > 1:
+            with self._link.watch.waiting(self._what):
+                self._works += transport.gather(blocks)
 
     def wait(self) -> None:
         works, self._works = self._works, []
         self._link.wait(works, self._what)
+        if self._uploaded is not None:
+            self._uploaded.wait()
+
+    def abandon(self) -> None:
+        """This rank has no use for the weights, though its neighbours may need its slice."""
+        if self._keep is None:
+            self.wait()
+        else:
+            self.finish()
 
     def finish(self) -> list[Tensor]:
         """The full weights, in the order in which they were asked for."""
@@ -204,4 +276,8 @@ class Gather:
                 for index, leaf in enumerate(leaves(full)):
                     origin = Origin(weight, index, self._versions[weight], lease)
                     leaf.untyped_storage().shardwise_origin = origin  # type: ignore[attr-defined]
+        plain, neighbours = self._plain, self._settings.neighbours
+        if self._keep is not None and plain is not None and neighbours is not None:
+            versions = [self._versions[weight] for weight in plain.weights]
+            self._keep(Slice(plain.slice(neighbours.rank), plain.dtypes, versions))
         return [fulls[weight] for weight in self._versions]

@@ -1,8 +1,7 @@
 """Where reduced gradients go: into `.grad`, to autograd, or nowhere if no rank used the weight."""
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from shardwise import _private
 from shardwise._engine import unreduced
 from shardwise._engine.reduce import Reduce
 from shardwise._engine.unit import Unit, Weight, mask_of
-from shardwise._wire.link import Link
 
 
 class Contribution(NamedTuple):
@@ -91,42 +89,59 @@ def adapt_hooks(weight: Weight) -> None:
 
 
 class Gradients:
-    """The reduces of the running pass, and their results."""
+    """The reduces of the running pass, and their results.
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._in_flight: deque[tuple[Reduce, set[Weight]]] = deque()
+    A reduce moves on a stage when a later one starts, and when the pass has ended on all ranks.
+    So all ranks start the sums among replicas at the same places in the schedule.
+    """
+
+    def __init__(self) -> None:
+        self._in_flight: list[tuple[Reduce, set[Weight]]] = []
         self._held: dict[Weight, Tensor] = {}
         self._used: dict[Unit, int] = {}
         self._deferring: weakref.WeakSet[Unit] = weakref.WeakSet()
+        self._partial: dict[Weight, Tensor] = {}
+        self._local: weakref.WeakKeyDictionary[Weight, Tensor] = weakref.WeakKeyDictionary()
+        """Reduced within this replica only, in earlier passes. All ranks have the same keys."""
+        self.is_flushing = False
 
     def start(self, unit: Unit, mask: int, wide: bool, given: Contribution) -> None:
-        while len(self._in_flight) >= unit.settings.reduces_in_flight:
-            self._land()
-        reduce = Reduce(unit.selected(mask), given.grads, self._link, wide=wide)
+        sending = [each for each, _ in self._in_flight if each.has_buffers]
+        allowed = sending[max(len(sending) - unit.settings.reduces_in_flight + 1, 0) :]
+        self._advance(lambda each: each not in allowed)
+        weights, across = unit.selected(mask), unit.settings.sync_replicas or self.is_flushing
+        local = {w: self._local.pop(w) for w in weights if across and w in self._local}
+        used = mask if unit.settings.zero_unused else mask_of({*given.grads, *local})
+        reduce = Reduce(weights, given.grads, local, wide=wide, across=across)
         direct = {weight for weight in given.grads if given.direct and not has_hooks(weight)}
         self._in_flight.append((reduce, direct))
-        used = mask if unit.settings.zero_unused else mask_of(given.grads)
         self._used[unit] = self._used.get(unit, 0) | used
 
-    def land(self) -> None:
-        while self._in_flight:
-            self._land()
+    def land_alone(self) -> None:
+        """Finish the reduces for which the other ranks have started all that they have to."""
+        while any(not reduce.has_replicas for reduce, _ in self._in_flight):
+            self._advance(lambda each: not each.has_replicas)
 
-    def _land(self) -> None:
-        reduce, direct = self._in_flight.popleft()
-        for weight, part in reduce.finish():
-            if weight in direct:
-                accumulate(weight, part)
-            elif weight in self._held:
-                self._held[weight].add_(part)
-            else:
-                self._held[weight] = part
+    def _advance(self, is_due: Callable[[Reduce], bool]) -> None:
+        for entry in [each for each in self._in_flight if is_due(each[0])]:
+            (reduce, direct), place = entry, self._in_flight.index(entry)
+            del self._in_flight[place]
+            results = reduce.advance()
+            if results is None:
+                self._in_flight.insert(place, entry)
+            for weight, part in results or ():
+                if reduce.is_partial:
+                    _add(self._partial, weight, part)
+                elif weight in direct:
+                    accumulate(weight, part)
+                else:
+                    _add(self._held, weight, part)
 
     def defer(self, unit: Unit, grads: Mapping[Weight, Tensor]) -> None:
         self._deferring.add(unit)
         for weight, grad in grads.items():
-            unreduced.make(weight).add_(grad)
+            part = unreduced.make(weight)
+            part.add_(grad.to(part.device))
 
     def expect_unreduced(self, unit: Unit) -> None:
         self._deferring.add(unit)
@@ -142,6 +157,10 @@ class Gradients:
         units = sorted(self._deferring, key=lambda unit: -unit.id)
         return [unit for unit in units if self.deferred(unit)]
 
+    def unshared(self) -> list[Weight]:
+        """The weights with gradients that the other replicas have yet to hear of."""
+        return sorted(self._local, key=lambda weight: (-weight.unit.id, weight.index))
+
     def report(self) -> dict[Any, int]:
         report = {("used", unit.id): mask for unit, mask in self._used.items()}
         for unit in self.deferring_units():
@@ -150,22 +169,46 @@ class Gradients:
 
     def close(self, union: Mapping[Any, int], units: Mapping[int, Unit]) -> dict[Weight, Tensor]:
         """The results that have not gone into `.grad`, for the weights that some rank used."""
-        self.land()
-        held, self._held, self._used = self._held, {}, {}
+        held, partial = self._land()
         # A gradient is unreduced on all ranks or on none, as a DTensor's placement must be.
         for key, mask in union.items():
             if key[0] == "deferred" and key[1] in units:
                 self._deferring.add(units[key[1]])
                 for weight in units[key[1]].selected(mask):
                     unreduced.make(weight)
-        return {
-            weight: part
-            for weight, part in held.items()
-            if union.get(("used", weight.unit.id), 0) >> weight.index & 1
-        }
+
+        def is_used(weight: Weight) -> bool:
+            return bool(union.get(("used", weight.unit.id), 0) >> weight.index & 1)
+
+        for weight in filter(is_used, partial):
+            _add(self._local, weight, partial[weight])
+        return {weight: held[weight] for weight in filter(is_used, held)}
+
+    def _land(self) -> tuple[dict[Weight, Tensor], dict[Weight, Tensor]]:
+        while self._in_flight:
+            self._advance(lambda _: True)
+        results, self._held, self._partial, self._used = (self._held, self._partial), {}, {}, {}
+        return results
+
+    def disown(self) -> None:
+        """After an error, nothing more reaches `.grad`: the caller may have cleared it."""
+        self._in_flight = [(reduce, set()) for reduce, _ in self._in_flight]
 
     def abandon(self) -> None:
-        """After an error, nothing more reaches `.grad`: the caller may have cleared it."""
-        while self._in_flight:
-            self._in_flight.popleft()[0].wait()
-        self._held, self._used = {}, {}
+        """The pass has ended on all ranks, and some rank has failed."""
+        self.disown()
+        for reduce, _ in self._in_flight:
+            reduce.abandon()
+        self._in_flight = []
+        self._land()
+
+    def forget(self, unit: Unit) -> None:
+        """Drop the unit's gradients that wait for other ranks."""
+        for weight in self.deferred(unit):
+            weight.shard.grad = None
+        for weight in unit.weights:
+            self._local.pop(weight, None)
+
+
+def _add(sums: MutableMapping[Weight, Tensor], weight: Weight, part: Tensor) -> None:
+    sums[weight] = sums[weight].add_(part) if weight in sums else part

@@ -75,7 +75,8 @@ class Lazy(DTensor):
         # In a forward, values from plain tensors may be one rank's own: see `write_back`.
         merges = runtime.gives_full and any(not isinstance(t, DTensor) and t.dim() for t in tensors)
         describes = name in DESCRIPTIONS or (access and name not in COMPUTED_PROPERTIES)
-        among_shards = any(type(each) is DTensor for each in tensors)
+        along = weights[0].grid.tensor_mesh  # Where activations are, under tensor parallelism.
+        among_shards = any(type(e) is DTensor and e.device_mesh != along for e in tensors)
         if describes or among_shards or (edits and not merges):
             if edits and name != "grad":
                 for weight in weights:

@@ -10,14 +10,18 @@ from shardwise._wire import pieces
 
 
 def whole(weight: Weight) -> Tensor:
-    """The full weight in the shard's dtype, in memory of its own. All ranks call this."""
+    """The whole weight in the shard's dtype, in memory of its own. All ranks call this."""
     with _private.hidden():
         if weight.extension is not None:
             return _private.like(weight.shard, weight.local).full_tensor()
-        (full,) = Gather([weight], weight.unit.runtime.link, exact=True).finish()
+        (full,) = Gather([weight], exact=True).finish()
         for leaf in leaves(full):
             del leaf.untyped_storage().shardwise_origin  # type: ignore[attr-defined]
-        return full
+        if weight.unit.settings.host is not None:
+            weight.unit.settings.host.finish_uploads()
+        if weight.cut is not None and weight.cut.dim is not None:
+            full = _private.waited(weight.grid.spread(full, weight.cut, weight.shape).full_tensor())
+        return full.contiguous()
 
 
 def lend(weight: Weight, full: Tensor) -> nn.Parameter:
@@ -37,11 +41,19 @@ def forward_gradients(weight: Weight, stand_in: Tensor) -> None:
         grad, parameter.grad = parameter.grad, None
         if grad is not None:
             with _private.hidden():
-                weight.unit.runtime.passes.gradients.defer(weight.unit, {weight: grad})
+                part = _part_of_gradient(weight, grad)
+                weight.unit.runtime.passes.gradients.defer(weight.unit, {weight: part})
 
     if stand_in.requires_grad:
         forward(stand_in)
         stand_in.register_post_accumulate_grad_hook(forward)
+
+
+def _part_of_gradient(weight: Weight, grad: Tensor) -> Tensor:
+    if not isinstance(grad, DTensor):
+        return weight.grid.part_of(grad, weight.cut)
+    placement = weight.shard.placements[-2]
+    return _private.waited(_private.local(grad.redistribute(placements=[placement])))
 
 
 def take_back(weight: Weight) -> None:
@@ -51,7 +63,8 @@ def take_back(weight: Weight) -> None:
             slots.store(name, weight.shard)
 
 
-def shard_of(weight: Weight, full: Tensor) -> DTensor:
+def shard_of(weight: Weight, whole: Tensor) -> DTensor:
     """A copy of this rank's part of a tensor that has the weight's shape."""
-    link = weight.unit.runtime.link
-    return _private.like(weight.shard, pieces.cut(full, weight.split, link.rank, link.device))
+    grid, host = weight.grid, weight.unit.settings.host
+    own = pieces.cut(grid.part_of(whole, weight.cut), weight.split, grid.shard.rank, weight.home)
+    return _private.like(weight.shard, own if host is None else host.holding(own))

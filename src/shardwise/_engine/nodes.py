@@ -15,7 +15,7 @@ from shardwise import _private
 from shardwise._engine import unreduced
 from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
-from shardwise._engine.unit import Unit, Weight, mask_of
+from shardwise._engine.unit import Unit, Weight, mask_of, weight_of
 
 
 class Sink(Function):
@@ -25,6 +25,7 @@ class Sink(Function):
         return torch.empty(0, device=passes.link.device)
 
     @staticmethod
+    @_private.opaque
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         with _private.no_torch_function():
             awaited = torch.is_grad_enabled() or any(
@@ -87,6 +88,7 @@ class Visit(Function):
         return outputs
 
     @staticmethod
+    @_private.opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         unit, node = ctx.unit, ctx.next_functions[0][0]
         with_graph = torch.is_grad_enabled()
@@ -109,7 +111,7 @@ def _dense(weight: Weight, grad: Tensor) -> Tensor:
             f"Batched gradients (is_grads_batched, vectorize=True) cannot reach {weight.name}, "
             "which is sharded. Use torch.func.vmap with functional_call, or a loop."
         )
-    return grad.to_dense() if grad.is_sparse else grad
+    return grad.to_dense() if grad.is_sparse else _private.waited(grad)
 
 
 def _contribute(
@@ -153,10 +155,11 @@ class Mean(Function):
 
     @staticmethod
     def forward(ctx: Any, mean: list[Tensor], shard: Tensor, *own: Tensor) -> Tensor:
-        ctx.dtypes = [grad.dtype for grad in own]
+        ctx.dtypes, ctx.weight = [grad.dtype for grad in own], weight_of(shard)
         return mean[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        full = grad.full_tensor()
-        return None, None, *(full.to(dtype) for dtype in ctx.dtypes)
+        grid = ctx.weight.grid
+        full = grid.part_of(grad.full_tensor(), ctx.weight.cut)
+        return None, None, *(full.to(grid.link.device, dtype) for dtype in ctx.dtypes)

@@ -16,7 +16,7 @@ from shardwise._engine.gradients import NOTHING, Contribution, Gradients, delive
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule
-from shardwise._engine.unit import Roster, Unit, Weight, mask_of
+from shardwise._engine.unit import Roster, Settings, Unit, Weight, mask_of
 from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
 
@@ -51,7 +51,7 @@ class Passes:
         self.link = link
         self.meetings = Meetings(link, roster)
         self.schedule = Schedule(self)
-        self.gradients = Gradients(link)
+        self.gradients = Gradients()
         self.residence = Residence(self.schedule)
         self.current: Pass | None = None
         self._changed = changed
@@ -67,12 +67,12 @@ class Passes:
     def issue(self, op: Op, payload: Contribution | None) -> Gather | None:
         unit = self._unit(op.unit)
         if op.verb == GATHER:
-            return Gather(unit.weights, self.link)
+            return self.residence.slices.gather(unit)
         self.gradients.start(unit, op.mask, op.wide, payload or NOTHING)
         return None
 
     def abandon(self, gather: Gather) -> None:
-        gather.wait()
+        gather.abandon()
 
     def is_small(self, op: Op) -> bool:
         return self._unit(op.unit).numel * _SMALL_SHARE < self._largest
@@ -109,6 +109,8 @@ class Passes:
         """Returns `None` if no rank has any work, which is how a `join` ends."""
         self.interrupt()
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
+        vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
+        vote.union["lacking"] = ~self.residence.slices.held()
         place = f", in {self.residence.place}" if phase in (FORWARD, BACKWARD) else ""
         verdict, units, dead = self.meetings.meet(phase, vote, error, place)
         if dead:
@@ -120,6 +122,9 @@ class Passes:
         self._largest = max((unit.numel for unit in units.values()), default=0)
         self.current = Pass(phase, kind, units, is_served=("phase", LEAVE) in verdict.lowest)
         self.residence.backward = phase == BACKWARD
+        self.gradients.is_flushing = phase not in (FORWARD, BACKWARD, LEAVE)
+        usable = ~verdict.union["lacking"] if reverse else 0
+        self.residence.slices.begin(keeps=bool(verdict.union["keeps"]), usable=usable)
         self._changed()
         return self.current
 
@@ -153,6 +158,7 @@ class Passes:
         waiting = self.gradients.deferred(unit) if direct else {}
         grads = dict(grads)
         for weight, part in waiting.items():
+            part = part.to(self.link.device)
             grads[weight] = part.add_(grads[weight]) if weight in grads else part
             weight.shard.grad = None
         op = Op(REDUCE, unit.id, mask | mask_of(waiting), bool(waiting))
@@ -163,9 +169,20 @@ class Passes:
         current = self.open(phase, 1)
         assert current is not None
         with _private.hidden():
-            for unit in self.gradients.deferring_units():
-                self.reduce(unit, 0, {}, direct=True)
+            self._reduce_waiting(lambda _: True, lambda _: True)
         self.close()
+
+    def _reduce_waiting(
+        self, within: Callable[[Settings], bool], across: Callable[[Settings], bool]
+    ) -> None:
+        for unit in self.gradients.deferring_units():
+            if within(unit.settings):
+                self.reduce(unit, 0, {}, direct=True)
+        for unit in dict.fromkeys(weight.unit for weight in self.gradients.unshared()):
+            # A reduce that another rank has asked for meanwhile may have taken them.
+            mask = mask_of(weight for weight in self.gradients.unshared() if weight.unit is unit)
+            if mask and across(unit.settings):
+                self.reduce(unit, mask, {}, direct=True)
 
     def leave_join(self, error: BaseException | None) -> None:
         """Serve the ranks that still have work."""
@@ -227,8 +244,11 @@ class Passes:
                 own = error = failure
         try:
             if error is not None:
-                self.gradients.abandon()
+                self.gradients.disown()
             verdict = self.schedule.end(lambda: self._report(current, edits, error))
+            for host in {unit.settings.host for unit in current.units.values()}:
+                if host is not None:
+                    host.finish_uploads()
             mixed = verdict.union["captures"] and verdict.union["accumulates"]
             if not mixed and "failure" not in verdict.lowest:
                 self._keep(current, edits, verdict)
@@ -257,11 +277,9 @@ class Passes:
                 "in-place operation. Edit it under torch.no_grad()."
             )
         if current.accumulates:
-            for unit in self.gradients.deferring_units():
-                if unit.settings.sync:
-                    self.reduce(unit, 0, {}, direct=True)
+            self._reduce_waiting(lambda own: own.sync, lambda own: own.sync and own.sync_replicas)
         self.schedule.drain()
-        self.gradients.land()
+        self.gradients.land_alone()
 
     def _keep(self, current: Pass, edits: Edits, verdict: Vote) -> None:
         current.captures = bool(verdict.union["captures"])
@@ -269,7 +287,7 @@ class Passes:
         for key in sorted(key for key in verdict.union if key[0] == "edited"):
             unit = current.units[key[1]]
             for weight in unit.selected(verdict.union[key]):
-                write_back(weight, edits.get(weight), weight.dtype, self.link)
+                write_back(weight, edits.get(weight), weight.dtype)
             self.residence.drop(unit)
         torch.autograd.graph.increment_version([weight.shard for weight in edits.tracked])
 
@@ -307,8 +325,10 @@ class _Ending:
     def __init__(self, passes: Passes, current: Pass) -> None:
         self._passes, self._current = passes, current
 
+    @_private.opaque
     def __call__(self) -> None:
         self._passes.end_backward(self._current, failed=False)
 
+    @_private.opaque
     def __del__(self) -> None:
         self._passes.end_backward(self._current, failed=True)

@@ -1,6 +1,7 @@
 """Turning one unit's full gradients into shards of their mean."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,6 @@ from shardwise import _private
 from shardwise._engine.unit import Settings, Weight
 from shardwise._layout import ReduceLayout, reduce_layout
 from shardwise._wire import pieces
-from shardwise._wire.link import Link
 
 
 class _Views(NamedTuple):
@@ -84,43 +84,117 @@ class _Lane:
                 total.add_(addend)
         return total.div_(divisor).to(dtype)
 
-    def finish(self, rank: int, ranks: int) -> Iterator[tuple[Weight, Tensor]]:
+    def total(self) -> Tensor:
+        """This rank's shards of the mean, or of its replica's share in that."""
         self.outbox.follow()
         self.lease.follow()
-        total = self._total(self.weights[0].grad_dtype, self.settings.divisor or ranks)
-        if self.settings.after_reduce is not None:
-            self.settings.after_reduce(total)
-        for weight, start in zip(self.weights, self.layout.starts, strict=True):
-            yield weight, pieces.shard_in(total[start:], weight.split, rank)
+        first = self.weights[0]
+        dtype = first.grad_dtype
+        if self.settings.replicas is not None:
+            dtype = functools.reduce(torch.promote_types, (w.reduce_dtype for w in self.weights))
+        return self._total(dtype, self.settings.divisor or first.grid.data_ranks)
+
+
+def shards_in(total: Tensor, weights: list[Weight]) -> Iterator[tuple[Weight, Tensor]]:
+    layout = reduce_layout(tuple(weight.split for weight in weights))
+    for weight, start in zip(weights, layout.starts, strict=True):
+        yield weight, pieces.shard_in(total[start:], weight.split, weight.grid.shard.rank)
 
 
 class Reduce:
-    """One reduce under way. A weight that is not in `grads` contributes zeros."""
+    """One reduce under way. A weight that is not in `grads` contributes zeros.
+
+    It has up to three stages, each of which overlaps compute: among the ranks that shard, among
+    the replicas, and to the host. `local` has what earlier reduces have left out of the second.
+    """
 
     def __init__(
-        self, weights: list[Weight], grads: Mapping[Weight, Tensor], link: Link, *, wide: bool
+        self,
+        weights: list[Weight],
+        grads: Mapping[Weight, Tensor],
+        local: dict[Weight, Tensor],
+        *,
+        wide: bool,
+        across: bool,
     ) -> None:
         unit = weights[0].unit
-        self._link = link
+        self._settings, self._link, self._local = unit.settings, unit.grid.link, local
         self._what = f"the gradients of {unit.name}"
+        self.is_partial = not across and unit.settings.replicas is not None
+        """Whether the result is only this replica's share."""
         groups: dict[tuple[torch.dtype, torch.dtype], list[Weight]] = {}
         for weight in weights:
             stored = weight.grad_dtype
             dtype = torch.promote_types(stored, weight.dtype) if wide else weight.dtype
             wire = unit.settings.reducer.wire_dtype(dtype, weight.reduce_dtype)
             groups.setdefault((wire, stored), []).append(weight)
+        self._groups = list(groups.values())
         self._lanes = [_Lane(group, grads, wire) for (wire, _), group in groups.items()]
-        self._works = []
-        if link.ranks > 1:
-            with link.watch.waiting(self._what):
+        self._totals: list[Tensor] = []
+        self._works: list[Any] = []
+        self._downloads: list[tuple[Tensor, Any]] = []
+        self._next: Callable[[], None] | None = self._sum
+        if unit.settings.reducer.ranks > 1:
+            with self._link.watch.waiting(self._what):
                 self._works = [w for lane in self._lanes if lane.layout.row for w in lane.start()]
 
-    def wait(self) -> None:
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._lanes)
+
+    @property
+    def has_replicas(self) -> bool:
+        return self._settings.replicas is not None
+
+    def abandon(self) -> None:
+        """All ranks call this at the same stage."""
+        self._wait()
+        self._finish_on_host()
+
+    def _wait(self) -> None:
         works, self._works = self._works, []
         self._link.wait(works, self._what)
 
-    def finish(self) -> list[tuple[Weight, Tensor]]:
-        """This rank's shard of each mean gradient."""
-        self.wait()
-        link = self._link
-        return [pair for lane in self._lanes for pair in lane.finish(link.rank, link.ranks)]
+    def advance(self) -> list[tuple[Weight, Tensor]] | None:
+        """Finish a stage. After the last, returns this rank's shard of each mean gradient."""
+        self._wait()
+        stage, self._next = self._next, None
+        assert stage is not None
+        stage()
+        if self._next is not None:
+            return None
+        return [
+            p for pair in zip(self._totals, self._groups, strict=True) for p in shards_in(*pair)
+        ]
+
+    def _sum(self) -> None:
+        self._totals, self._lanes = [lane.total() for lane in self._lanes], []
+        replicas = self._settings.replicas
+        if replicas is None:
+            return self._finish_on_device()
+        if self.is_partial:
+            return None
+        for total, group in zip(self._totals, self._groups, strict=True):
+            for weight, shard in shards_in(total, group) if self._local else ():
+                if weight in self._local:
+                    shard.add_(self._local.pop(weight))
+            if total.numel():
+                with self._link.watch.waiting(self._what):
+                    self._works += replicas.sum(total)
+        self._next = self._finish_on_device
+        return None
+
+    def _finish_on_device(self) -> None:
+        settings = self._settings
+        for index, group in enumerate(self._groups):
+            total = self._totals[index] = self._totals[index].to(group[0].grad_dtype)
+            if settings.after_reduce is not None:
+                settings.after_reduce(total)
+            if settings.host is not None:
+                self._downloads.append(settings.host.download(total))
+                self._next = self._finish_on_host
+
+    def _finish_on_host(self) -> None:
+        for _, event in self._downloads:
+            event.synchronize()
+        self._totals = [copy for copy, _ in self._downloads]

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._engine.full import Edits, FullWeight
 from shardwise._engine.schedule import GATHER, Op, Schedule
+from shardwise._engine.slices import Slices
 from shardwise._engine.unit import Unit
 
 
@@ -31,6 +32,8 @@ class Resident:
     """Whether it is known to be up to date in this pass."""
     visit: tuple[Tensor, ...] | None = None
     """The same weights as outputs of an autograd node."""
+    seen: tuple[Tensor, ...] | None = None
+    """Those, as the model gets them."""
     owed: dict[Claim, int] = field(default_factory=dict)
 
 
@@ -47,6 +50,7 @@ class Residence:
         self._last: Unit | None = None
         self._handed_out: dict[Unit, weakref.WeakValueDictionary[int, Tensor]] = {}
         self.edits = Edits()
+        self.slices = Slices()
         self.backward = False
         self.place = "no unit"
         """The unit that this rank last had to do with, for error messages."""
@@ -54,6 +58,10 @@ class Residence:
     def visit_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
         resident = self._residents.get(unit)
         return None if resident is None else resident.visit
+
+    def seen_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
+        resident = self._residents.get(unit)
+        return None if resident is None else resident.seen
 
     def fetch(self, unit: Unit) -> Resident:
         if unit is self._last and not self._residents[unit].kept:
@@ -90,7 +98,9 @@ class Residence:
 
     def hand_out(self, resident: Resident, unit: Unit, visit: tuple[Tensor, ...]) -> None:
         resident.visit = visit
-        for weight, full in zip(unit.weights, visit, strict=True):
+        pairs = list(zip(unit.weights, visit, strict=True))
+        resident.seen = tuple(weight.for_model(full, is_whole=False) for weight, full in pairs)
+        for weight, full in pairs:
             if type(full) is Tensor:
                 FullWeight.dress(full, weight, self.edits)
 
@@ -122,6 +132,7 @@ class Residence:
         """The unit's shards change, so no earlier copy may be used."""
         self._evict(unit)
         self._schedule.discard(unit.id)
+        self.slices.drop(unit)
 
     def end_pass(self, *, backward_follows: bool) -> None:
         for unit, resident in list(self._residents.items()):
@@ -132,8 +143,9 @@ class Residence:
             )
             if not stays:
                 del self._residents[unit]
-            resident.visit, resident.checked = None, False
+            resident.visit, resident.seen, resident.checked = None, None, False
             resident.owed.clear()
+        self.slices.end()
         self._last, self._handed_out, self.edits = None, {}, Edits()
 
     def _idle(self, unit: Unit) -> bool:

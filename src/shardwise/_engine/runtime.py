@@ -1,6 +1,6 @@
 """The engine for one set of ranks: which calls are running, and what a weight reads as."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ class Scope:
     """Whether all calls inside this one share a pass."""
     passes: int = 0
     """How many it has opened. A backward or a step inside it makes that more than one."""
+    opened: Callable[[], None] | None = None
+    """Called when it has opened one."""
 
 
 class Runtime:
@@ -49,7 +51,7 @@ class Runtime:
         self.scopes: list[Scope] = []
         self.computing = False
         self.is_lazy = False
-        self.unsharded = Unsharded(link, self.passes.residence)
+        self.unsharded = Unsharded(self.passes.residence)
         self.paused = False
         self._lazy: list[Weight] = []
         self._walk: Walk | None = None
@@ -128,6 +130,7 @@ class Runtime:
                     for node in made:
                         node.register_prehook(self._before_backward)
 
+    @_private.opaque
     def _before_backward(self, _: Any) -> None:
         self.in_pass()
 
@@ -161,6 +164,8 @@ class Runtime:
                 passes.residence.place = owner.units[0].name if owner.units else "no unit"
                 passes.open_forward(self._kind(owner))
                 owner.passes += 1
+                if owner.opened is not None:
+                    owner.opened()
             else:
                 raise RuntimeError(
                     "A weight that autograd saved is gathered only during backward. "
@@ -192,9 +197,11 @@ class Runtime:
     def read(self, weight: Weight) -> Tensor:
         """The full weight, tied into autograd."""
         if weight.stand_in is not None:
-            return weight.stand_in.to(weight.dtype)
-        visit = self.passes.residence.visit_of(weight.unit) or self._visit(weight.unit)
-        return visit[weight.index]
+            stand_in = weight.stand_in.to(self.link.device, weight.dtype)
+            is_spread = isinstance(stand_in, DTensor)
+            return stand_in if is_spread else weight.for_model(stand_in, is_whole=True)
+        seen = self.passes.residence.seen_of(weight.unit) or self._visit(weight.unit)
+        return seen[weight.index]
 
     def read_loose(self, weight: Weight) -> Tensor:
         """`read`, for a shard that may have been an argument of a custom Function."""
@@ -216,9 +223,9 @@ class Runtime:
                 # With gradients even under `no_grad`: the visit may outlast that block.
                 with torch.enable_grad():
                     visit = nodes.Visit.apply(self._token(unit), unit, resident.fulls)
-                residence.hand_out(resident, unit, visit)
-        assert resident.visit is not None
-        return resident.visit
+                    residence.hand_out(resident, unit, visit)
+        assert resident.seen is not None
+        return resident.seen
 
     def _token(self, unit: Unit) -> Tensor | None:
         own = unit.trainable()

@@ -45,10 +45,15 @@ class _Note:
             return view.set_(base.untyped_storage(), *self.geometry)
 
 
+class _Wrapper(tuple[Any, ...]):
+    """A tensor subclass, taken apart."""
+
+
+@_private.opaque
 def _unpack(packed: Any) -> Tensor:
     if isinstance(packed, _Note):
         return packed.redeem()
-    if isinstance(packed, Tensor):
+    if not isinstance(packed, _Wrapper):
         return packed
     kind, inner, *rest = packed
     return kind.__tensor_unflatten__({name: _unpack(each) for name, each in inner.items()}, *rest)
@@ -96,8 +101,8 @@ class Walk:
         if _private.is_wrapper_subclass(tensor):
             names, context = tensor.__tensor_flatten__()
             inner = {name: self._pack(getattr(tensor, name)) for name in names}
-            return type(tensor), inner, context, tensor.shape, tensor.stride()
-        origin = self._origin(tensor)
+            return _Wrapper((type(tensor), inner, context, tensor.shape, tensor.stride()))
+        origin = self._origin(tensor) if isinstance(tensor, Tensor) else None
         if origin is None:
             return tensor
         return _Note(tensor, origin, self._claims[origin.weight.unit])

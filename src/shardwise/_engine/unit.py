@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._engine.grid import Cut, Grid
 from shardwise._layout import Split
 from shardwise._options import Precision
+from shardwise._wire.host import Host
 from shardwise._wire.transport import Transport
 
 
@@ -25,7 +27,14 @@ class Settings:
     gatherer: Transport
     reducer: Transport
     pack_below: int
+    replicas: Transport | None = None
+    """To the ranks that hold the same shards."""
+    neighbours: Transport | None = None
+    """To the few ranks that a unit is resharded to between forward and backward."""
+    host: Host | None = None
+    """If the shards are offloaded."""
     sync: bool = True
+    sync_replicas: bool = True
     kept_as_root: bool = False
     """Whether `reshard_after_forward` is off only until an outer module is sharded."""
     reshard_after_backward: bool = True
@@ -79,20 +88,30 @@ def weight_of(tensor: object) -> "Weight | None":
     return _by_shard.get(id(tensor))
 
 
-def placements_of(split: Split) -> list[Placement]:
-    return [Replicate() if split.dim is None else Shard(split.dim)]
-
-
 class Weight:
-    """One parameter of the model, however many names it has."""
+    """One parameter of the model, however many names it has.
+
+    With a `cut`, the *full* weight is this rank's part along the tensor axis, and `split` divides
+    that. The *whole* weight is always all of it.
+    """
 
     unit: "Unit"
     index: int
 
-    def __init__(self, name: str, shard: DTensor, split: Split, *, keeps_dtype: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        shard: DTensor,
+        grid: Grid,
+        split: Split,
+        cut: Cut | None,
+        *,
+        keeps_dtype: bool,
+    ) -> None:
         self.name = name
         self.shard = shard
-        self.split = split
+        self.shape = shard.shape
+        self.grid, self.split, self.cut = grid, split, cut
         self.keeps_dtype = keeps_dtype
         self.slots: list[tuple[Slots, str]] = []
         self.extension: tuple[nn.Module, Any] | None = None
@@ -104,6 +123,11 @@ class Weight:
     @property
     def local(self) -> Tensor:
         return _private.local(self.shard)
+
+    @property
+    def home(self) -> torch.device:
+        """Where the shard belongs."""
+        return self.grid.link.device if self.unit.settings.host is None else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -127,6 +151,12 @@ class Weight:
         # A sum over many ranks would overflow fp16.
         return wanted or (torch.float32 if dtype == torch.float16 else dtype)
 
+    def for_model(self, tensor: Tensor, *, is_whole: bool) -> Tensor:
+        """The full or whole weight, as tensor parallelism expects it."""
+        if self.cut is None:
+            return tensor
+        return self.grid.for_model(tensor, self.cut, self.shape, is_whole=is_whole)
+
     def own_slots(self) -> Iterator[tuple[Slots, str]]:
         """The places that hold the shard now, and not a stand-in."""
         return ((slots, name) for slots, name in self.slots if slots.stored(name) is self.shard)
@@ -143,10 +173,12 @@ class Weight:
         shard = memo.get(id(self.shard))
         if shard is None:
             with _private.hidden():
-                values = _private.like(self.shard, self.local.clone())
+                local, host = self.local.clone(), self.unit.settings.host
+                values = _private.like(self.shard, host.holding(local) if host else local)
                 shard = memo[id(self.shard)] = nn.Parameter(values, self.shard.requires_grad)
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
-        new = memo[id(self)] = Weight(self.name, shard, self.split, keeps_dtype=self.keeps_dtype)  # type: ignore[arg-type]
+        layout = (self.grid, self.split, self.cut)
+        new = memo[id(self)] = Weight(self.name, shard, *layout, keeps_dtype=self.keeps_dtype)  # type: ignore[arg-type]
         new.index = self.index
         new.unit, new.slots, new.extension = copy.deepcopy(
             (self.unit, self.slots, self.extension), memo
@@ -165,7 +197,11 @@ class Unit:
         """How many calls of the unit's modules are running and have a scope."""
         for index, weight in enumerate(weights):
             weight.unit, weight.index = self, index
-        self.numel = sum(weight.split.numel for weight in weights)
+        self.numel = sum(weight.shape.numel() for weight in weights)
+
+    @property
+    def grid(self) -> Grid:
+        return self.weights[0].grid
 
     def trainable(self) -> list[Weight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]

@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from shardwise import _private
+from shardwise._engine.grid import from_local
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
 
-_PLACEMENTS = (Partial("avg"),)
+_MEAN = Partial("avg")
 
 
 def is_unreduced(grad: Tensor | None) -> bool:
-    return isinstance(grad, DTensor) and grad.placements == _PLACEMENTS
+    return isinstance(grad, DTensor) and grad.placements[-1] == _MEAN
 
 
 def part_of(weight: Weight) -> Tensor | None:
@@ -39,13 +40,13 @@ def make(weight: Weight) -> Tensor:
 
 
 def wrap(weight: Weight, part: Tensor) -> DTensor:
-    return DTensor.from_local(part, weight.shard.device_mesh, _PLACEMENTS, run_check=False)
+    placements = weight.grid.unreduced_placements(weight.cut)
+    return from_local(part, weight.shard.device_mesh, placements, weight.shape)
 
 
 def add_reduced(weight: Weight, part: Tensor, shard: Tensor) -> None:
     """Add a shard of a reduced gradient, scaled so that the later reduce gives it back."""
-    split, transport = weight.split, weight.unit.settings.reducer
-    factor = weight.unit.settings.divisor or split.ranks
-    if split.dim is None:
-        factor /= split.ranks
-    pieces.own_part(part, split, transport.rank).add_(shard, alpha=factor)
+    split, grid = weight.split, weight.grid
+    copies = grid.data_ranks if split.dim is None else grid.replicate.ranks
+    factor = (weight.unit.settings.divisor or grid.data_ranks) / copies
+    pieces.own_part(part, split, grid.shard.rank).add_(shard, alpha=factor)

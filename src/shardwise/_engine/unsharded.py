@@ -7,12 +7,10 @@ from shardwise._engine import lending
 from shardwise._engine.gather import Gather
 from shardwise._engine.residence import Residence
 from shardwise._engine.unit import Unit
-from shardwise._wire.link import Link
 
 
 class Unsharded:
-    def __init__(self, link: Link, residence: Residence) -> None:
-        self._link = link
+    def __init__(self, residence: Residence) -> None:
         self._residence = residence
         self._units: dict[Unit, Gather | None] = {}
 
@@ -25,7 +23,7 @@ class Unsharded:
             return  # Inside `gathered`.
         self.end(unit)
         with _private.hidden():
-            self._units[unit] = Gather(unit.weights, self._link)
+            self._units[unit] = Gather(unit.weights)
 
     def finish(self, unit: Unit) -> None:
         gather = self._units.get(unit)
@@ -35,6 +33,8 @@ class Unsharded:
                 fulls = gather.finish()
             self._residence.keep(unit, fulls)
             for weight, full in zip(unit.weights, fulls, strict=True):
+                if weight.cut is not None and not weight.cut.is_summed:
+                    full = weight.grid.spread(full, weight.cut, weight.shape)
                 lending.forward_gradients(weight, lending.lend(weight, full))
 
     def end(self, unit: Unit) -> None:

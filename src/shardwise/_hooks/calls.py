@@ -5,8 +5,8 @@ The wrappers sit on the instance, so the class, its name and the module's hooks 
 
 import functools
 import inspect
+import threading
 import types
-import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +17,9 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.runtime import Scope
 from shardwise._engine.unit import Slots
-from shardwise._hooks import growth, sites
+from shardwise._hooks import blocks, growth, sites
 from shardwise._hooks.sites import Site
-from shardwise._hooks.values import Cast, tensors_in
-
-_PROJECTIONS = (nn.Linear, _private.Convolution)
+from shardwise._hooks.values import PROJECTIONS, Cast, matched, tensors_in
 
 
 def _original(module: nn.Module, site: Site, name: str) -> Callable[..., Any]:
@@ -37,26 +35,44 @@ def _is_inside(site: Site) -> bool:
 
 def _is_gathered(site: Site) -> bool:
     """Whether `gathered` has made all of the module plain."""
+    is_split = site.group is not None and not site.group.is_off
     return all(
-        weight.stand_in is not None and unit not in site.runtime.unsharded
+        weight.stand_in is not None
+        and unit not in site.runtime.unsharded
+        and not (is_split and weight.cut)
         for unit in site.units
         for weight in unit.weights
     )
 
 
-@_private.not_compiled
-def _uncompiled(wrapper: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    warnings.warn(
-        "torch.compile does not compile sharded modules: they run eagerly. "
-        "Functions that they call can be compiled.",
-        stacklevel=1,
-    )
-    return wrapper(module, *args, **kwargs)
+class _Compiler(threading.local):
+    """The user's own `torch.compile`, which is switched off except inside blocks."""
+
+    callback: Any = None
+    target: nn.Module | None = None
+    """The module that it was about to enter."""
 
 
-def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return _uncompiled(_call, module, args, kwargs)
+_compiler = _Compiler()
+
+
+def _entry(run: Callable[[nn.Module, Any, Any], Any]) -> Callable[..., Any]:
+    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        callback = _private.set_compiler(None)
+        if callback is None:
+            return run(module, args, kwargs)
+        before = _compiler.callback, _compiler.target
+        _compiler.callback, _compiler.target = callback, module
+        try:
+            return run(module, args, kwargs)
+        finally:
+            _compiler.callback, _compiler.target = before
+            _private.set_compiler(callback)
+
+    return _private.opaque(wrapper, recursive=False)
+
+
+def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     function = _original(module, site, _private.CALL)
     if _is_inside(site):
@@ -64,55 +80,84 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return _run(module, "forward", function, args, kwargs)
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return _uncompiled(_forward, module, args, kwargs)
+def _forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
     site = sites.site(module)
-    function = _original(module, site, "forward")
+    function = _original(module, site, name)
+    if site.is_block or site.is_compiled_by_user or _compiler.target is module:
+        function = _as_block(module, site, function)
     if not site.calls and not _is_inside(site):
         return _run(module, "forward", function, args, kwargs)
     dtype = site.precision.param_dtype
-    if dtype and args and isinstance(module, _PROJECTIONS) and site.runtime.computing:
-        args = (_match(args[0], module.weight), *args[1:])
+    if dtype and args and isinstance(module, PROJECTIONS) and site.runtime.computing:
+        args = (matched(args[0], module.weight), *args[1:])
     return function(*args, **kwargs)
 
 
-def _match(value: Any, weight: Tensor) -> Any:
-    """The model may make fp32 tensors of its own, which in one process fit its weights."""
-    if type(value) is not Tensor or value.dtype == weight.dtype:
-        return value
-    if not (value.is_floating_point() and weight.is_floating_point()) or weight.itemsize == 1:
-        return value
-    return value if torch.is_autocast_enabled(value.device.type) else value.to(weight.dtype)
+def _as_block(module: nn.Module, site: Site, function: Callable[..., Any]) -> Callable[..., Any]:
+    callback = _compiler.callback
+    compiles = site.compiled or site.is_compiled_by_user or callback is not None
+    if site.encloses_blocks or not (compiles or site.recomputes):
+        return function
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        caller = site.compiled or blocks.caller_of(type(module))  # type: ignore[arg-type]
+        # Torch's compiler cuts the gradient off at an input that is still pending.
+        args = tuple(map(_private.waited, args))
+        kwargs = {key: _private.waited(each) for key, each in kwargs.items()}
+        with blocks.bare(module, _is_wrapper):
+            if site.is_compiled_by_user:
+                return function(*args, **kwargs)
+            before = _private.set_compiler(callback)
+            try:
+                return caller(module, *args, **kwargs)
+            finally:
+                _private.set_compiler(before)
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        return _run(module, "forward", compiled if compiles else function, args, kwargs)
+
+    def block(*args: Any, **kwargs: Any) -> Any:
+        if blocks.has_cache(args, kwargs):
+            return function(*args, **kwargs)
+        if site.recomputes and torch.is_grad_enabled():
+            return blocks.recomputed(module, again, args, kwargs)
+        return (compiled if compiles else function)(*args, **kwargs)
+
+    return block
+
+
+def _refuse_shards(site: Site, function: Any, state: Any) -> None:
+    """Transformers fails only on the first rank, and leaves the others at a barrier."""
+    is_theirs = getattr(function, "__module__", "").startswith("transformers.")
+    if is_theirs and state in (None, (), (None,)) and not _is_gathered(site):
+        raise RuntimeError(
+            "save_pretrained cannot write shards. Call shardwise.export(path, model) on "
+            "every rank, which writes the same files."
+        )
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return _uncompiled(method, module, args, kwargs)
+    def method(module: nn.Module, args: Any, kwargs: Any) -> Any:
         site = sites.site(module)
         function = _original(module, site, name)
         if _is_inside(site):
             return function(*args, **kwargs)
-        try:
-            return _run(module, name, function, args, kwargs)
-        except RuntimeError as error:
-            if name != "save_pretrained" or "storage" not in str(error):
-                raise
-            raise RuntimeError(
-                "save_pretrained cannot write shards. Call shardwise.export(path, model) on "
-                "every rank, which writes the same files."
-            ) from error
+        if name == "save_pretrained":
+            _refuse_shards(site, function, kwargs.get("state_dict", args[2:]))
+        return _run(module, name, function, args, kwargs)
 
-    return method
+    return _entry(method)
 
 
 def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     runtime = site.runtime
+    is_forward = name == "forward" or name in site.forwards
+    if name == "forward" and site.encloses_blocks:
+        compiling = _compiler.callback is not None
+        kwargs = blocks.without_cache(module, args, kwargs, compiling=compiling)
     if _is_gathered(site):
         return function(*args, **kwargs)
-    is_forward = name == "forward" or name in site.forwards
     computes = is_forward or any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
     spans = computes or any(True for _ in tensors_in((args, kwargs), objects=False))
     outermost = not runtime.computing
@@ -124,6 +169,10 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     first = site.units[0].id if site.units else -1
     key = hash((first, site.place, zlib.crc32(name.encode()), module.training))
     scope = Scope(key, site.units, site.held if is_forward else (), is_forward, computes, spans)
+    if site.group is not None:
+        given = functools.partial(tensors_in, (args, kwargs), objects=False)
+        kind = (key, torch.is_grad_enabled()) if site.root() is module and computes else None
+        scope.opened = functools.partial(site.group.align, kind, given)
 
     precision, cast = site.precision, None
     runtime.enter(scope, eager=site.is_head and len(site.units) == len(site.held))
@@ -170,16 +219,14 @@ def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
         for name, function in found.items()
         if inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
     }
-    wrappers["forward"] = functools.wraps(kind.forward)(_copy(_forward))  # type: ignore[attr-defined]
-    return {_private.CALL: _call, **wrappers}
-
-
-def _copy(function: Any) -> Any:
-    return types.FunctionType(function.__code__, function.__globals__)
+    wrappers["forward"] = functools.wraps(kind.forward)(_entry(_forward))  # type: ignore[attr-defined]
+    return {_private.CALL: _entry(_call), **wrappers}
 
 
 def _is_wrapper(method: Any) -> bool:
-    return getattr(getattr(method, "__func__", None), "__globals__", None) is globals()
+    if type(method) is not types.MethodType:
+        return False
+    return getattr(method.__func__, "__globals__", None) is globals()
 
 
 def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None) -> None:
@@ -216,6 +263,12 @@ class _Unpicklable(dict[str, Any]):
 
 
 def attach(module: nn.Module) -> None:
+    is_new = not _is_wrapper(vars(module).get(_private.CALL))
     wrap(module, "__reduce_ex__", _reduce)
     for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
         wrap(module, name, wrapper)
+    site, name = sites.site(module), _private.COMPILED_CALL
+    if vars(module).get(name) is not None and is_new:
+        wrap(module, name, _entry(functools.partial(_forward, name=name)))
+    forward = site.own_methods.get("forward", type(module).forward)
+    site.is_compiled_by_user = name in site.own_methods or _private.is_compiled(forward)

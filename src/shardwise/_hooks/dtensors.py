@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._engine.grid import is_partial
 from shardwise._engine.unit import weight_of
 from shardwise._hooks import growth
 from shardwise._hooks.meshes import use_of
@@ -33,7 +34,7 @@ def _set_data(tensor: DTensor, value: Any) -> None:
             weight.unit.runtime.invalidate(weight.unit)
             if value.shape != tensor.shape:
                 return growth.replace(weight, value.full_tensor())
-        if value.shape == tensor.shape and not tensor.placements[0].is_partial():
+        if value.shape == tensor.shape and not is_partial(tensor):
             value = value.redistribute(placements=tensor.placements)
             value = _private.like(tensor, _private.local(value).contiguous())
         _plain.data.__set__(tensor, value)
@@ -54,7 +55,8 @@ def _checking_all_ranks(original: Callable[..., None]) -> Callable[..., None]:
             scale,
         )
         for mesh in meshes:
-            dist.all_reduce(found, dist.ReduceOp.MAX, mesh.get_group())
+            for axis in range(mesh.ndim):
+                dist.all_reduce(found, dist.ReduceOp.MAX, mesh.get_group(axis))
 
     return check
 

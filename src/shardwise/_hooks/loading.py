@@ -20,7 +20,7 @@ def before_load(
         value: Any = state.get(prefix + name)
         if slots.stored(name) is not weight.shard or not isinstance(value, Tensor):
             continue
-        if value.shape != weight.split.shape:
+        if value.shape != weight.shape:
             continue  # Torch reports that.
         weight.unit.runtime.invalidate(weight.unit)
         if isinstance(value, DTensor) and value.device_mesh != weight.shard.device_mesh:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardwise import _private
 from shardwise._engine import foreign
 from shardwise._engine.edits import LOW_PRECISION_EDIT
+from shardwise._engine.grid import is_partial
 from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place, name_of
 from shardwise._engine.unit import weight_of
 from shardwise._engine.unreduced import is_unreduced
@@ -37,7 +38,7 @@ def _torch_function(
     kwargs = kwargs or {}
     if func in _RUN_AUTOGRAD:
         # Switching torch functions off would last for the whole backward.
-        with _removed():
+        with removed():
             return func(*args, **kwargs)
     with _private.no_subclass_torch_function():
         if torch.compiler.is_compiling():
@@ -132,7 +133,7 @@ def _are_scalars(tensors: list[Tensor]) -> bool:
 
 
 def _is_sharded(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard()
+    return isinstance(tensor, DTensor) and not is_partial(tensor) and not wholes.is_whole(tensor)
 
 
 def _alike(args: Any) -> bool:
@@ -164,6 +165,7 @@ def _edit_shards(
 ) -> Any:
     """All ranks make the same edit, so a plain operand counts as replicated."""
     target = targets[0]
+    replicated = (Replicate(),) * target.device_mesh.ndim
 
     def laid_out(value: Any) -> Any:
         if not isinstance(value, Tensor) or value is target:
@@ -172,7 +174,7 @@ def _edit_shards(
             if use.runtime.computing and value.dtype in use.dtypes - {target.dtype}:
                 warnings.warn(LOW_PRECISION_EDIT.format("A weight", value.dtype), stacklevel=1)
             return value.to(target.device) if value.dim() else value
-        placements = target.placements if value.shape == target.shape else (Replicate(),)
+        placements = target.placements if value.shape == target.shape else replicated
         return (
             value if value.placements == placements else value.redistribute(placements=placements)
         )
@@ -193,7 +195,7 @@ def _stays_sharded(name: str, given: Any, tensors: list[Any], *, with_grad: bool
         order = given[1].get("p", given[1].get("ord", given[0][1:2]))
         return "nuc" not in str(order) and all(
             isinstance(each, DTensor)
-            and not each.placements[0].is_partial()
+            and not is_partial(each)
             and (_is_sharded(each) or not with_grad)
             for each in tensors
         )
@@ -208,19 +210,24 @@ def _completed(use: Use, result: Any) -> Any:
     """Sums as replicated DTensors, not as the ranks' parts."""
     many = isinstance(result, (list, tuple))
     results = list(result) if many else [result]
-    partial = [i for i, each in enumerate(results) if each.placements[0].is_partial()]
-    if not partial:
+    alike: dict[Any, list[int]] = {}
+    for index, each in enumerate(results):
+        if is_partial(each):
+            alike.setdefault((each.device_mesh, each.placements), []).append(index)
+    if not alike:
         return result
     _meet(use)
-    mesh, parts = results[0].device_mesh, [results[index] for index in partial]
-    fulls = foreign.gather(torch.stack(parts)).unbind() if many else [foreign.gather(parts[0])]
-    for index, full in zip(partial, fulls, strict=True):
-        results[index] = DTensor.from_local(full.to(results[index].dtype), mesh, run_check=False)
+    for (mesh, _), indices in alike.items():
+        parts = [results[index] for index in indices]
+        fulls = foreign.gather(torch.stack(parts)).unbind() if many else [foreign.gather(parts[0])]
+        for index, part, full in zip(indices, parts, fulls, strict=True):
+            results[index] = DTensor.from_local(full.to(part.dtype), mesh, run_check=False)
     return type(result)(results) if many else results[0]
 
 
 @contextlib.contextmanager
-def _removed() -> Iterator[None]:
+def removed() -> Iterator[None]:
+    """DTensor as torch made it."""
     kind: Any = DTensor
     ours, kind.__torch_function__ = vars(kind)["__torch_function__"], _private.NO_TORCH_FUNCTION
     try:

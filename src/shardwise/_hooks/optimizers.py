@@ -25,8 +25,8 @@ _STEP = "optimizer.step()"
 def _shard_state(state: dict[str, Any], weight: Weight) -> None:
     """State from before sharding, or loaded from one process."""
     for key, value in state.items():
-        if type(value) is Tensor and value.dim() and value.dim() == len(weight.split.shape):
-            if value.shape == weight.split.shape:
+        if type(value) is Tensor and value.dim() and value.dim() == len(weight.shape):
+            if value.shape == weight.shape:
                 state[key] = shard_of(weight, value)
             else:
                 value = value.to(weight.local.device)
@@ -59,7 +59,7 @@ def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
     return weights, others
 
 
-@_private.not_compiled
+@_private.opaque
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     weights, others = rebind(optimizer)
     if others:
@@ -78,7 +78,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         if runtime.link.ranks > 1:
             _warn_of_plain(others)
         runtime.pause(True)
-        if any(unreduced.part_of(weight) is not None for weight in own):
+        waiting = any(unreduced.part_of(weight) is not None for weight in own)
+        if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
 
 
@@ -93,7 +94,7 @@ def _warn_of_plain(parameters: list[Tensor]) -> None:
         )
 
 
-@_private.not_compiled
+@_private.opaque
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     found = (weight_of(each) for group in optimizer.param_groups for each in group["params"])
     weights = [weight for weight in found if weight is not None]

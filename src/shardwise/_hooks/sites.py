@@ -43,13 +43,21 @@ class Site:
     """Methods that the user has declared to be forwards."""
     advise: Callable[[nn.Module], bool] | None = None
     """For a root: may warn before a forward, and says whether it is done looking."""
+    group: Any = None
+    """The model's `TensorGroup`, if its mesh has a tensor axis."""
+    is_block: bool = False
+    encloses_blocks: bool = False
+    recomputes: bool = False
+    is_compiled_by_user: bool = False
+    compiled: Callable[..., Any] | None = None
+    """Takes the module and its arguments."""
     own_methods: dict[str, Any] = field(default_factory=dict)
     """Methods that were set on the module itself before shardwise wrapped them."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         new = memo[id(self)] = copy.copy(self)
         new.calls = 0
-        for name in ("owned", "held", "units", "fresh", "own_methods"):
+        for name in ("owned", "held", "units", "fresh", "own_methods", "group"):
             setattr(new, name, copy.deepcopy(getattr(self, name), memo))
         # The copy of a part is a model of its own, whose root `root_of` settles.
         root = memo.get(id(self.root()))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import foreign
@@ -20,8 +21,13 @@ class LiveSlots(Slots):
         if value is not weight.shard and value is not weight.stand_in:
             other = weight_of(value)
             if other is None:
-                full = foreign.gather(value) if foreign.is_foreign(value) else value
-                return full.to(weight.dtype) if full.dtype == weight.local.dtype else full
+                if isinstance(value, DTensor) and value.device_mesh == weight.grid.tensor_mesh:
+                    return value
+                full = value
+                if foreign.is_foreign(value):
+                    full = foreign.gather(value).to(weight.grid.link.device)
+                full = full.to(weight.dtype) if full.dtype == weight.local.dtype else full
+                return weight.for_model(full, is_whole=True)
             weight = other
         return weight.unit.runtime.read(weight)
 

@@ -17,6 +17,18 @@ _MAX_DEPTH = 16
 _OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)
 
 
+PROJECTIONS = (nn.Linear, _private.Convolution)
+
+
+def matched(value: Any, weight: Tensor) -> Any:
+    """The model may make fp32 tensors of its own, which in one process fit its weights."""
+    if type(value) not in (Tensor, type(weight)) or value.dtype == weight.dtype:
+        return value
+    if not (value.is_floating_point() and weight.is_floating_point()) or weight.itemsize == 1:
+        return value
+    return value if torch.is_autocast_enabled(value.device.type) else value.to(weight.dtype)
+
+
 def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
     """Searches containers and dataclasses, and with `objects` the attributes of anything."""
     stack, seen = [(value, _MAX_DEPTH)], set()

@@ -14,17 +14,20 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import foreign
-from shardwise._layout import Split
-from shardwise._wire import pieces
+from shardwise._files import boxes
 
 _SOURCE = "shardwise_source"
 """On the storage of a gathered tensor: the DTensor that it came from, for the sake of its views."""
 
 
+def is_whole(tensor: Any) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
 def is_own(tensor: Any) -> bool:
     """Whether this rank has the whole value, and no gradient of it needs averaging."""
     is_parameter = tensor.is_leaf and tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.placements[0].is_replicate() and not is_parameter
+    return is_whole(tensor) and not is_parameter
 
 
 def _whole(tensor: DTensor, *, values: bool) -> Tensor:
@@ -117,10 +120,7 @@ def write_through(view: Tensor) -> None:
         # Only the view's own elements: the others may be out of date.
         edited = torch.zeros_like(full, dtype=torch.bool)
         edited.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
-        (placement,), local = source.placements, _private.local(source)
-        if placement.is_shard():
-            mesh = source.device_mesh
-            split, rank = Split(source.shape, mesh.size(), placement.dim), mesh.get_local_rank()
-            full, edited = (pieces.own_part(each, split, rank) for each in (full, edited))
+        local, own = _private.local(source), _private.box_of(source)
+        full, edited = (boxes.view(e, boxes.whole(source.shape), own) for e in (full, edited))
         local.copy_(torch.where(edited, full, local))
         torch.autograd.graph.increment_version(source)

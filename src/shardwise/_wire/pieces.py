@@ -30,7 +30,7 @@ def row_parts(rows: Tensor, split: Split) -> list[Tensor]:
 
     There are at most two, whatever the number of ranks: the full shards, and a short one.
     """
-    if split.dim is None:
+    if split.dim is None or split.is_whole:
         return [rows.view(split.ranks, *split.shape)]
     whole, rest = divmod(split.shape[split.dim], split.chunk)
     parts = [rows[:whole].view(whole, *split.local_shape(0))]
@@ -41,7 +41,7 @@ def row_parts(rows: Tensor, split: Split) -> list[Tensor]:
 
 def full_parts(full: Tensor, split: Split) -> list[Tensor]:
     dim = split.dim
-    if dim is None:
+    if dim is None or split.is_whole:
         return [full.expand(split.ranks, *split.shape)]
     chunk = split.chunk
     whole, rest = divmod(split.shape[dim], chunk)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise import _private
+
 T = TypeVar("T")
 
 _MAX_IDLE_PASSES = 64
@@ -50,6 +52,7 @@ class Lease:
                 buffer.data.record_stream(stream)
             buffer.stream = stream
 
+    @_private.opaque
     def __del__(self) -> None:
         self._free.append(self._buffer)
 

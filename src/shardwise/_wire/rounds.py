@@ -25,13 +25,17 @@ _ROUND, _MESSAGE = 0, 1
 class Rounds:
     """A gloo group that torch does not know of, so that it outlives `destroy_process_group`."""
 
-    def __init__(self, name: str, members: list[int], timeout: float) -> None:
+    def __init__(self, name: str, members: list[int], watch: Watch | float) -> None:
+        """`watch` is that of a larger set of ranks, or the timeout for a new one."""
         self.name = name
         self.members = members
         self.rank = members.index(dist.get_rank())
         self.ranks = len(members)
         self._store = dist.PrefixStore(name, _private.default_store())
-        self.watch = Watch(dist.PrefixStore("waiting", self._store), members, timeout)
+        if not isinstance(watch, Watch):
+            watch = Watch(dist.PrefixStore("waiting", self._store), members, watch)
+        self.watch = watch
+        self._is_fake = dist.get_backend() == "fake"
         self._inbox = numpy.empty(MAX_VOTE_BYTES, dtype=numpy.uint8)
         self._inbox_tensor = torch.from_numpy(self._inbox)
 
@@ -43,6 +47,8 @@ class Rounds:
 
     def agree(self, vote: Vote, what: str) -> Vote:
         """One round: every rank gets the merge of all votes. It never waits for the device."""
+        if self._is_fake:  # Torch's fake process group has no other processes.
+            return vote
         with self.watch.waiting(what):
             for source, target in partners(self.rank, self.ranks):
                 encoded = bytearray(marshal.dumps(tuple(vote)))

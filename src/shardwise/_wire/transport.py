@@ -37,6 +37,11 @@ class Transport:
         """Also returns the rows that, after the wait, add up to this rank's sum."""
         raise NotImplementedError
 
+    def sum(self, tensor: Tensor) -> list[Any]:
+        """Give all ranks the same sum, in place."""
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return [dist.all_reduce(tensor, group=self.group, async_op=True)]
+
     def on(self, group: dist.ProcessGroup) -> "Transport":
         """The same transport over another group of the same ranks."""
         new = copy.copy(self)

@@ -51,7 +51,8 @@ def backend_pool(link: Link, group: dist.ProcessGroup) -> Pool:
     if not backend.supports_tensor_alloc(link.device):
         return link.pool
     return link.named_pool(
-        "backend", lambda n: backend.allocate_tensor(n, dtype=torch.uint8, device=link.device)
+        f"backend {group.group_name}",
+        lambda n: backend.allocate_tensor(n, dtype=torch.uint8, device=link.device),
     )
 
 
@@ -61,4 +62,6 @@ def symmetric_pool(link: Link, group: dist.ProcessGroup) -> Pool:
             f"Symmetric memory needs the NCCL backend, and this model uses {link.backend}. "
             "Leave out set_symm_mem_for_comm()."
         )
-    return link.named_pool("symmetric", lambda n: _private.symmetric_empty(n, link.device, group))
+    return link.named_pool(
+        f"symmetric {group.group_name}", lambda n: _private.symmetric_empty(n, link.device, group)
+    )

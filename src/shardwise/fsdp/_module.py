@@ -10,7 +10,7 @@ from shardwise._api.consensus import same_weights
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Settings, Unit
 from shardwise._hooks import sites
-from shardwise._options import read_reshard
+from shardwise._options import read_flag
 from shardwise._wire.pool import Pool
 from shardwise._wire.transport import Transport
 from shardwise.fsdp import _comms
@@ -99,8 +99,7 @@ class FSDPModule:
         for unit in _units(self, recurse=True):
             runtime.unsharded.end(unit)
             runtime.invalidate(unit)
-            for weight in runtime.passes.gradients.deferred(unit):
-                weight.shard.grad = None
+            runtime.passes.gradients.forget(unit)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Either value holds already: every backward leaves complete gradients and no state."""
@@ -109,14 +108,15 @@ class FSDPModule:
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         """`False` accumulates gradients without communication, as `shardwise.no_sync` does."""
-        _set(self, recurse, sync=requires_gradient_sync)
+        _set(self, recurse, sync=requires_gradient_sync, sync_replicas=requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """Concerns replicas. On one mesh axis there is no all-reduce to leave out, as in torch."""
+        """`False` reduces within each replica only, until a backward with `True`, clip or step."""
+        _set(self, recurse, sync_replicas=requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        value = read_reshard(reshard_after_forward)
-        _set(self, recurse, reshard_after_forward=value, kept_as_root=False)
+        value = read_flag("reshard_after_forward", reshard_after_forward)
+        _set(self, recurse, reshard_after_forward=value, kept_as_root=False, neighbours=None)
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
@@ -136,8 +136,9 @@ class FSDPModule:
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """`comm` allocates the buffers, and gathers them in place, as bytes."""
-        link = _runtime(self).link
-        _set(self, gatherer=_comms.Custom(link.group(), link.device, comm))
+        device = _runtime(self).link.device
+        for settings in _settings(self):
+            settings.gatherer = _comms.Custom(settings.gatherer.group, device, comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """`comm` allocates the buffers, and sums them."""
@@ -195,9 +196,9 @@ class FSDPModule:
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
         """Reduce on a process group of its own, beside the gathers. Every rank calls this."""
-        group = _runtime(self).link.group("reduces" if enable else "data")
-        for settings in _settings(self, recurse):
-            settings.reducer = settings.reducer.on(group)
+        for unit in _units(self, recurse):
+            group = unit.grid.shard.group("reduces" if enable else "data")
+            unit.settings.reducer = unit.settings.reducer.on(group)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Either value holds already: backward gathers a unit only if autograd needs a weight."""
@@ -205,8 +206,8 @@ class FSDPModule:
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Take buffers from the backend's own allocator, if it has one."""
         link, name = _runtime(self).link, "set_allocate_memory_from_process_group_for_comm"
-        pool = _comms.backend_pool(link, link.group()) if enable else link.pool
         for settings in _settings(self):
+            pool = _comms.backend_pool(link, settings.gatherer.group) if enable else link.pool
             settings.gatherer = _with_pool(settings.gatherer, pool, name)
             settings.reducer = _with_pool(settings.reducer, pool, name)
 
@@ -215,6 +216,6 @@ class FSDPModule:
         if backend != "NCCL":
             raise ValueError(f"Symmetric memory has no backend {backend!r}. Use 'NCCL'.")
         link = _runtime(self).link
-        pool = _comms.symmetric_pool(link, link.group())
         for settings in _settings(self):
+            pool = _comms.symmetric_pool(link, settings.gatherer.group)
             settings.gatherer = _with_pool(settings.gatherer, pool, "set_symm_mem_for_comm")

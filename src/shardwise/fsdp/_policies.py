@@ -25,14 +25,14 @@ class OffloadPolicy:
 
 @dataclass
 class CPUOffloadPolicy(OffloadPolicy):
-    """Offloading to host memory, which `fully_shard` refuses: shardwise does not offload."""
+    """Shards, gradients and optimizer state stay in host memory."""
 
     pin_memory: bool = True
 
 
 @dataclass
 class DataParallelMeshDims:
-    """Names the data axes of a larger mesh. `fully_shard` takes it for a one-axis mesh only."""
+    """Names the data axes of a larger mesh. Several names make one axis."""
 
     shard: str | tuple[str, ...] | None = None
     replicate: str | tuple[str, ...] | None = None

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from shardwise import _options
+from shardwise import _options, _private
 from shardwise._api import world
+from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.shard import device_type_of
 from shardwise._hooks import calls, sites
+from shardwise._hooks.tensor_groups import TensorGroup
+from shardwise._wire.host import Host
 from shardwise.fsdp._module import FSDPModule, check_sharded
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
@@ -36,14 +39,15 @@ def fully_shard(
         fully_shard(model)
 
     Args:
-        mesh: A one-axis mesh. Default: all ranks.
+        mesh: One axis, or two as (replicate, shard). Default: all ranks. The module may be split
+            along a further axis already, by `parallelize_module`.
         reshard_after_forward: `False` keeps gathered weights until backward. `None` does so for
-            the root only.
+            the root only. A number shares them among that many ranks.
         shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`.
         mp_policy: The dtypes of computation, reduction and outputs.
-        offload_policy: Only `OffloadPolicy()`, which offloads nothing.
+        offload_policy: `CPUOffloadPolicy()` keeps the shards in host memory.
         ignored_params: Parameters to leave untouched.
-        dp_mesh_dims: Only the one axis of `mesh`, as `shard`.
+        dp_mesh_dims: The axes of `mesh` to shard and replicate over.
     """
     modules = list(module) if isinstance(module, (list, tuple)) else [module]
     if not modules or not all(isinstance(each, nn.Module) for each in modules):
@@ -52,23 +56,29 @@ def fully_shard(
         )
     inner = {part for each in modules for part in each.modules() if part is not each}
     roots = [each for each in dict.fromkeys(modules) if each not in inner]
-    axis = world.read_mesh(mesh, device_type_of(roots))
+    ignored = {id(each) for each in ignored_params or ()}
+    data = _data_axes(world.read_mesh(mesh, device_type_of(roots)), dp_mesh_dims)
+    given = Given.of(data, split_meshes_of(roots, ignored))
 
     def read_request() -> Request:
         for root in roots:
             refuse_sharded(root)
-        _check_one_axis(axis, offload_policy, dp_mesh_dims)
+        pinned = _read_offload(offload_policy)
+        grid = given.grid(offload=pinned is not None)
+        reshard = True if reshard_after_forward is None else reshard_after_forward
         recipe = Recipe(
-            axis,
+            grid,
             _options.read_precision(mp_policy),
-            _read_reshard(reshard_after_forward, axis.size()),
+            _options.read_reshard(reshard, grid.shard.ranks),
             choose=lambda _: set(),
-            dim_of=functools.partial(_dim_of, shard_placement_fn, axis),
+            dim_of=functools.partial(_dim_of, shard_placement_fn, data),
             as_fsdp=mp_policy,
+            host=None if pinned is None else Host(grid.link.device, pinned=pinned),
+            group=None if grid.tensor_mesh is None else TensorGroup(grid),
         )
-        return roots, recipe, {id(each) for each in ignored_params or ()}
+        return roots, recipe, ignored
 
-    install(world.runtime_for(axis), read_request)
+    install(given.runtime(), read_request)
     for root in roots:
         root.__class__ = _sharded_class(type(root))  # type: ignore[arg-type]
         for unit in sites.site(root).units:
@@ -89,25 +99,38 @@ def _sharded_class(kind: type) -> type:
     )
 
 
-def _read_reshard(value: Any, ranks: int) -> bool:
-    if value is None:
-        return True
-    if type(value) is int and value in (1, ranks):
-        return value > 1
-    return _options.read_reshard(value)
+def _read_offload(policy: Any) -> bool | None:
+    """Whether to pin the host's memory, or `None` for no offloading."""
+    if hasattr(policy, "pin_memory"):
+        return bool(policy.pin_memory)
+    if type(policy).__name__ != "OffloadPolicy":
+        raise ValueError(
+            f"offload_policy={policy!r} is not understood. Use CPUOffloadPolicy(), or omit it."
+        )
+    return None
 
 
-def _check_one_axis(axis: DeviceMesh, offload: Any, dims: Any) -> None:
-    if hasattr(offload, "pin_memory") or type(offload).__name__ != "OffloadPolicy":
+def _data_axes(mesh: DeviceMesh, dims: Any) -> DeviceMesh:
+    if dims is None:
+        return mesh
+    names = mesh.mesh_dim_names or ()
+    roles = {"replicate": dims.replicate, "shard": dims.shard}
+    axes = {k: (v,) if isinstance(v, str) else tuple(v) for k, v in roles.items() if v}
+    chosen = [name for each in axes.values() for name in each]
+    if not chosen or len(set(chosen) & set(names)) != len(chosen):
         raise ValueError(
-            f"offload_policy={offload!r} is not supported: shardwise cannot offload. Omit it."
+            f"dp_mesh_dims={dims!r} is not supported for a mesh with the axes {names}. "
+            "Name some of those, each once, or leave it out."
         )
-    names = axis.mesh_dim_names or ()
-    if dims is not None and (dims.replicate or dims.shard not in (*names, names)):
-        raise ValueError(
-            f"dp_mesh_dims={dims!r} is not supported: shardwise shards over one axis, here "
-            f"{names}. Name that as `shard`, or leave it out."
-        )
+    lines = {role: _private.flattened(mesh, each) for role, each in axes.items()}
+    if list(lines) == ["shard"]:
+        return lines["shard"]
+    me = mesh.get_rank()
+    groups = [line.get_group() for line in lines.values()]
+    ranks = lines["replicate"].mesh[:, None] + (lines["shard"].mesh - me if "shard" in lines else 0)
+    if "shard" not in lines:
+        groups.append(Given(lines["replicate"]).runtime().link.axis([me]).group())
+    return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=tuple(roles))
 
 
 def _dim_of(place: Callable[[Any], Any] | None, axis: DeviceMesh, parameter: Tensor) -> int:

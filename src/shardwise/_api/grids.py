@@ -1,0 +1,172 @@
+"""Reading a mesh: which of its axes replicates, which shards, and which is the tensor axis."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._api import world
+from shardwise._engine.grid import Grid
+from shardwise._engine.runtime import Runtime
+from shardwise._engine.unit import weight_of
+from shardwise._options import divisors
+
+_ORDER = ("replicate", "tensor", "shard")
+
+
+def split_meshes_of(roots: Sequence[nn.Module], ignored: Collection[int] = ()) -> list[DeviceMesh]:
+    """The meshes that the modules' parameters are split over already."""
+    meshes: dict[DeviceMesh | None, None] = {}
+    for parameter in (each for root in roots for each in root.parameters()):
+        if (weight := weight_of(parameter)) is not None:
+            meshes[weight.grid.tensor_mesh] = None
+        elif isinstance(parameter, DTensor) and id(parameter) not in ignored:
+            meshes[parameter.device_mesh] = None
+    return [each for each in meshes if each is not None and each.ndim == 1]
+
+
+def _ranks(mesh: DeviceMesh) -> Tensor:
+    with _private.hidden():
+        return mesh.mesh.long()
+
+
+def _line(mesh: DeviceMesh, axis: int) -> list[int]:
+    place: list[Any] = list(mesh.get_coordinate() or ())
+    place[axis] = slice(None)
+    return _ranks(mesh)[tuple(place)].tolist()
+
+
+def _one_axis(mesh: DeviceMesh, axis: int) -> DeviceMesh:
+    if mesh.ndim == 1:
+        return mesh
+    if mesh.mesh_dim_names:
+        return mesh[mesh.mesh_dim_names[axis]]
+    return DeviceMesh.from_group(mesh.get_group(axis), mesh.device_type)
+
+
+@dataclass
+class Given:
+    """The mesh that the user passed, and the tensor axis that the model is split over, if any."""
+
+    mesh: DeviceMesh
+    split: DeviceMesh | None = None
+    inside: int | None = None
+    """The axis of `mesh` that `split` is, if it is one."""
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh, candidates: Sequence[DeviceMesh] = ()) -> "Given":
+        """A candidate that is no tensor axis for this mesh is refused with its parameter."""
+        own = set(_ranks(mesh).flatten().tolist())
+        for split in candidates:
+            members = _ranks(split).tolist()
+            if split == mesh:
+                continue
+            for axis in range(mesh.ndim) if mesh.ndim > 1 else ():
+                if _line(mesh, axis) == members:
+                    return cls(mesh, split, axis)
+            given = cls(mesh, split)
+            everyone = given.table.flatten().tolist()
+            fits = all(0 <= rank < dist.get_world_size() for rank in everyone)
+            if fits and len(set(everyone)) == len(own) * len(members):
+                return given
+        return cls(mesh)
+
+    @property
+    def table(self) -> Tensor:
+        """All ranks. A tensor axis outside the mesh comes last, at the strides that it has here."""
+        ranks = _ranks(self.mesh)
+        if self.split is None or self.inside is not None:
+            return ranks
+        return ranks[..., None] + (_ranks(self.split) - dist.get_rank())
+
+    def runtime(self) -> Runtime:
+        ranks = self.table.flatten().tolist()
+        return world.runtime_for(self.mesh, ranks if self.table.dim() == 1 else sorted(ranks))
+
+    def _roles(self, *, has_plan: bool) -> dict[str, int]:
+        """For each role that the mesh has, its axis."""
+        mesh, names = self.mesh, self.mesh.mesh_dim_names or ()
+        free, roles = list(range(mesh.ndim)), {}
+        if self.inside is not None:
+            roles["tensor"] = self.inside
+        elif self.split is not None:
+            roles["tensor"] = mesh.ndim
+        elif named := [n for n in ("tensor", "tp")[: 1 + has_plan] if n in names]:
+            if has_plan or mesh.ndim > 1:
+                roles["tensor"] = names.index(named[0])
+        elif (has_plan and mesh.ndim > 1) or (mesh.ndim == 3 and "shard" not in names):
+            roles["tensor"] = mesh.ndim - 1
+        for role in ("shard", "replicate") if mesh.ndim > 1 else ():
+            if role in names and names.index(role) not in roles.values():
+                roles[role] = names.index(role)
+        free = [axis for axis in free if axis not in roles.values()]
+        if "shard" not in roles and free:
+            roles["shard"] = free.pop(min(1, len(free) - 1))
+        free = [axis for axis in free if mesh.size(axis) > 1]
+        if "replicate" not in roles and free:
+            roles["replicate"] = free.pop(0)
+        if free:
+            raise ValueError(
+                f"The mesh {_described(mesh)} has more axes than replicate, shard and tensor. Pass "
+                "the part to train over, as in mesh['dp_replicate', 'dp_shard', 'tp']."
+            )
+        return roles
+
+    def grid(self, *, has_plan: bool = False, offload: bool = False) -> Grid:
+        mesh, table, link = self.mesh, self.table, self.runtime().link
+        roles = self._roles(has_plan=has_plan)
+        if has_plan and "tensor" not in roles:
+            raise ValueError(
+                f"tensor_plan needs a mesh with a tensor axis, and this one is {_described(mesh)}. "
+                f"Pass mesh=shardwise.mesh(tensor=N), where N is {divisors(link.ranks)}."
+            )
+        if "tensor" in roles and not has_plan and self.split is None:
+            if (size := table.size(roles["tensor"])) > 1:
+                raise ValueError(
+                    f"The mesh has a tensor axis of {size} ranks, and nothing says how to split "
+                    'the model along it. Pass tensor_plan="auto" for a transformers model, or a '
+                    "dict of names to ParallelStyles, or use a mesh with tensor=1."
+                )
+            del roles["tensor"]
+        if "replicate" in roles and table.size(roles["replicate"]) == 1:
+            del roles["replicate"]
+
+        lines = {
+            role: _line(mesh, axis) if axis < mesh.ndim else _line(self.split, 0)  # type: ignore[arg-type]
+            for role, axis in roles.items()
+        }
+        axes = {role: link.axis(lines.get(role, [dist.get_rank()])) for role in _ORDER}
+        along = None
+        if "tensor" in roles:
+            along = self.split or _one_axis(mesh, roles["tensor"])
+        kind = "cpu" if offload else mesh.device_type
+        kept = [role for role in _ORDER if role in roles or role == "shard"]
+        order = [roles[role] for role in kept if role in roles]
+        is_plain = kind == mesh.device_type and along is None and "shard" in roles
+        if is_plain and order == list(range(mesh.ndim)):
+            own = mesh
+        elif is_plain and len(order) == 1:
+            own = _one_axis(mesh, order[0])
+        else:
+            groups = [
+                along.get_group()
+                if role == "tensor" and along is not None
+                else mesh.get_group(roles[role])
+                if role in roles
+                else axes[role].group()
+                for role in kept
+            ]
+            rest = [axis for axis in range(table.dim()) if axis not in order]
+            ranks = table.permute(*order, *rest).reshape([axes[role].ranks for role in kept])
+            own = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=tuple(kept))
+        return Grid(link, axes["replicate"], axes["shard"], axes["tensor"], own, along)
+
+
+def _described(mesh: DeviceMesh) -> str:
+    names = mesh.mesh_dim_names
+    return str(dict(zip(names, mesh.shape, strict=True)) if names else tuple(mesh.shape))

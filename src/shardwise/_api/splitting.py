@@ -1,0 +1,144 @@
+"""Applying a tensor plan. The modules get the styles' hooks, and keep their parameters.
+
+A style only ever sees meta tensors, which show how it would cut the real ones. So ties survive,
+no weight moves twice, and it is the same for a model whose weights are still in their files.
+"""
+
+import contextlib
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+
+from shardwise import _private
+from shardwise._api import tensor_plans
+from shardwise._engine.grid import Cut
+from shardwise._hooks import sites, uneven
+from shardwise._hooks.tensor_groups import Switched, TensorGroup
+
+Cuts = dict[tuple[nn.Module, str], Cut]
+
+
+def apply(
+    model: nn.Module,
+    plan: Any,
+    group: TensorGroup,
+    ignored: Collection[int],
+    undo: contextlib.ExitStack,
+) -> Cuts:
+    """`undo` takes the hooks off again."""
+    if plan is None:
+        return {}
+    modules = tensor_plans.modules_of(model)
+    styles = tensor_plans.read(plan, modules)
+    tensor_plans.check_heads(styles, modules, group.grid)
+    cuts: Cuts = {}
+    done: set[tuple[nn.Module, int]] = set()
+
+    def split(name: str, style: Any) -> None:
+        module = modules[name]
+        if (module, id(style)) not in done:
+            done.add((module, id(style)))
+            _remember(module, undo)
+            new = _split(module, name, style, group)
+            for owner, key in new:
+                _check_free(owner, key, name, ignored, cuts)
+            cuts.update(new)
+
+    for name, style in styles:
+        split(name, style)
+    dims = {id(_table_of(*place)[place[1]]): cut.dim for place, cut in cuts.items()}
+    for name, module in modules.items():
+        dim = dims.get(id(_private.parameters_of(module).get("weight")))
+        if (module, "weight") not in cuts and (style := tensor_plans.for_tied(module, dim)):
+            split(name, style)
+    group.is_planned = True
+    group.checks_batches = not any(uneven.takes_parts(style) for _, style in styles)
+    return cuts
+
+
+def _table_of(module: nn.Module, name: str) -> dict[str, Any]:
+    parameters = _private.parameters_of(module)
+    return parameters if name in parameters else _private.buffers_of(module)
+
+
+def _check_free(
+    owner: nn.Module, key: str, name: str, ignored: Collection[int], cuts: Cuts
+) -> None:
+    tensor = _table_of(owner, key)[key]
+    problem = None
+    if sites.site_of(owner) is not None:
+        problem = "is sharded already. Pass the plan when you shard that part"
+    elif isinstance(tensor, DTensor) or (owner, key) in cuts:
+        problem = "is split already. Give it one style"
+    elif id(tensor) in ignored:
+        problem = "is also in `ignore`. Take it out of one of them"
+    if problem:
+        raise ValueError(f"tensor_plan: {name} {problem}.")
+
+
+def _remember(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    for each in module.modules():
+        tables = [vars(each), *(value for value in vars(each).values() if isinstance(value, dict))]
+        undo.callback(_restore, [(table, dict(table.items())) for table in tables])
+
+
+def _restore(tables: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for table, contents in tables:
+        table.clear()
+        table.update(contents)
+
+
+def _split(module: nn.Module, name: str, style: Any, group: TensorGroup) -> Cuts:
+    if not isinstance(style, ParallelStyle):
+        parts = [(each, each.named_parameters(recurse=False)) for each in module.modules()]
+        return {(each, key): Cut(None, is_summed=True) for each, own in parts for key, _ in own}
+    parts_of = (_private.parameters_of, _private.buffers_of)
+    owned = [(each, table_of(each)) for each in module.modules() for table_of in parts_of]
+    if any(sites.site_of(each) is not None for each, _ in owned):
+        raise ValueError(
+            f"tensor_plan: {name} is sharded already. Pass the plan when you shard that part."
+        )
+    hooks = [_private.pre_hooks_of(module), _private.post_hooks_of(module)]
+    before = [set(each) for each in hooks]
+    real = [(table, dict(table)) for _, table in owned]
+    try:
+        for table, contents in real:
+            table.update({k: _blank(v) for k, v in contents.items() if v is not None})
+        parallelize_module(module, group.grid.tensor_mesh, copy.copy(style), src_data_rank=None)
+        cuts = {
+            (owner, key): _cut_of(value, f"{name}.{key}")
+            for owner, table in owned
+            for key, value in table.items()
+            if isinstance(value, DTensor)
+        }
+    except NotImplementedError as error:
+        raise ValueError(
+            f"tensor_plan: {name} is a {type(module).__name__}, which {type(style).__name__} "
+            f"cannot split ({error}). Name the linear layers inside it, or leave it out."
+        ) from error
+    finally:
+        _restore(real)
+    uneven.attach_for_style(module, style, group)
+    for own, old in zip(hooks, before, strict=True):
+        own.update({key: Switched(own[key], group) for key in own.keys() - old})
+    return cuts
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    new = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
+
+
+def _cut_of(value: DTensor, name: str) -> Cut:
+    if value.device_mesh.ndim != 1 or type(value.placements[0]) not in (Shard, Replicate):
+        raise ValueError(
+            f"tensor_plan: {name} would be placed as {value.placements}, and only Shard or "
+            "Replicate along the tensor axis can be sharded further. Use another style."
+        )
+    dim = getattr(value.placements[0], "dim", None)
+    return Cut(dim if dim is None else dim % value.dim())

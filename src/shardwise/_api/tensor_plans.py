@@ -1,0 +1,161 @@
+"""From `tensor_plan=` to a style for each module, checked against the model and the mesh."""
+
+import difflib
+import fnmatch
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+
+from shardwise import _private
+from shardwise._engine.grid import Grid
+from shardwise._options import divisors
+
+SUMMED = "replicated_with_grad_allreduce"
+"""Transformers' name for a module that each rank applies to its own heads."""
+
+_STYLES: dict[str, Any] = {
+    **dict.fromkeys(("colwise", "unit_colwise"), ColwiseParallel()),
+    **dict.fromkeys(("rowwise", "unit_rowwise"), RowwiseParallel()),
+    **dict.fromkeys(
+        ("colwise_gather_output", "colwise_rep", "embedding_colwise"),
+        ColwiseParallel(output_layouts=Replicate()),
+    ),
+    **dict.fromkeys(
+        ("rowwise_split_input", "rowwise_rep", "embedding_rowwise"),
+        RowwiseParallel(input_layouts=Replicate()),
+    ),
+    SUMMED: SUMMED,
+}
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads")
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Under the names that they have without `torch.compile`."""
+    return {
+        ".".join(part for part in name.split(".") if part != _private.COMPILED): module
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
+
+
+def _matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """As in `parallelize_module`, a wildcard stays within one part of a name."""
+    parts = [re.compile(fnmatch.translate(part)) for part in pattern.split(".")]
+    return [
+        name
+        for name in modules
+        if name.count(".") == len(parts) - 1
+        and (name or not pattern)
+        and all(part.match(own) for part, own in zip(parts, name.split("."), strict=True))
+    ]
+
+
+def read(plan: Any, modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
+    """Pairs of a module's name and its style, in the plan's order."""
+    if isinstance(plan, str) and plan == "auto":
+        return _own_plan(modules)
+    if not isinstance(plan, Mapping) or not plan or not all(isinstance(k, str) for k in plan):
+        raise ValueError(
+            f'tensor_plan={plan!r:.80} is not understood. Use "auto" for a transformers model, or '
+            'a dict such as {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}.'
+        )
+    found = []
+    for pattern, given in plan.items():
+        style = _STYLES.get(given) if isinstance(given, str) else given
+        if not isinstance(style, ParallelStyle) and style is not SUMMED:
+            raise ValueError(
+                f"tensor_plan: {given!r:.80}, for {pattern!r}, is not a style. Use an instance of "
+                f"torch's ParallelStyle, such as ColwiseParallel(), or one of {', '.join(_STYLES)}."
+            )
+        if not (names := _matching(pattern, modules)):
+            known = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in modules if name))
+            near = difflib.get_close_matches(pattern, known, 5, cutoff=0)
+            raise ValueError(
+                f"tensor_plan: {pattern!r} matches no module of the model. "
+                f"The nearest names that do: {', '.join(map(repr, near))}."
+            )
+        found += [(name, style) for name in names]
+    return found
+
+
+def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
+    prefix = next((name for name, each in modules.items() if hasattr(type(each), "tp_plan")), None)
+    plan: Any = {} if prefix is None else modules[prefix].tp_plan or {}
+    words: dict[str, str] = {}
+    for pattern, word in plan.items():
+        pattern = f"{prefix}.{pattern}" if prefix else pattern
+        names = _matching(pattern, modules)
+        words |= dict.fromkeys(names, word)
+        # An entry may also name a parameter, which no style here can split.
+        for owner in () if names else _matching(_parent(pattern), modules):
+            if _private.parameters_of(modules[owner]).get(pattern.rpartition(".")[2]) is not None:
+                words[f"{owner}.{pattern.rpartition('.')[2]}"] = "a parameter"
+
+    def is_known(name: str) -> bool:
+        if words[name] == SUMMED or words[name] not in _STYLES:
+            return words[name] == SUMMED and name in modules
+        kind = type(modules[name])
+        return issubclass(kind, nn.Embedding) or kind.forward is nn.Linear.forward
+
+    # Modules under one parent hand each other split tensors, so all are split or none.
+    whole = {_parent(name) for name in words if words[name] != "replicate" and not is_known(name)}
+    left = [name for name in words if any(name.startswith(f"{each}.") for each in whole)]
+    found = [(k, _STYLES[v]) for k, v in words.items() if k not in left and v != "replicate"]
+    found = [(name, style) for name, style in found if is_known(name)]
+    if not found:
+        raise ValueError(
+            f'tensor_plan="auto" needs a transformers model with a plan for its linear layers, and '
+            f"{type(modules['']).__name__} has none. Pass a dict of names to ParallelStyles, such "
+            'as {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}.'
+        )
+    if whole:
+        names = sorted({re.sub(r"\b\d+\b", "*", each) for each in whole})
+        warnings.warn(
+            f'tensor_plan="auto" does not split {", ".join(names)}: the model\'s plan has styles '
+            "there that torch lacks. They are sharded, and each rank of the tensor axis computes "
+            "all of them.",
+            stacklevel=2,
+        )
+    return found
+
+
+def for_tied(module: nn.Module, dim: int | None) -> Any:
+    """The style for a module outside the plan, whose weight is tied to one that is cut."""
+    if dim is None or not isinstance(module, (nn.Linear, nn.Embedding)):
+        return None
+    by_output = (dim == 0) == isinstance(module, nn.Linear)
+    return _STYLES["colwise_gather_output" if by_output else "rowwise_split_input"]
+
+
+def _number(module: nn.Module, names: tuple[str, ...]) -> int | None:
+    return next((v for name in names if type(v := getattr(module, name, None)) is int), None)
+
+
+def check_heads(
+    styles: list[tuple[str, Any]], modules: Mapping[str, nn.Module], grid: Grid
+) -> None:
+    counts = {}
+    for name, style in styles:
+        module, parent = modules[name], modules[_parent(name)]
+        if isinstance(style, ColwiseParallel) and isinstance(module, nn.Linear):
+            size, width = _number(parent, _HEAD_SIZES), module.out_features
+            heads = width // size if size and width % size == 0 else _number(parent, _HEAD_COUNTS)
+            if heads and style.output_layouts[0].is_shard():
+                counts[name] = heads
+    for name, heads in counts.items():
+        if heads % grid.tensor.ranks:
+            raise ValueError(
+                f"{name} has {heads} heads, which a tensor axis of {grid.tensor.ranks} ranks does "
+                f"not divide. For this model on {grid.link.ranks} ranks, use tensor="
+                f"{divisors(math.gcd(grid.link.ranks, *counts.values()))}."
+            )

@@ -1,0 +1,102 @@
+"""A mesh as the engine uses it: the ranks along each axis, and how a weight lies on them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shardwise import _private
+from shardwise._layout import Split
+from shardwise._wire.link import Axis, Link
+
+
+class Cut(NamedTuple):
+    """How tensor parallelism holds a weight. The model computes with a DTensor of this kind."""
+
+    dim: int | None
+    """`None` if each rank of the tensor axis has all of it."""
+    is_summed: bool = False
+    """The model gets a plain tensor, which each rank applies to its own heads."""
+
+
+def _placement(dim: int | None) -> Placement:
+    return Replicate() if dim is None else Shard(dim)
+
+
+@dataclass(eq=False)
+class Grid:
+    """A weight is cut along the tensor axis first, and that *part* is split into shards.
+
+    The shards' mesh has its axes in that order, so that plain `Shard` placements describe them at
+    any size. The other order would need torch's strided placement, which is right only for some.
+    """
+
+    link: Link
+    replicate: Axis
+    shard: Axis
+    tensor: Axis
+    mesh: DeviceMesh
+    """That of the shards. Its axes: replicate if there are several, tensor if any, and shard."""
+    tensor_mesh: DeviceMesh | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Grid":
+        return self
+
+    @property
+    def data_ranks(self) -> int:
+        return self.replicate.ranks * self.shard.ranks
+
+    def _along(self, replicate: Placement, cut: Cut | None, shard: Placement) -> tuple[Any, ...]:
+        tensor = [] if self.tensor_mesh is None else [_placement(cut.dim if cut else None)]
+        return (*[replicate] * (self.replicate.ranks > 1), *tensor, shard)
+
+    def placements(self, split: Split, cut: Cut | None) -> tuple[Placement, ...]:
+        return self._along(Replicate(), cut, _placement(split.dim))
+
+    def unreduced_placements(self, cut: Cut | None) -> tuple[Placement, ...]:
+        return self._along(Partial("avg"), cut, Partial("avg"))
+
+    def part_of(self, whole: Tensor, cut: Cut | None) -> Tensor:
+        """This rank's view of a whole weight, along the tensor axis."""
+        if cut is None or cut.dim is None:
+            return whole
+        along = Split(tuple(whole.shape), self.tensor.ranks, cut.dim)
+        return whole.narrow(cut.dim, *along.span(self.tensor.rank))
+
+    def spread(self, part: Tensor, cut: Cut, shape: torch.Size) -> DTensor:
+        """The parts of the tensor axis's ranks as one DTensor, differentiably."""
+        return from_local(part, self.tensor_mesh, (_placement(cut.dim),), shape)
+
+    def for_model(self, tensor: Tensor, cut: Cut, shape: torch.Size, *, is_whole: bool) -> Tensor:
+        """What a module that is split along the tensor axis computes with."""
+        spread = self.spread(tensor, Cut(None) if is_whole else cut, shape)
+        if cut.is_summed:
+            return spread.to_local(grad_placements=[Partial()])
+        return spread.redistribute(placements=[_placement(cut.dim)]) if is_whole else spread
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    with _private.hidden():
+        return torch.empty(shape, device="meta").stride()
+
+
+def from_local(local: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
+    """`DTensor.from_local` for parts that may be uneven."""
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=_strides(shape)
+    )
+
+
+def is_copy(tensor: Any) -> bool:
+    """Whether an earlier rank of a DTensor's mesh holds the same as this one."""
+    place = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return any(placement.is_replicate() and index for placement, index in place)
+
+
+def is_partial(tensor: Any) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)

@@ -1,0 +1,136 @@
+"""The ranks along the tensor axis, which compute one batch together and must stay alike."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._engine.grid import Grid
+from shardwise._engine.unit import Slots, Weight
+from shardwise._hooks import dropout, sites, uneven
+from shardwise._wire.votes import Vote
+
+_SAMPLES = 16
+
+
+@dataclass(eq=False)
+class TensorGroup:
+    grid: Grid
+    is_planned: bool = False
+    """Whether the styles' hooks are from a `tensor_plan`, so that they can be switched off."""
+    is_off: bool = False
+    checks_batches: bool = False
+    checked: set[Any] = field(default_factory=set)
+    """The kinds of call whose batches have been compared."""
+    uneven_dims: tuple[int, ...] = ()
+    """Those along which some activation has been cut unevenly."""
+
+    def align(self, kind: Any, arguments: Callable[[], Iterable[Tensor]]) -> None:
+        """Before a forward: all draw the first rank's random numbers, and have the same batch."""
+        axis = self.grid.tensor
+        if axis.ranks == 1:
+            return
+        with _private.hidden():
+            generators = dropout.generators(self.grid.link.device)
+            vote = Vote({"state": (axis.rank, [dropout.state_of(e) for e in generators])}, {})
+            # Only once for each kind of call, since it waits for the device.
+            if self.checks_batches and kind is not None and kind not in self.checked:
+                for index, value in enumerate(_fingerprint(arguments())):
+                    vote.lowest.update({(index, 1): value, (index, -1): -value})
+            verdict = axis.rounds.agree(vote, "the others along the tensor axis").lowest
+            for generator, state in zip(generators, verdict.pop("state")[1], strict=True):
+                dropout.set_state(generator, state)
+        spans = [(low, -verdict[key[0], -1]) for key, low in verdict.items() if key[1] == 1]
+        if any(
+            high - low > (0.01 * max(abs(low), 1) if type(low) is float else 0)
+            for low, high in spans
+        ):
+            raise ValueError(
+                f"The ranks {axis.members} compute one batch together along the tensor axis, and "
+                f"were given different ones. Divide the data among {self.grid.data_ranks} ranks: "
+                f"with shardwise.mesh, this rank's index is dist.get_rank() // {axis.ranks}."
+            )
+        self.checked.add(kind)
+
+
+def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:
+    """Floating-point values may differ in their last bits, if another model has made them."""
+    exact, samples = 0, list[float]()
+    for each in tensors:
+        if type(each) is not Tensor or each.is_meta or each.layout != torch.strided:
+            continue
+        exact = zlib.crc32(repr(each.shape).encode(), exact)
+        flat = each.reshape(-1)
+        if each.is_floating_point():
+            step = max(flat.numel() // _SAMPLES, 1)
+            samples += flat[::step][:_SAMPLES].float().nan_to_num().tolist()
+        elif not each.is_complex():
+            exact = zlib.crc32(flat.cpu().numpy().tobytes(), exact)
+    return [exact, *samples]
+
+
+class Switched:
+    """A hook of a style, which a model with whole weights has no use for."""
+
+    def __init__(self, hook: Callable[..., Any], group: TensorGroup) -> None:
+        self.hook, self.group = hook, group
+
+    def __call__(self, *given: Any) -> Any:
+        return None if self.group.is_off else self.hook(*given)
+
+
+def _weights_of(module: nn.Module) -> dict[str, Weight]:
+    table = _private.parameters_of(module)
+    return table.weights if isinstance(table, Slots) else {}
+
+
+def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
+    """What follows from how the weights are cut, whoever has cut them."""
+
+    def linears(module: nn.Module, dim: int) -> list[nn.Linear]:
+        found = [each for each in module.children() if isinstance(each, nn.Linear)]
+        weights = [(each, _weights_of(each).get("weight")) for each in found]
+        return [each for each, w in weights if w and w.cut and w.cut.dim == dim]
+
+    for module in modules:
+        if sites.site(module).group is not group or group.grid.tensor.ranks == 1:
+            continue
+        columns, rows = linears(module, 0), linears(module, 1)
+        for row in rows:
+            uneven.attach_to_rowwise(row, group)
+        if columns and rows:
+            dropout.attach(module, columns, rows, group.grid)
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Inside `gathered`: a model that is whole computes without the other ranks."""
+    groups = {
+        site.group
+        for module in model.modules()
+        if (site := sites.site_of(module)) and site.group and site.group.is_planned
+        if not site.group.is_off and _is_whole(sites.root_of(module), model)
+    }
+    tables = [_private.buffers_of(module) for module in model.modules()] if groups else []
+    spread = [(t, k, v) for t in tables for k, v in t.items() if isinstance(v, DTensor)]
+    for table, name, value in spread:
+        table[name] = _private.local(value)
+    for group in groups:
+        group.is_off = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.is_off = False
+        for table, name, value in spread:
+            table[name] = value
+
+
+def _is_whole(root: nn.Module, model: nn.Module) -> bool:
+    return root is model or any(each is root for each in model.modules())

@@ -1,0 +1,53 @@
+"""Copies between the host and the device, on streams of their own so that they overlap compute.
+
+On a CPU, torch's streams and events do nothing, and the same code runs.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Host:
+    def __init__(self, device: torch.device, *, pinned: bool) -> None:
+        self._module: Any = torch.get_device_module(device.type)
+        self._is_apart = device.type != "cpu"
+        self._pinned = pinned and self._is_apart
+        self._up, self._down = self._module.Stream(), self._module.Stream()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Host":
+        return self
+
+    def holding(self, tensor: Tensor) -> Tensor:
+        """The tensor in host memory of the kind that shards are kept in."""
+        if tensor.is_meta:
+            return tensor
+        tensor = tensor.cpu()
+        return tensor.pin_memory() if self._pinned else tensor
+
+    @contextlib.contextmanager
+    def _beside(self, stream: Any) -> Iterator[Any]:
+        event = self._module.Event()
+        stream.wait_stream(self._module.current_stream())
+        with self._module.stream(stream):
+            yield event
+            event.record(stream)
+
+    def uploading(self) -> contextlib.AbstractContextManager[Any]:
+        """Copies and collectives inside wait for the work so far. Yields the event of their end."""
+        return self._beside(self._up)
+
+    def finish_uploads(self) -> None:
+        """After this, the host may edit the shards."""
+        if self._is_apart:
+            self._up.synchronize()
+
+    def download(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        """A copy, which is complete after the event. Keep the original until then."""
+        out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._pinned)
+        with self._beside(self._down) as event:
+            out.copy_(tensor, non_blocking=True)
+        return out, event

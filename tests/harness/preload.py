@@ -1,0 +1,3 @@
+"""Imports that take seconds, made once for all ranks."""
+
+from transformers import LlamaForCausalLM  # noqa: F401

@@ -1,0 +1,145 @@
+"""Compiled and recomputed blocks."""
+
+import functools
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+
+import shardwise as sw
+from shardwise import fsdp
+from tests.harness.models import Block, Net, language_step, llama, runtime_of
+from tests.harness.oracle import BF16, assert_same, built, check, is_sharded, plain_step
+
+pytestmark = pytest.mark.ranks(2, transports=("strict",))
+
+
+def counter(backend="aot_eager"):
+    torch.compiler.reset()
+    counters.clear()
+    return CompileCounterWithBackend(backend)
+
+
+@pytest.mark.ranks(2, transports=("strict",), exact=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "bf16", "tolerance": BF16},
+        {"on": (1, 1, 2), "tensor_plan": "auto", "recompute": 0.5},
+    ],
+    ids=["bf16", "tensor"],
+)
+def test_equal_blocks_share_one_whole_graph(options):
+    backend = counter()
+    check(llama, language_step, compile={"backend": backend, "fullgraph": True}, **options)
+    assert backend.frame_count == 1
+
+
+def test_inductor_and_memory_that_is_given_back():
+    counter()
+    model = check(lambda: Net(8), compile=True)
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    pool = runtime_of(model).link.pool
+    gc.collect()
+    free = len(pool._free)
+    loss = model(torch.randn(3, 6)).sum()
+    assert free - len(pool._free) <= 3
+    loss.backward()
+
+
+def after(model, backend):
+    return torch.compile(sw.shard(model), backend=backend)
+
+
+def before(model, backend):
+    return sw.shard(torch.compile(model, backend=backend))
+
+
+def in_place(model, backend):
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+        fsdp.fully_shard(block)
+    return fsdp.fully_shard(model)
+
+
+def wrapped(model, backend):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
+    return sw.shard(model, recompute=True)
+
+
+@pytest.mark.parametrize("way", [after, before, in_place, wrapped])
+def test_the_users_own_compile(way):
+    backend, reference = counter(), sw.shard(built(Net))
+    model = way(built(Net), backend)
+    for step in range(3):
+        for each in (model, reference):
+            torch.manual_seed(step + torch.distributed.get_rank())
+            plain_step(each, 0, step)
+    for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(own.grad, expected.grad.full_tensor())
+    assert backend.frame_count == 1
+
+
+def test_a_compiled_training_step():
+    backend = counter()
+    compiled = torch.compile(lambda model, x: model(x).square().mean().backward(), backend=backend)
+
+    def program(model, rank, step):
+        x = torch.randn(3, 6)
+        (compiled if is_sharded(model) else compiled.__wrapped__)(model, x)
+
+    check(Net, program)
+    assert 1 <= backend.frame_count <= 2  # The block, and the loss.
+
+
+class Stateful(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop = nn.BatchNorm1d(6), nn.Dropout(0.3)
+        self.down = nn.utils.parametrizations.spectral_norm(self.down)
+
+    def forward(self, x):
+        return self.drop(super().forward(x))
+
+
+@pytest.mark.parametrize("share", [True, 0.5])
+def test_recomputing_with_dropout_and_buffers(share):
+    check(lambda: Net(5, Stateful), recompute=share)
+
+
+def test_recomputing_changes_no_bit_under_mixed_precision():
+    grads = []
+    for recompute in (False, True):
+        build = functools.partial(llama, attention_dropout=0.3)
+        model = sw.shard(built(build), precision="bf16", recompute=recompute)
+        language_step(model, 0, 0)
+        grads.append([each.grad.to_local() for each in model.parameters()])
+    assert_same(*grads, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("share", "freed"), [(False, 0), (0.5, 2), (True, 4)])
+def test_recomputing_frees_activations_and_gathers_no_more(share, freed):
+    model, seen = sw.shard(Net(), recompute=share), []
+    plain_step(model, 0, 0)
+    for block in model.blocks:
+        block.down.register_forward_pre_hook(
+            lambda _, args: seen.append(weakref.ref(args[0].untyped_storage()))
+        )
+    gatherer = model._shardwise.units[0].settings.gatherer
+    with mock.patch.object(gatherer, "gather", wraps=gatherer.gather) as gathers:
+        loss = model(torch.randn(3, 6)).sum()
+        assert sum(each() is None for each in seen) == freed
+        loss.backward()
+    assert gathers.call_count == 5 + 4
+
+
+def test_generating_with_a_cache():
+    model, plain = sw.shard(built(llama), recompute=True, compile=True).eval(), built(llama).eval()
+    tokens = torch.ones(1, 3, dtype=torch.long)
+    assert_same(*(each.generate(tokens, max_new_tokens=3) for each in (model, plain)))
