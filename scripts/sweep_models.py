@@ -1,5 +1,7 @@
 """Load, train and export a tiny form of each of transformers' causal language models.
 
+Each that has a tensor plan is also trained with that, and with its blocks recomputed.
+
 torchrun --nproc-per-node 2 -m scripts.sweep_models [MODEL_TYPE ...]
 """
 
@@ -17,7 +19,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwise as sw
-from tests.harness.oracle import assert_same, average_gradients
+from tests.harness.oracle import assert_same, average_gradients, mesh
 from tests.harness.published import assert_as_transformers, contents, publish
 from tests.harness.runs import assert_equal, first_ranks, state
 
@@ -98,9 +100,9 @@ def shrunk(settings, depth, widths):
     return new
 
 
-def step(model, seed):
+def step(model, seed, training=True):
     torch.manual_seed(seed)
-    logits = model.train()(input_ids=torch.randint(3, 30, (2, 8)), use_cache=False)[0]
+    logits = model.train(training)(input_ids=torch.randint(3, 30, (2, 8)), use_cache=False)[0]
     logits.float().log_softmax(-1)[..., 0].mean().backward()
 
 
@@ -155,7 +157,24 @@ def check(name, folder):
     sw.save(folder / "checkpoint", model)
     sw.load(folder / "checkpoint", replicas[1])
     assert_equal(state(replicas[1]), state(model))
-    return "loaded, trained and exported"
+    return "loaded, trained and exported" + check_split(folder / "probe", replicas[0])
+
+
+def check_split(folder, plain):
+    options = {"mesh": mesh(1, 1, dist.get_world_size()), "tensor_plan": "auto", "recompute": True}
+    try:
+        model = sw.from_pretrained(folder, **options)
+    except ValueError as error:
+        if "heads, which" not in str(error) and "has none" not in str(error):
+            raise
+        return ", too few heads to split" if "heads" in str(error) else ""
+    model.load_state_dict(plain.state_dict())
+    plain.zero_grad()
+    for each in (model, plain):
+        step(each, 0, training=False)
+    grads = [{k: v.grad for k, v in each.named_parameters()} for each in (model, plain)]
+    assert_same(*grads, rtol=1e-3, atol=1e-4)
+    return ", and split"
 
 
 def main():

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 
 # Another dim replaces dim 0 only if it saves both this share and this many elements of padding.
-_PADDING_RATIO = 1.125
+# It costs a copy in each gather, and a rank that loads its shard reads nearly all of the tensor.
+_PADDING_RATIO = 1.25
 _PADDING_ELEMENTS = 4096
 
 WEIGHT_ALIGNMENT = 256

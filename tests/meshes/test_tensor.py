@@ -97,9 +97,18 @@ def test_norms_of_heads_and_experts_that_stay_whole():
     sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 53}
     config = Qwen3MoeConfig(**sizes, num_experts=3, num_experts_per_tok=2)
+    options = {"on": (1, 2, 2), "tensor_plan": "auto", "steps": 2}
+    check(lambda: Qwen3MoeForCausalLM(config), language_step, **options)
+
+
+def test_a_style_that_torch_lacks_leaves_its_neighbours_whole():
+    def build():
+        model = llama(num_hidden_layers=1)
+        model.tp_plan["model.layers.*.mlp.up_proj"] = "packed_colwise"
+        return model
+
     with pytest.warns(UserWarning, match=r"does not split model\.layers\.\*\.mlp"):
-        options = {"on": (1, 2, 2), "tensor_plan": "auto", "steps": 2}
-        check(lambda: Qwen3MoeForCausalLM(config), language_step, **options)
+        check(build, language_step, on=(1, 2, 2), tensor_plan="auto", steps=1)
 
 
 def test_dropout_outside_split_layers_is_that_of_one_process():

@@ -67,10 +67,10 @@ class _Region:
             if has_drawn:
                 torch.rand(1, device=device)  # So that the next region gets another seed.
 
-    def end(self, *_: Any) -> None:
+    def begin(self, *_: Any) -> None:
+        """The last call may have raised, as a recomputation does once it has what it needs."""
         if not torch.compiler.is_compiling():
-            self._passed = 0
-            self.leave()
+            self._passed, self._states = 0, None
 
 
 def attach(
@@ -81,4 +81,5 @@ def attach(
         column.register_forward_hook(region.after_column)
     for row in rows:
         row.register_forward_pre_hook(region.leave)
-    parent.register_forward_hook(region.end, always_call=True)
+    parent.register_forward_pre_hook(region.begin)
+    parent.register_forward_hook(region.leave)
