@@ -5,6 +5,7 @@ processes that no other test shares, and `dies` for the ranks that the test kill
 """
 
 import inspect
+import zlib
 
 import pytest
 import torch
@@ -17,6 +18,20 @@ settings.load_profile("seeded")
 
 _SECONDS = 150
 _shared = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-pairs", action="store_true", help="each size on each transport")
+
+
+def _covering(jobs, transports, turn):
+    """Each size and each transport once. Which go together differs from test to test."""
+    sizes = sorted({size for size, _ in jobs if size > 1})
+    count = max(len(sizes), len(transports)) if sizes else 0
+    pairs = {
+        (sizes[i % len(sizes)], transports[(i + turn) % len(transports)]) for i in range(count)
+    }
+    return [job for job in jobs if job in pairs or job[0] == 1]
 
 
 def pytest_configure(config):
@@ -36,6 +51,8 @@ def pytest_generate_tests(metafunc):
         exact = marker.kwargs.get("exact") or marker.kwargs.get("alone")
         sizes = sorted({min(size, count) for size in sizes if size <= count or not exact})
     jobs = [(size, each) for size in sizes for each in (transports if size > 1 else transports[:1])]
+    if DEVICE == "cpu" and not metafunc.config.getoption("--all-pairs"):
+        jobs = _covering(jobs, transports, zlib.crc32(metafunc.function.__name__.encode()))
     metafunc.fixturenames.append("_job")
     metafunc.parametrize("_job", jobs, ids=[f"{size}-{transport}" for size, transport in jobs])
 

@@ -180,7 +180,7 @@ def test_bad_variables(name):
 def test_meshes_that_do_not_fit():
     with pytest.raises(ValueError, match="does not fit the 2 ranks"):
         sw.mesh(shard=3)
-    refused(Net(), ValueError, "one axis", mesh=sw.mesh(replicate=2))
+    refused(Net(), ValueError, "nothing says how", mesh=sw.mesh(tensor=2))
     too_large = DeviceMesh(DEVICE, [0, 1, 2], _init_backend=False)
     refused(Net(), ValueError, "does not fit the ranks", mesh=too_large)
 

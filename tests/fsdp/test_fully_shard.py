@@ -175,7 +175,7 @@ def _fifth_dim(parameter):
     [
         ({"offload_policy": True}, "Use CPUOffloadPolicy"),
         ({"reshard_after_forward": 5}, "not supported"),
-        ({"dp_mesh_dims": fsdp.DataParallelMeshDims("a", "b")}, "one axis"),
+        ({"dp_mesh_dims": fsdp.DataParallelMeshDims("a", "b")}, "Name some of those"),
         ({"shard_placement_fn": _fifth_dim}, "a Shard of one of its dims"),
     ],
 )

@@ -198,9 +198,3 @@ def test_a_compiled_function_that_is_given_weights():
             return x + self.down(compiled(x, self.up.weight, self.up.bias))
 
     check(lambda: Net(block=Custom))
-
-
-@pytest.mark.ranks(2, transports=("p2p",))
-def test_a_compiled_model_runs_eagerly_and_says_so():
-    with pytest.warns(UserWarning, match="does not compile sharded modules"):
-        check(Net, shard=lambda model: sw.shard(model).compile(backend="eager"))

@@ -76,7 +76,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any) -> None:
     one_file = weight_files.is_one_file(path)
-    with weight_files.staged(path) as stage:
+    with weight_files.staged(path, is_adapter=hf_saving.has_adapters(model)) as stage:
         if hf_saving.has_adapters(model):
             return hf_saving.write_adapters(stage, model, tensors, dtype, one_file=one_file)
         if hf_saving.is_transformers(model):

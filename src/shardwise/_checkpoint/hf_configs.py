@@ -39,6 +39,7 @@ def read_folder(
     files = {
         name: folder.read_json(name) for name in (CONFIG, GENERATION_CONFIG) if folder.has(name)
     }
+    code = code if "auto_map" in files[CONFIG] else None
     config, generation = read_configs(files, folder.label(CONFIG), kind, settings, code)
     if getattr(config, "quantization_config", None):
         raise ValueError(
@@ -99,7 +100,7 @@ def concrete(kind: Any, config: Any, label: str, code: Any = None) -> tuple[Any,
     if issubclass(kind, nn.Module):
         return kind, config
     if code and (reference := getattr(config, "auto_map", {}).get(kind.__name__)):
-        return _own_code(reference, code), config
+        return _own_code(reference, kind.__name__, code), config
     return hf_private.chosen_by(kind, config)
 
 
@@ -109,9 +110,9 @@ def _named_class(config: Any, label: str, code: Any) -> Any:
     names = config.architectures or []
     if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
         raise BadFileError(f'"architectures" in {label} is not a list of the names of classes.')
-    for reference in getattr(config, "auto_map", {}).values() if code else ():
+    for auto, reference in getattr(config, "auto_map", {}).items() if code else ():
         if isinstance(reference, str) and reference.rpartition(".")[2] in names:
-            return _own_code(reference, code)
+            return _own_code(reference, auto, code)
     for name in names:
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
@@ -127,9 +128,9 @@ def _named_class(config: Any, label: str, code: Any) -> Any:
     )
 
 
-def _own_code(reference: str, code: Any) -> Any:
+def _own_code(reference: str, auto: str, code: Any) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     kind: Any = get_class_from_dynamic_module(reference, **code)
-    kind.register_for_auto_class()
+    kind.register_for_auto_class(auto)
     return kind

@@ -7,7 +7,9 @@ dtypes, buffers and new heads applies, and none is repeated here.
 import contextlib
 import copy
 import re
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
 
 _FREE_ELEMENTS = 1 << 26
+_NO_HEAD = r"\.\d+\..*\.|\b(embed_tokens|word_embeddings|wte)\.|^(model\.)?norm\."
 
 
 @contextlib.contextmanager
@@ -87,7 +90,7 @@ def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_cla
         for name in sorted(report["missing_keys"])
         if name in parameters
         and not hf_saving.is_transformers(model.get_submodule(name.rpartition(".")[0]))
-        and (is_own_class or not loaded or re.search(r"\.\d+\..*\.", name))
+        and (is_own_class or not loaded or re.search(_NO_HEAD, name))
     ]
     if missing:
         raise MismatchError(
@@ -104,9 +107,9 @@ def under_own_names(model: Any, tensors: dict[str, Any], source: Source) -> tupl
     state = {parts.plain_name(name): each for name, each in parts.state_of(model).items()}
     tensors = matched_names(tensors, list(state))
     if hf_saving.has_adapters(model):
-        return (
-            (tensors, False) if tensors.keys() <= state.keys() else _adapter(model, tensors, state)
-        )
+        if tensors.keys() <= state.keys():
+            return tensors, False
+        return _adapter(model, _adapter_in(model, source.label), tensors, state)
     absent = hf_private.not_saved(model, {name: id(each) for name, each in state.items()})
     # Equal names may still hide a conversion, if this is a model's folder.
     may_differ = source.has_config and hf_private.converts(model, values_only=True)
@@ -134,14 +137,26 @@ def _widest(state: dict[str, Any]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def _adapter(model: Any, tensors: dict[str, Any], state: dict[str, Any]) -> tuple[Any, bool]:
+def _adapter_in(model: Any, file: str) -> str:
+    """Saving puts "default" at the top, and each other adapter in a folder of its name."""
+    names = list(model.peft_config)
+    name = next((each for each in (Path(file).parent.name, "default") if each in names), names[0])
+    if len(names) > 1:
+        warnings.warn(
+            f"{file} is loaded into the adapter {name!r} alone. Load others from their folders.",
+            stacklevel=2,
+        )
+    return name
+
+
+def _adapter(
+    model: Any, adapter: str, tensors: dict[str, Any], state: dict[str, Any]
+) -> tuple[Any, bool]:
     """An adapter's file leaves the adapter's name out. Saving shows which name is which."""
     from peft import get_peft_model_state_dict
 
     stand_ins = {name: deferred.stored_of(each) for name, each in state.items()}
     own_name = {id(each): name for name, each in stand_ins.items()}
-    adapter = model.active_adapters
-    adapter = (adapter() if callable(adapter) else adapter)[0]
     saved = get_peft_model_state_dict(
         model, hf_saving.as_deferred(stand_ins), adapter, save_embedding_layers=False
     )

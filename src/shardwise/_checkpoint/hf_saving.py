@@ -20,6 +20,7 @@ from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+_THEIRS = "transformers."
 
 
 def _is_a(model: nn.Module, module: str, name: str) -> bool:
@@ -68,7 +69,8 @@ def with_dtype(config: Any, dtype: torch.dtype) -> Any:
     if not isinstance(config, dict):
         return config
     name = checks.dtype_name(dtype)
-    return {k: name if k == "dtype" and v else with_dtype(v, dtype) for k, v in config.items()}
+    keys = ("dtype", "torch_dtype")
+    return {k: name if k in keys and v else with_dtype(v, dtype) for k, v in config.items()}
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -85,7 +87,12 @@ def _config_unchanged(model: Any) -> Iterator[None]:
 
 
 def write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
-    with _config_unchanged(model), hf_private.quiet(), hf_private.saving_here(model):
+    with (
+        durable.naming(folder / CONFIG),
+        _config_unchanged(model),
+        hf_private.quiet(),
+        hf_private.saving_here(model),
+    ):
         type(model).save_pretrained(model, folder, state_dict={})
     if dtype is not None:
         config = json.loads((folder / CONFIG).read_bytes())
@@ -144,4 +151,5 @@ def describe(model: Any) -> dict[str, Any] | None:
             for kept in [hf_private.kept_in_fp32(model, dtype)]
         },
         "converts": hf_private.converts(model),
+        "base": next(e.__name__ for e in type(model).__mro__ if e.__module__.startswith(_THEIRS)),
     }

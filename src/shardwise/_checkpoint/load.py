@@ -38,9 +38,9 @@ def load(
         shardwise.load("runs/last", model, optimizer, extra=extra)    # sets extra["step"]
 
     Opens what `save` and `export` wrote, torch's distributed checkpoints, safetensors files and
-    folders, and `torch.save`d state dicts. The model need not be sharded. If a file is damaged or
-    does not fit, nothing is changed. With an optimizer or `extra`, the random number generators
-    are restored too.
+    folders, and `torch.save`d state dicts. The model need not be sharded. Checksums, names and
+    shapes are checked before anything changes. With an optimizer or `extra`, the random number
+    generators are restored too.
 
     Args:
         extra: By name, objects to restore in place, and plain values to replace in this dict.
@@ -106,6 +106,9 @@ class _Planner:
         plan.module(model, weights, "the model", partial=partial)
         for saved in self._find("optimizer", _OPTIMIZER_KEYS) if optimizer is not None else ():
             plan.value(optimizer, saved, "optimizer")
+        for key in extra:
+            if source.manifest is not None and f"rng.extra.{key}" in source.manifest.states:
+                plan.shufflers[key] = self._state(f"rng.extra.{key}")
         values = {
             key: plan.value(target, saved, key)
             for key, target in extra.items()

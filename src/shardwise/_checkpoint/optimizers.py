@@ -111,11 +111,14 @@ class Restorer:
         """A new torch may add settings, but not while it drops others."""
         for group, saved in zip(self._optimizer.param_groups, self._settings, strict=True):
             lacking = sorted(self._optimizer.defaults.keys() - (saved or group).keys())
-            if len(lacking) > 1 and (saved or {}).keys() - group.keys() - {"initial_lr"}:
+            surplus = (saved or {}).keys() - group.keys() - {"initial_lr"}
+            is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
+            if (len(lacking) > 1 and surplus) or (is_torchs and surplus & _TELLING):
+                names = checks.some(sorted({*lacking, *surplus}))
                 raise MismatchError(
                     f"{self._label} is from another kind of optimizer than "
-                    f"{type(self._optimizer).__name__}: it lacks the settings "
-                    f"{checks.some(lacking)}. Use the same kind, or load only the model."
+                    f"{type(self._optimizer).__name__}: only one of them has the settings "
+                    f"{names}. Use the same kind, or load only the model."
                 )
 
     def _check_shapes(self) -> None:
@@ -165,6 +168,7 @@ class Restorer:
 
 
 _KNOWN = ("state", "param_groups")
+_TELLING = {"amsgrad", "momentum_decay", "nesterov", "centered"}
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 

@@ -66,6 +66,8 @@ def from_pretrained(
         {key: options.pop(key) for key in keys if key in options}
         for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
     )
+    if "torch_dtype" in options and dtype == "auto":  # Transformers' older name.
+        dtype = options.pop("torch_dtype") or dtype
     trusts, reshapes = (options.pop(key, False) for key in _FLAGS)
     with team.together():
         own = read_path(path, _PHASE)
@@ -108,7 +110,7 @@ def from_pretrained(
 def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
     """The folder on this host, which need not exist. The first rank says what the name means."""
     if team.share(own.is_dir()):
-        return own / options.get("subfolder", "")
+        return own / (options.get("subfolder") or "")
     with team.together():
         if team.is_first and own.exists():
             raise NotADirectoryError(f"{own} is a file. Pass the folder that has config.json.")
@@ -127,6 +129,8 @@ def _build(found: Published, options: dict[str, Any], *, reshapes: bool) -> Any:
         generation_config=found.generation,
         **options,
     )
+    if type(getattr(model, "generation_config", None)) is type(found.generation):
+        model.generation_config = found.generation  # A copy would count as edited, and be checked.
     if not reshapes:
         cure = "To start it from random values, pass ignore_mismatched_sizes=True."
         hf_loading.check_shapes(report, label, cure)

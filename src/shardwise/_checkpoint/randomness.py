@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from torch.utils.data import DataLoader
 
 
 class Generator(NamedTuple):
@@ -39,6 +40,11 @@ def adapted(value: Any) -> Generator | None:
             lambda seed: setattr(bits, "state", type(bits)(seed).state),
         )
     return None
+
+
+def of_loader(value: Any) -> Generator | None:
+    """The one that it was given to shuffle with, which its own state leaves out."""
+    return adapted(value.generator) if isinstance(value, DataLoader) else None
 
 
 def of_process(devices: set[torch.device]) -> dict[str, Generator]:

@@ -1,8 +1,9 @@
 """Planning how saved state gets into a run, so that all is checked before anything changes."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from shardwise import _private
 from shardwise._checkpoint import optimizers, parts, randomness
 from shardwise._checkpoint.snapshot import is_stateful
 from shardwise._checkpoint.team import unwrapped
-from shardwise._files import checks, trees
+from shardwise._files import boxes, checks, trees
 from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
 from shardwise._files.stored import Read, Stored, row_major
 from shardwise._files.trees import StateOf
 
 _PHASE = "load()"
+_COMPARED = 1 << 16
 
 
 class Plan:
@@ -32,6 +34,8 @@ class Plan:
         self.early: list[Read] = []
         self.late: list[Read] = []
         self.steps: list[Callable[[], object]] = []
+        self.shufflers: dict[str, Any] = {}
+        """By the name of a loader, the state of its own generator."""
         self._names, self._label, self._strict = names, label, strict
         self._saved_dtypes: dict[int, torch.dtype] = {}
         meshes = (each.device_mesh for each in model.parameters() if isinstance(each, DTensor))
@@ -105,7 +109,12 @@ class Plan:
                 continue
             self._check_tensor(stored, target, key, what)
             values[name] = target
-            sources[id(target)] = stored  # Of tied names the last wins, as in `load_state_dict`.
+            if self._strict and _differ(sources.get(id(target), stored), stored):
+                raise MismatchError(
+                    f"{key} is tied to another weight in {what}, and {self._label} has different "
+                    "values for the two. Untie them, or pass strict=False to take this one's."
+                )
+            sources[id(target)] = stored
         missing = [k for k, v in state.items() if k not in values and id(v) not in sources]
         self._check_names([] if partial else missing, list(saved), what, any_found=bool(values))
         for target in {id(each): each for each in values.values() if id(each) in sources}.values():
@@ -168,18 +177,30 @@ class Plan:
         elif is_stateful(target):
             # Only to see the layouts: asking a loader for its state would start its workers.
             like = target.state_dict() if has_shards(state) else None
-            self.steps.append(functools.partial(_load_into, target, self._fresh(state, like, what)))
+            state, shuffler = self._fresh(state, like, what), self.shufflers.get(what)
+            self.steps.append(functools.partial(_load_into, target, state, shuffler))
         elif (generator := randomness.adapted(target)) is not None:
             self.steps.append(functools.partial(generator.set, self._fresh(state, None, what)))
         elif isinstance(target, Tensor) and isinstance(state, Stored) and _in_place(target, state):
             self._check_tensor(state, target, what, "the run")
             self._overwrite(state, target)
             self.steps.append(lambda: torch.autograd.graph.increment_version(target))
-        elif type(target) is type(state) and isinstance(state, (dict, list, tuple)):
+        elif _are_alike(target, state):
             new = trees.mapped(state, lambda k, v: self.value(_at(target, k), v, f"{what}.{k}"))
+            for key in target if isinstance(target, dict) else range(len(target)):
+                if _has_objects(target[key]) and _at(state, key) is None:
+                    self._check_names([f"{what}.{key}"], [], "the run", any_found=True)
+                    new = (
+                        {**new, key: target[key]} if isinstance(new, dict) else [*new, target[key]]
+                    )
             if isinstance(target, tuple):
-                return new
+                return tuple(new)
             self.steps.append(functools.partial(_refill, target, new))
+        elif _has_objects(target):
+            raise MismatchError(
+                f"{self._label} has a {type(state).__name__} for {what}, which is a "
+                f"{type(target).__name__} with objects to restore. Pass it as it was when saved."
+            )
         else:
             return self._fresh(state, target, what)
         return target
@@ -205,6 +226,29 @@ def _at(container: Any, key: Any) -> Any:
         return container.get(key)
     is_there = isinstance(container, (list, tuple)) and key in range(len(container))
     return container[key] if is_there else None
+
+
+def _are_alike(target: Any, state: Any) -> bool:
+    if type(target) in (list, tuple) and type(state) in (list, tuple):
+        return type(target) is type(state) or _has_objects(target)
+    is_dict = isinstance(target, dict) and isinstance(state, dict)
+    return is_dict and (type(target) is type(state) or _has_objects(target))
+
+
+def _has_objects(value: Any, depth: int = 0) -> bool:
+    if depth > checks.MAX_DEPTH or not isinstance(value, (dict, list, tuple)):
+        return is_stateful(value)
+    items = value.values() if isinstance(value, dict) else value
+    return any(_has_objects(each, depth + 1) for each in items)
+
+
+def _differ(first: Stored, second: Stored) -> bool:
+    """Judged by their first rows."""
+    if first is second or not first.nbytes:
+        return False
+    box = next(iter(boxes.pieces(first.box, first.dtype.itemsize)))
+    ours, theirs = (each.get(box).flatten()[:_COMPARED].double() for each in (first, second))
+    return not torch.allclose(ours, theirs, 0, 0, equal_nan=True)
 
 
 def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
@@ -244,8 +288,16 @@ def _refill(container: Any, new: Any) -> None:
         container.update(new)
 
 
-def _load_into(target: Any, state: Any) -> None:
+def _load_into(target: Any, state: Any, shuffler: Any) -> None:
     target.load_state_dict(state)
+
+    @contextlib.contextmanager
+    def as_unbroken() -> Iterator[None]:
+        """The iterator that goes on with the epoch draws a seed, and the unbroken run drew none."""
+        with randomness.undisturbed():
+            yield
+        if shuffler is not None and (generator := randomness.of_loader(target)) is not None:
+            generator.set(shuffler)
+
     if isinstance(target, DataLoader):
-        # The iterator that goes on with the epoch draws a seed, and the unbroken run drew none.
-        _private.around_next_iterator(target, randomness.undisturbed)
+        _private.around_next_iterator(target, as_unbroken)

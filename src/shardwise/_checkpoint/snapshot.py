@@ -95,6 +95,9 @@ def take(team: Team, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
     # Last: asking a loader for its state can draw a number.
     for key, generator in randomness.of_process(devices_of(model)).items():
         states["rng", key] = generator.get()
+    for key, value in extra.items():
+        if (shuffler := randomness.of_loader(value)) is not None:
+            states["rng", "extra", key] = shuffler.get()
 
     snapshot = Snapshot()
     for path, state in states.items():

@@ -16,15 +16,21 @@ from shardwise._files.folder import Folder
 T = TypeVar("T")
 
 _NOTE_BYTES = 16 << 10
-_SAMPLE_BYTES = 16 << 10
+_SAMPLES, _SAMPLE_BYTES = 4096, 256
 
 
 def _sample(folder: Folder, name: str) -> int:
     """Tells one version of a file from another, without reading much of it."""
-    size = folder.size(name)
-    length = min(size, _SAMPLE_BYTES)
-    starts = {0, (size - length) // 2, size - length}
-    return zlib.crc32(b"".join(folder.read(name, start, length) for start in sorted(starts)))
+    size, checksum = folder.size(name), 0
+    for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+        checksum = zlib.crc32(folder.read(name, start, min(size - start, _SAMPLE_BYTES)), checksum)
+    return checksum
+
+
+def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
+    """Equal for one file that hosts share."""
+    found = os.stat(folder.path / name)
+    return found.st_size, found.st_mtime_ns, found.st_ino
 
 
 class _Follower(Folder):
@@ -90,20 +96,31 @@ class Shared(Generic[T]):
                 path, hint = locate()
                 self.folder = folder = Folder(path)
                 self.found: T = parse(folder, hint)
-                samples = {name: _sample(folder, name) for name in list(folder.opened)}
-                seen = {"sizes": folder.sizes, "listing": folder.listing(), "samples": samples}
+                stamps = {name: _stamp(folder, name) for name in list(folder.opened)}
+                seen = {"sizes": folder.sizes, "listing": folder.listing(), "stamps": stamps}
                 seen["hint"] = hint
         seen = team.share(seen)
         with team.together() as vote:
             if not team.is_first:
                 self.folder = follower = _Follower(own_folder(seen["hint"]), team, seen)
-                follower.check(seen["samples"])
+                present = seen["stamps"].keys() - follower.absent
+                vote.union["copies"] = any(
+                    _stamp(follower, e) != seen["stamps"][e] for e in present
+                )
                 vote.union["clients"] = bool(follower.absent) << team.rank
+        if vote.union.get("copies"):
+            self._compare(list(seen["stamps"]))
         clients = vote.union.get("clients", 0)
         self._clients = [rank for rank in range(team.ranks) if clients >> rank & 1]
         with self.reading():
             if not team.is_first:
                 self.found = parse(self.folder, seen["hint"])
+
+    def _compare(self, names: list[str]) -> None:
+        team, folder = self._team, self.folder
+        samples = team.patiently(lambda: {e: _sample(folder, e) for e in names if team.is_first})
+        samples = team.share(samples)
+        team.patiently(lambda: isinstance(folder, _Follower) and folder.check(samples))
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -116,6 +116,11 @@ def team_of(model: nn.Module, phase: str, *, writes: bool) -> Team:
         raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")
     for unit in units:
         unit.runtime.unsharded.end(unit)
+    if phase != "export()" and any(w.stand_in is not None for u in units for w in u.weights):
+        raise RuntimeError(
+            f"{phase} cannot be called inside shardwise.gathered(), where the model has copies of "
+            "its weights. Call it after leaving."
+        )
     runtime = max(runtimes, key=lambda each: each.link.ranks, default=None)
     if runtime is not None and any(
         not set(each.link.members) <= set(runtime.link.members) for each in runtimes

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,15 @@ def _as_published(
         return tensors
     # Only transformers knows how, and importing it takes seconds.
     config, _ = hf_configs.read_configs({CONFIG: described["files"][CONFIG]}, label, None, {}, None)
+    config.architectures = [*(config.architectures or ()), str(described.get("base"))]
     kind, config = hf_configs.concrete(None, config, label)
     with torch.device("meta"):
         model = kind(config)
     return hf_saving.reverted(model, tensors)
+
+
+def _say(warning: str) -> None:
+    print(f"shardwise export: {warning}", file=sys.stderr)
 
 
 def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str, Stored]:
@@ -56,6 +62,10 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
             name: folder.read_json(name) for name in names if source.has_config and folder.has(name)
         }
         tensors = {name: weight_files.as_dtype(each, dtype) for name, each in tensors.items()}
+    if "auto_map" in files.get(CONFIG, ()):
+        _say("this model has code of its own. Copy its .py files beside the result.")
+    if any(name.startswith("base_model.model.") for name in tensors):
+        _say("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
     with weight_files.staged(out) as stage:
         for name, value in files.items():
             hf_saving.write_json(

@@ -84,6 +84,8 @@ def _not_found(text: str) -> FileNotFoundError:
 
 
 def open_any(folder: Folder, file: str | None) -> Source:
+    if file is None and not folder.has(dcp.METADATA):
+        _refuse_remains(folder)
     if file is not None or not folder.has(dcp.METADATA):
         source = open_files(folder, [file] if file else find_weights(folder))
         source.has_config = folder.has("config.json")
@@ -94,19 +96,23 @@ def open_any(folder: Folder, file: str | None) -> Source:
     return Source(str(folder.path), "shardwise checkpoint", {}, Manifest(folder, stamp))
 
 
-def find_weights(folder: Folder) -> list[str]:
-    for name in WEIGHT_FILES:
-        if folder.has(name):
-            return [name]
+def _refuse_remains(folder: Folder) -> None:
+    # A save makes its future `.metadata` first, so these are from no save that was killed.
     names = folder.listing()
-    # A save writes its future `.metadata` before its manifest, so this is no save that was killed.
     own = [found for found in map(manifest.OWN_FILE.fullmatch, names) if found]
-    ids = {each[1] for each in own if each[2] == "json"} - {e[1] for e in own if e[2] == "tmp"}
+    ids = {each[1] for each in own} - {each[1] for each in own if each[2] == "tmp"}
     if ids or any(re.fullmatch(r"__\d+_\d+\.distcp", name) for name in names):
         raise BadFileError(
             f"{folder.label(dcp.METADATA)} is missing. Its name starts with a dot, so a copy of "
             "the checkpoint may have left it out: copy the folder itself."
         )
+
+
+def find_weights(folder: Folder) -> list[str]:
+    for name in WEIGHT_FILES:
+        if folder.has(name):
+            return [name]
+    names = folder.listing()
     visible = [name for name in names if not name.startswith(".")]
     for suffixes in ((INDEX,), (".safetensors",), (".bin", ".pt", ".pth")):
         found = [name for name in visible if name.lower().endswith(suffixes)]

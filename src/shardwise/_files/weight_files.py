@@ -34,9 +34,16 @@ def as_dtype(stored: Stored, dtype: torch.dtype | None) -> Stored:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
     """A folder to write into. Its files take their places only once all are on the disk."""
     folder = path.parent if is_one_file(path) else path
+    others = (_SINGLE, f"{_SINGLE}{INDEX}") if is_adapter else ("adapter_config.json",)
+    for name in () if is_one_file(path) else others:
+        if (folder / name).exists():
+            raise FileExistsError(
+                f"{folder} has {name}, and transformers would put the adapter on top of the full "
+                "weights beside it. Export to another folder, or remove the earlier export."
+            )
     stage = folder / _STAGE
     durable.make_folder(folder)
     with durable.locked(folder):
