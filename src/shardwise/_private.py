@@ -91,6 +91,12 @@ scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  #
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 
 
+def flatten(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The leaves, and what puts them into new containers of the same kinds."""
+    leaves, spec = _pytree.tree_flatten(value)
+    return leaves, lambda leaves: _pytree.tree_unflatten(list(leaves), spec)
+
+
 def copy_all(
     targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False
 ) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise import fsdp
-from tests.harness.models import Block, Net, language_step, llama, runtime_of
+from tests.harness.models import Block, Net, language_step, llama, net_with, runtime_of
 from tests.harness.oracle import BF16, assert_same, built, check, is_sharded, plain_step
 
 pytestmark = pytest.mark.ranks(2, transports=("strict",))
@@ -143,3 +144,72 @@ def test_generating_with_a_cache():
     model, plain = sw.shard(built(llama), recompute=True, compile=True).eval(), built(llama).eval()
     tokens = torch.ones(1, 3, dtype=torch.long)
     assert_same(*(each.generate(tokens, max_new_tokens=3) for each in (model, plain)))
+
+
+def test_recomputing_sees_what_the_first_run_saw():
+    class Codebook(Block):
+        def __init__(self):
+            super().__init__()
+            self.drop = nn.Dropout(0.3)
+            self.register_buffer("codes", torch.randn(11000, 6))
+
+        def forward(self, x, *, earlier):
+            x = self.drop(super().forward(x * self.codes[0].clone() + earlier[-1]))
+            self.codes.mul_(0.5)
+            return x
+
+    def forward(self, x):
+        earlier = [x]
+        for block in self.blocks:
+            earlier.append(block(self.stem(earlier[-1]), earlier=earlier))
+        return earlier[-1]
+
+    def build():
+        model = net_with(forward)()
+        model.blocks = nn.ModuleList(Codebook() for _ in range(4))
+        return model
+
+    def program(model, rank, step):
+        doubled = {name: each * 2 for name, each in model.named_parameters()}
+        loss = torch.func.functional_call(model.train(), doubled, torch.randn(3, 6)).sin().mean()
+        model.eval()
+        loss.backward()
+
+    check(build, program, recompute=True)
+
+
+@pytest.mark.parametrize(
+    "option", [{"recompute": True}, {"compile": {"backend": "eager"}}], ids=str
+)
+def test_a_weight_that_changes_is_an_error(option):
+    class Editing(Block):
+        def forward(self, x):
+            self.up.weight.data.clamp_(-0.1, 0.1)
+            return super().forward(x)
+
+    with pytest.raises(RuntimeError, match=r"up\.weight is edited in the forward"):
+        sw.shard(Net(2, Editing), **option)(torch.ones(3, 6))
+    model = sw.shard(Net(), **option)
+    loss = model(torch.ones(3, 6)).sum()
+    with torch.no_grad():
+        model.blocks[1].up.weight.mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_compiled_model_that_checkpoints_its_own_blocks():
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, self.stem(x), use_reentrant=False)
+        return x
+
+    check(net_with(forward), shard=lambda model: sw.shard(model).compile(backend=counter()))
+
+
+def test_inner_choices_are_kept_and_new_blocks_get_the_outer_ones():
+    model = Net()
+    sw.shard(model.stem, recompute=True), sw.shard(model.blocks[0], units=[])
+    sw.shard(model, recompute=True).blocks.append(Block())
+    plain_step(model, 0, 0)
+    chosen = [each._shardwise for each in (model.stem, *model.blocks)]
+    assert [each.recomputes and each.is_block for each in chosen] == [True, False, *[True] * 4]

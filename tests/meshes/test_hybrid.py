@@ -109,6 +109,8 @@ def test_leaving_out_the_all_reduce(last):
             return [routed(model, rank, step + index) for index in range(3)]
         with counting(settings_of(model).replicas, "sum") as sums:
             model.set_requires_all_reduce(False)
+            model(torch.ones(1, 6)).sum().backward()
+            model.zero_grad()
             outputs = [routed(model, rank, step + index) for index in range(2)]
             assert sums.call_count == 0
         model.set_requires_all_reduce(last == "backward")

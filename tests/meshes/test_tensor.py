@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -265,3 +265,53 @@ def test_bad_input_leaves_the_model_as_it_was(options, message):
 def test_sizes_that_do_not_multiply_to_the_ranks():
     with pytest.raises(ValueError, match="each is 1, 2 or 4"):
         sw.mesh(tensor=3)
+
+
+def test_ranks_that_do_not_ascend():
+    with pytest.raises(ValueError, match="do not ascend"):
+        sw.shard(Net(), mesh=DeviceMesh(DEVICE, [[1, 0], [3, 2]]))
+    model, x = sw.shard(built(Net), mesh=DeviceMesh(DEVICE, [3, 2, 1, 0])), torch.ones(6)
+    assert_same(x @ model.stem.weight.T, x @ built(Net).stem.weight.T)
+
+
+def test_a_weight_on_split_activations_is_summed_or_refused():
+    class Gated(Block):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.PReLU()
+
+        def forward(self, x):
+            return x + self.down(self.act(self.up(x)))
+
+    with pytest.raises(RuntimeError, match=r"act\.weight has different gradients"):
+        plain_step(split(lambda: Net(1, Gated)), 0, 0)
+    plan = {**PLAN, "blocks.*.act": "replicated_with_grad_allreduce"}
+    check(lambda: Net(2, Gated), on=(1, 2, 2), tensor_plan=plan)
+
+
+def test_what_torch_gets_wrong_is_refused():
+    model, x = split(), torch.ones(3, 6, requires_grad=True)
+    with pytest.raises(RuntimeError, match="create_graph=True is not supported"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    model.blocks[0].up = nn.Sequential(model.blocks[0].up, nn.Linear(11, 11))
+    with pytest.raises(ValueError, match="wraps a layer"):
+        model(x)
+
+
+def test_a_backward_of_one_rank_and_a_copy_inside_gathered():
+    model, plain, x = split(), built(Net), torch.randn(3, 6)
+    with sw.gathered(model):
+        twin = copy.deepcopy(model)
+        if rank() == 1:
+            model(x).sum().backward()
+    (plain(x).sum() / 2).backward()
+    assert_same_model(model, plain, "after gathered")
+    assert_same(twin(x), plain(x))
+
+
+def test_initialising_a_wide_weight():
+    weights = [each.blocks[0].down.weight for each in (split(), built(Net))]
+    for weight in weights:
+        torch.manual_seed(1)
+        nn.init.orthogonal_(weight)
+    assert_same(*weights)

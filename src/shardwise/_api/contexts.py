@@ -123,6 +123,8 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
             if weight.stand_in.requires_grad != weight.shard.requires_grad:
                 weight.shard.requires_grad = weight.stand_in.requires_grad
             if weight not in new:
+                if vote.union["grads"]:
+                    lending.share_gradient(weight, weight.stand_in)
                 lending.forward_gradients(weight, weight.stand_in)
     finally:
         for weight in borrowed:

@@ -71,6 +71,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     values = _initial_values(runtime, roots[0], recipe, found)
 
     settings = _settings(recipe, wire, pack_below)
+    new = {each for each in found.modules if sites.site_of(each) is None}
     _mark_modules(runtime, roots, recipe, found)
     for head, entries in found.groups().items():
         weights = []
@@ -87,9 +88,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
-    blocks.choose(roots, recipe.recompute, recipe.compile)
+    blocks.choose(roots, new, recipe.recompute, recipe.compile)
     if recipe.group is not None:
-        tensor_groups.attach(found.modules, recipe.group)
+        tensor_groups.attach([each for each in found.modules if each in new], recipe.group)
     growth.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
@@ -243,8 +244,8 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
 def _mark_modules(
     runtime: Runtime, roots: Sequence[nn.Module], recipe: Recipe, found: Inventory
 ) -> None:
-    once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}, "compile": None}
-    adopt = functools.partial(_adopt, dataclasses.replace(recipe, recompute=0.0, **once))
+    once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}}
+    adopt = functools.partial(_adopt, dataclasses.replace(recipe, **once))
     for module in found.modules:
         if sites.site_of(module) is None:
             site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
@@ -273,6 +274,7 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
 def _adopt(recipe: Recipe, root: nn.Module) -> None:
     found = inventory.take([root], recipe, ())
     if found.entries:
+        tensor_groups.refuse_wrappers(found.modules)
         install(sites.site(root).runtime, lambda: ([root], recipe, ()))
     else:  # Nothing to agree on, so one rank may do this alone.
         _mark_modules(sites.site(root).runtime, [root], recipe, found)

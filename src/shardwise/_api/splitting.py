@@ -6,6 +6,7 @@ no weight moves twice, and it is the same for a model whose weights are still in
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -32,6 +33,7 @@ def apply(
 ) -> Cuts:
     """`undo` takes the hooks off again."""
     if plan is None:
+        _warn_of_broken_tie(model)
         return {}
     modules = tensor_plans.modules_of(model)
     styles = tensor_plans.read(plan, modules)
@@ -57,8 +59,20 @@ def apply(
         if (module, "weight") not in cuts and (style := tensor_plans.for_tied(module, dim)):
             split(name, style)
     group.is_planned = True
-    group.checks_batches = not any(uneven.takes_parts(style) for _, style in styles)
+    order = list(modules)
+    group.checks_batches = not uneven.takes_parts(min(styles, key=lambda e: order.index(e[0]))[1])
     return cuts
+
+
+def _warn_of_broken_tie(model: Any) -> None:
+    for name, source in getattr(model, "all_tied_weights_keys", {}).items():
+        own = dict(model.named_parameters(remove_duplicate=False))
+        if own.get(name) is not own.get(source) and name in own and source in own:
+            warnings.warn(
+                f"{name} is no longer tied to {source}, since parallelize_module gives each module "
+                "a new weight. Tie them again before sharding, or pass tensor_plan instead.",
+                stacklevel=2,
+            )
 
 
 def _table_of(module: nn.Module, name: str) -> dict[str, Any]:
@@ -97,6 +111,11 @@ def _split(module: nn.Module, name: str, style: Any, group: TensorGroup) -> Cuts
     if not isinstance(style, ParallelStyle):
         parts = [(each, each.named_parameters(recurse=False)) for each in module.modules()]
         return {(each, key): Cut(None, is_summed=True) for each, own in parts for key, _ in own}
+    if isinstance(module, nn.Embedding) and (module.max_norm is not None or module.sparse):
+        raise ValueError(
+            f"tensor_plan: {name} has max_norm or sparse gradients, and torch cannot split such an "
+            "embedding. Leave it out of the plan."
+        )
     parts_of = (_private.parameters_of, _private.buffers_of)
     owned = [(each, table_of(each)) for each in module.modules() for table_of in parts_of]
     if any(sites.site_of(each) is not None for each, _ in owned):

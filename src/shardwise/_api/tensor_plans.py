@@ -5,7 +5,7 @@ import fnmatch
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -32,6 +32,7 @@ _STYLES: dict[str, Any] = {
     ),
     SUMMED: SUMMED,
 }
+_SPLITTING = ("colwise", "unit_colwise")
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads")
 
@@ -109,7 +110,12 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
 
     # Modules under one parent hand each other split tensors, so all are split or none.
     whole = {_parent(name) for name in words if words[name] != "replicate" and not is_known(name)}
-    left = [name for name in words if any(name.startswith(f"{each}.") for each in whole)]
+    left = {name for name in words if any(name.startswith(f"{each}.") for each in whole)}
+    # A weight beside them that the plan does not name may be applied to those split tensors.
+    for parent in {_parent(name) for name, word in words.items() if word in _SPLITTING}:
+        if _has_other_weights(parent, modules[parent], words):
+            own = {name for name in words if _parent(name) == parent}
+            whole, left = whole | {parent}, left | own
     found = [(k, _STYLES[v]) for k, v in words.items() if k not in left and v != "replicate"]
     found = [(name, style) for name, style in found if is_known(name)]
     if not found:
@@ -122,11 +128,22 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
         names = sorted({re.sub(r"\b\d+\b", "*", each) for each in whole})
         warnings.warn(
             f'tensor_plan="auto" does not split {", ".join(names)}: the model\'s plan has styles '
-            "there that torch lacks. They are sharded, and each rank of the tensor axis computes "
+            "there that torch lacks, or leaves weights out. They are sharded, and each rank of "
+            "the tensor axis computes "
             "all of them.",
             stacklevel=2,
         )
     return found
+
+
+def _has_other_weights(name: str, module: nn.Module, planned: Collection[str]) -> bool:
+    if name in planned:
+        return False
+    children = ((f"{name}.{key}", each) for key, each in module.named_children())
+    return any(True for _ in module.parameters(recurse=False)) or any(
+        _has_other_weights(key.replace(f".{_private.COMPILED}", ""), each, planned)
+        for key, each in children
+    )
 
 
 def for_tied(module: nn.Module, dim: int | None) -> Any:

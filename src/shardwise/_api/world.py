@@ -130,6 +130,17 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
             f"The mesh does not fit the ranks: it has {members}, and this is rank {rank} of "
             f"{ranks}. Give each rank a mesh that it is in, or None for all ranks."
         )
+    with _private.hidden():
+        ascends = all(bool((given.mesh.diff(dim=axis) > 0).all()) for axis in range(given.ndim))
+    # Torch's groups sort their ranks, so its own gathers would put shards in the wrong order.
+    if not ascends and given.ndim > 1:
+        raise ValueError(
+            f"The ranks of the mesh {given.mesh.tolist()!s:.80} do not ascend along each axis. "
+            "Sort them, as init_device_mesh does."
+        )
+    if not ascends and dist.get_process_group_ranks(given.get_group()) != members:
+        names = given.mesh_dim_names
+        return DeviceMesh.from_group(given.get_group(), given.device_type, mesh_dim_names=names)
     return given
 
 

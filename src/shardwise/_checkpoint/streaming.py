@@ -120,7 +120,7 @@ class Shared(Generic[T]):
         team, folder = self._team, self.folder
         samples = team.patiently(lambda: {e: _sample(folder, e) for e in names if team.is_first})
         samples = team.share(samples)
-        team.patiently(lambda: isinstance(folder, _Follower) and folder.check(samples))
+        team.patiently(lambda: folder.check(samples) if isinstance(folder, _Follower) else None)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -239,6 +239,8 @@ class Gather:
         transport, host = self._settings.gatherer, self._settings.host
         if source is None:
             plain.from_shards()
+            if host is not None:
+                host.pin(plain.copies[1])
         else:
             assert self._settings.neighbours is not None
             transport, host = self._settings.neighbours, None

@@ -1,7 +1,7 @@
 """Where reduced gradients go: into `.grad`, to autograd, or nowhere if no rank used the weight."""
 
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -101,16 +101,20 @@ class Gradients:
         self._used: dict[Unit, int] = {}
         self._deferring: weakref.WeakSet[Unit] = weakref.WeakSet()
         self._partial: dict[Weight, Tensor] = {}
-        self._local: weakref.WeakKeyDictionary[Weight, Tensor] = weakref.WeakKeyDictionary()
-        """Reduced within this replica only, in earlier passes. All ranks have the same keys."""
+        self._unshared: weakref.WeakSet[Weight] = weakref.WeakSet()
         self.is_flushing = False
 
     def start(self, unit: Unit, mask: int, wide: bool, given: Contribution) -> None:
         sending = [each for each, _ in self._in_flight if each.has_buffers]
         allowed = sending[max(len(sending) - unit.settings.reduces_in_flight + 1, 0) :]
         self._advance(lambda each: each not in allowed)
-        weights, across = unit.selected(mask), unit.settings.sync_replicas or self.is_flushing
-        local = {w: self._local.pop(w) for w in weights if across and w in self._local}
+        weights, local = unit.selected(mask), {}
+        across = unit.settings.sync_replicas or self.is_flushing or any(map(has_hooks, weights))
+        for weight in weights if across and self._unshared else ():
+            self._unshared.discard(weight)
+            if (shard := unreduced.unshared_of(weight)) is not None:
+                local[weight] = shard.to(unit.grid.link.device) / unit.grid.replicate.ranks
+                weight.shard.grad = None
         used = mask if unit.settings.zero_unused else mask_of({*given.grads, *local})
         reduce = Reduce(weights, given.grads, local, wide=wide, across=across)
         direct = {weight for weight in given.grads if given.direct and not has_hooks(weight)}
@@ -159,7 +163,8 @@ class Gradients:
 
     def unshared(self) -> list[Weight]:
         """The weights with gradients that the other replicas have yet to hear of."""
-        return sorted(self._local, key=lambda weight: (-weight.unit.id, weight.index))
+        waiting = (each for each in self._unshared if unreduced.unshared_of(each) is not None)
+        return sorted(waiting, key=lambda weight: (-weight.unit.id, weight.index))
 
     def report(self) -> dict[Any, int]:
         report = {("used", unit.id): mask for unit, mask in self._used.items()}
@@ -181,7 +186,8 @@ class Gradients:
             return bool(union.get(("used", weight.unit.id), 0) >> weight.index & 1)
 
         for weight in filter(is_used, partial):
-            _add(self._local, weight, partial[weight])
+            unreduced.add_unshared(weight, partial[weight])
+            self._unshared.add(weight)
         return {weight: held[weight] for weight in filter(is_used, held)}
 
     def _land(self) -> tuple[dict[Weight, Tensor], dict[Weight, Tensor]]:
@@ -204,11 +210,9 @@ class Gradients:
 
     def forget(self, unit: Unit) -> None:
         """Drop the unit's gradients that wait for other ranks."""
-        for weight in self.deferred(unit):
+        for weight in (*self.deferred(unit), *(w for w in self.unshared() if w.unit is unit)):
             weight.shard.grad = None
-        for weight in unit.weights:
-            self._local.pop(weight, None)
 
 
-def _add(sums: MutableMapping[Weight, Tensor], weight: Weight, part: Tensor) -> None:
+def _add(sums: dict[Weight, Tensor], weight: Weight, part: Tensor) -> None:
     sums[weight] = sums[weight].add_(part) if weight in sums else part

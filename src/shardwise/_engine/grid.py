@@ -60,6 +60,9 @@ class Grid:
     def unreduced_placements(self, cut: Cut | None) -> tuple[Placement, ...]:
         return self._along(Partial("avg"), cut, Partial("avg"))
 
+    def unshared_placements(self, split: Split, cut: Cut | None) -> tuple[Placement, ...]:
+        return self._along(Partial("avg"), cut, _placement(split.dim))
+
     def part_of(self, whole: Tensor, cut: Cut | None) -> Tensor:
         """This rank's view of a whole weight, along the tensor axis."""
         if cut is None or cut.dim is None:

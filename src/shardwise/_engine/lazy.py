@@ -23,6 +23,7 @@ DESCRIPTIONS = {
     *("__len__", "__hash__", "__repr__", "__format__", "__dir__", "__deepcopy__", "__reduce_ex__"),
 }  # fmt: skip
 _NAMING_THE_CLASS = {"__repr__", "__deepcopy__", "__reduce_ex__", "grad", "backward"}
+_PLACES = {"device", "get_device", "is_cpu", "is_cuda"}
 _FACTORIES = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 _AUGMENTED = {
     "__iadd__",
@@ -68,6 +69,8 @@ class Lazy(DTensor):
                 *args[1:],
                 **given[1],
             )
+        if first is not None and name in _PLACES and runtime.computing and first.unit.settings.host:
+            return func(torch.empty(0, device=runtime.link.device))
         if first is not None and name == "dtype":
             return _seen_dtype(first)
 

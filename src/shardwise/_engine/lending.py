@@ -1,5 +1,6 @@
 """Between shards and plain full tensors outside a pass, as in `gathered`."""
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -32,6 +33,17 @@ def lend(weight: Weight, full: Tensor) -> nn.Parameter:
         slots.store(name, stand_in)
     weight.stand_in = stand_in
     return stand_in
+
+
+def share_gradient(weight: Weight, stand_in: Tensor) -> None:
+    """The ranks of the tensor axis count as one, of which any may have run the backward alone."""
+    axis, what, grad = weight.grid.tensor, f"the gradients of {weight.name}", stand_in.grad
+    if axis.ranks > 1:
+        with _private.hidden():
+            count = int(axis.stacked(torch.tensor([grad is not None], device="cpu"), what).sum())
+            if count:
+                own = torch.zeros_like(stand_in) if grad is None else grad.to_dense()
+                stand_in.grad = axis.stacked(own, what).sum(0) / count
 
 
 def forward_gradients(weight: Weight, stand_in: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import unreduced
+from shardwise._engine import copies, unreduced
 from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
 from shardwise._engine.unit import Unit, Weight, mask_of, weight_of
@@ -127,6 +127,7 @@ def _contribute(
     current = passes.open_backward()
     passes.residence.release(unit)
     with _private.hidden():
+        copies.check(grads)
         if captured and current.task != _private.current_task():
             # A backward inside a backward cannot wait for the ranks. It gets this rank's part.
             current.accumulates = True
@@ -135,6 +136,8 @@ def _contribute(
                 grad = grad.to(weight.grad_dtype)
                 node.inner[weight] = node.inner[weight] + grad if weight in node.inner else grad
             return
+        if captured and unit.settings.replicas is not None:
+            _refuse_unshared(unit)
         current.captures |= captured
         current.accumulates |= not captured
         direct = not captured and not with_graph
@@ -145,6 +148,15 @@ def _contribute(
             for weight, grad in grads.items():
                 current.graphs.setdefault(weight, []).append(grad)
         passes.reduce(unit, mask, grads, direct=direct)
+
+
+def _refuse_unshared(unit: Unit) -> None:
+    waiting = any(unreduced.unshared_of(weight) is not None for weight in unit.weights)
+    if waiting or not unit.settings.sync_replicas:
+        raise RuntimeError(
+            "autograd.grad gives the mean over all replicas, so it cannot be called under "
+            "set_requires_all_reduce(False). Call it after a backward with True, or after the step."
+        )
 
 
 class Mean(Function):

@@ -43,6 +43,15 @@ class Scope:
     """Called when it has opened one."""
 
 
+@_private.opaque
+def _refuse_second_order(_: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "create_graph=True is not supported under tensor parallelism, where torch's second "
+            "derivatives are wrong. Use a mesh with tensor=1."
+        )
+
+
 class Runtime:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -129,6 +138,8 @@ class Runtime:
                     # Likewise, a rank that used no weight takes part in the backward.
                     for node in made:
                         node.register_prehook(self._before_backward)
+                        if any(unit.grid.tensor.ranks > 1 for unit in scope.units):
+                            node.register_prehook(_refuse_second_order)
 
     @_private.opaque
     def _before_backward(self, _: Any) -> None:

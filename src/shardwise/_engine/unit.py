@@ -113,6 +113,8 @@ class Weight:
         self.shape = shard.shape
         self.grid, self.split, self.cut = grid, split, cut
         self.keeps_dtype = keeps_dtype
+        self.checks_left = 3
+        """How many more of its gradients may be compared along the tensor axis."""
         self.slots: list[tuple[Slots, str]] = []
         self.extension: tuple[nn.Module, Any] | None = None
         """For a tensor subclass with gather hooks: the module and the policy that they get."""

@@ -1,7 +1,8 @@
 """Gradients that wait for their reduce, as under `no_sync`.
 
 Such a gradient is the shard's `.grad`: a DTensor whose value is the mean of the ranks' full-size
-parts. So `zero_grad`, scaling and reading it all mean what they should.
+parts. So `zero_grad`, scaling and reading it all mean what they should. Likewise an *unshared*
+gradient, which is reduced within each replica, and is the mean of the replicas' shards.
 """
 
 import torch
@@ -20,6 +21,26 @@ def is_unreduced(grad: Tensor | None) -> bool:
     return isinstance(grad, DTensor) and grad.placements[-1] == _MEAN
 
 
+def unshared_of(weight: Weight) -> Tensor | None:
+    """This rank's shard, if the weight's gradient is unshared."""
+    grad = weight.shard.grad
+    if isinstance(grad, DTensor) and grad.placements[0] == _MEAN and not is_unreduced(grad):
+        return _private.local(grad)
+    return None
+
+
+def add_unshared(weight: Weight, share: Tensor) -> None:
+    """Add this replica's share in a shard of the mean."""
+    grid, grad = weight.grid, weight.shard.grad
+    own = (share * grid.replicate.ranks).to(weight.home, weight.grad_dtype)
+    if (part := part_of(weight)) is not None:
+        return add_reduced(weight, part, own)
+    if isinstance(grad, DTensor):
+        own += _private.local(grad)
+    placements = grid.unshared_placements(weight.split, weight.cut)
+    weight.shard.grad = from_local(own, weight.shard.device_mesh, placements, weight.shape)
+
+
 def part_of(weight: Weight) -> Tensor | None:
     """This rank's full-size part, if the weight's gradient is unreduced."""
     grad = weight.shard.grad
@@ -32,7 +53,9 @@ def make(weight: Weight) -> Tensor:
     if part is None:
         shard, reduced = weight.shard, weight.shard.grad
         part = torch.zeros(weight.split.shape, dtype=weight.grad_dtype, device=shard.device)
-        if isinstance(reduced, DTensor):
+        if (unshared := unshared_of(weight)) is not None:
+            add_reduced(weight, part, unshared)
+        elif isinstance(reduced, DTensor):
             reduced = reduced.redistribute(placements=shard.placements)
             add_reduced(weight, part, _private.local(reduced))
         shard.grad = wrap(weight, part)

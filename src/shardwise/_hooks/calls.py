@@ -5,7 +5,6 @@ The wrappers sit on the instance, so the class, its name and the module's hooks 
 
 import functools
 import inspect
-import threading
 import types
 import zlib
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from shardwise import _private
 from shardwise._engine.runtime import Scope
 from shardwise._engine.unit import Slots
 from shardwise._hooks import blocks, growth, sites
+from shardwise._hooks.compiling import entry, is_entry, outer
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import PROJECTIONS, Cast, matched, tensors_in
 
@@ -45,33 +45,6 @@ def _is_gathered(site: Site) -> bool:
     )
 
 
-class _Compiler(threading.local):
-    """The user's own `torch.compile`, which is switched off except inside blocks."""
-
-    callback: Any = None
-    target: nn.Module | None = None
-    """The module that it was about to enter."""
-
-
-_compiler = _Compiler()
-
-
-def _entry(run: Callable[[nn.Module, Any, Any], Any]) -> Callable[..., Any]:
-    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        callback = _private.set_compiler(None)
-        if callback is None:
-            return run(module, args, kwargs)
-        before = _compiler.callback, _compiler.target
-        _compiler.callback, _compiler.target = callback, module
-        try:
-            return run(module, args, kwargs)
-        finally:
-            _compiler.callback, _compiler.target = before
-            _private.set_compiler(callback)
-
-    return _private.opaque(wrapper, recursive=False)
-
-
 def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     function = _original(module, site, _private.CALL)
@@ -83,47 +56,14 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
     site = sites.site(module)
     function = _original(module, site, name)
-    if site.is_block or site.is_compiled_by_user or _compiler.target is module:
-        function = _as_block(module, site, function)
+    if site.is_block or site.is_compiled_by_user or outer.target is module:
+        function = blocks.adapted(module, function, functools.partial(_run, module, "forward"))
     if not site.calls and not _is_inside(site):
         return _run(module, "forward", function, args, kwargs)
     dtype = site.precision.param_dtype
     if dtype and args and isinstance(module, PROJECTIONS) and site.runtime.computing:
         args = (matched(args[0], module.weight), *args[1:])
     return function(*args, **kwargs)
-
-
-def _as_block(module: nn.Module, site: Site, function: Callable[..., Any]) -> Callable[..., Any]:
-    callback = _compiler.callback
-    compiles = site.compiled or site.is_compiled_by_user or callback is not None
-    if site.encloses_blocks or not (compiles or site.recomputes):
-        return function
-
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        caller = site.compiled or blocks.caller_of(type(module))  # type: ignore[arg-type]
-        # Torch's compiler cuts the gradient off at an input that is still pending.
-        args = tuple(map(_private.waited, args))
-        kwargs = {key: _private.waited(each) for key, each in kwargs.items()}
-        with blocks.bare(module, _is_wrapper):
-            if site.is_compiled_by_user:
-                return function(*args, **kwargs)
-            before = _private.set_compiler(callback)
-            try:
-                return caller(module, *args, **kwargs)
-            finally:
-                _private.set_compiler(before)
-
-    def again(*args: Any, **kwargs: Any) -> Any:
-        return _run(module, "forward", compiled if compiles else function, args, kwargs)
-
-    def block(*args: Any, **kwargs: Any) -> Any:
-        if blocks.has_cache(args, kwargs):
-            return function(*args, **kwargs)
-        if site.recomputes and torch.is_grad_enabled():
-            return blocks.recomputed(module, again, args, kwargs)
-        return (compiled if compiles else function)(*args, **kwargs)
-
-    return block
 
 
 def _refuse_shards(site: Site, function: Any, state: Any) -> None:
@@ -146,7 +86,7 @@ def _method(name: str) -> Callable[..., Any]:
             _refuse_shards(site, function, kwargs.get("state_dict", args[2:]))
         return _run(module, name, function, args, kwargs)
 
-    return _entry(method)
+    return entry(method)
 
 
 def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -154,8 +94,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     runtime = site.runtime
     is_forward = name == "forward" or name in site.forwards
     if name == "forward" and site.encloses_blocks:
-        compiling = _compiler.callback is not None
-        kwargs = blocks.without_cache(module, args, kwargs, compiling=compiling)
+        kwargs = blocks.without_cache(module, args, kwargs)
     if _is_gathered(site):
         return function(*args, **kwargs)
     computes = is_forward or any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
@@ -219,14 +158,12 @@ def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
         for name, function in found.items()
         if inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
     }
-    wrappers["forward"] = functools.wraps(kind.forward)(_entry(_forward))  # type: ignore[attr-defined]
-    return {_private.CALL: _entry(_call), **wrappers}
+    wrappers["forward"] = functools.wraps(kind.forward)(entry(_forward))  # type: ignore[attr-defined]
+    return {_private.CALL: entry(_call), **wrappers}
 
 
 def _is_wrapper(method: Any) -> bool:
-    if type(method) is not types.MethodType:
-        return False
-    return getattr(method.__func__, "__globals__", None) is globals()
+    return is_entry(method) or getattr(method, "__func__", None) is _reduce
 
 
 def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None) -> None:
@@ -269,6 +206,6 @@ def attach(module: nn.Module) -> None:
         wrap(module, name, wrapper)
     site, name = sites.site(module), _private.COMPILED_CALL
     if vars(module).get(name) is not None and is_new:
-        wrap(module, name, _entry(functools.partial(_forward, name=name)))
+        wrap(module, name, entry(functools.partial(_forward, name=name)))
     forward = site.own_methods.get("forward", type(module).forward)
     site.is_compiled_by_user = name in site.own_methods or _private.is_compiled(forward)

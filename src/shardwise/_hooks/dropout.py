@@ -73,13 +73,17 @@ class _Region:
             self._passed, self._states = 0, None
 
 
-def attach(
-    parent: nn.Module, columns: Sequence[nn.Linear], rows: Sequence[nn.Linear], grid: Grid
-) -> None:
+def attach(parent: nn.Module, columns: Sequence[nn.Linear], row: nn.Module, grid: Grid) -> None:
     region = _Region(columns, grid)
     for column in columns:
         column.register_forward_hook(region.after_column)
-    for row in rows:
-        row.register_forward_pre_hook(region.leave)
+    row.register_forward_pre_hook(region.leave)
     parent.register_forward_pre_hook(region.begin)
     parent.register_forward_hook(region.leave)
+
+
+def restart(block: nn.Module) -> None:
+    """Before a recomputation, which calls the block's forward without its hooks."""
+    for hook in _private.pre_hooks_of(block).values():
+        if getattr(hook, "__func__", None) is _Region.begin:
+            hook()

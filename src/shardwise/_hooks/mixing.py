@@ -120,8 +120,16 @@ def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors:
         _meet(use)
     dtype = None if targets else next((e.dtype for e in plain if e.dtype in use.dtypes), None)
     as_plain = any(each.dim() or each.requires_grad for each in plain)
+    device = None if targets else next((each.device for each in plain if each.dim()), None)
     result = wholes.run(
-        func, given, targets, values=values, dtype=dtype, as_plain=as_plain, with_grad=with_grad
+        func,
+        given,
+        targets,
+        values=values,
+        dtype=dtype,
+        device=device,
+        as_plain=as_plain,
+        with_grad=with_grad,
     )
     if name.endswith("_like") and isinstance(result, DTensor) and _is_sharded(tensors[0]):
         return result.redistribute(placements=tensors[0].placements)

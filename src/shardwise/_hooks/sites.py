@@ -51,6 +51,11 @@ class Site:
     is_compiled_by_user: bool = False
     compiled: Callable[..., Any] | None = None
     """Takes the module and its arguments."""
+    compiler: Any = None
+    """That of the user's own `torch.compile`, if the last forward ran under it."""
+    has_compiled: bool = False
+    still_buffers: frozenset[int] = frozenset()
+    """The ids of large buffers that the block's last forward left as they were."""
     own_methods: dict[str, Any] = field(default_factory=dict)
     """Methods that were set on the module itself before shardwise wrapped them."""
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._engine.copies import sample
 from shardwise._engine.grid import Grid
 from shardwise._engine.unit import Slots, Weight
 from shardwise._hooks import dropout, sites, uneven
 from shardwise._wire.votes import Vote
 
-_SAMPLES = 16
+_SAMPLES = 64
 
 
 @dataclass(eq=False)
@@ -30,6 +31,10 @@ class TensorGroup:
     """The kinds of call whose batches have been compared."""
     uneven_dims: tuple[int, ...] = ()
     """Those along which some activation has been cut unevenly."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorGroup":
+        """A copy of a model has shards, even if it is made inside `gathered`."""
+        return replace(self, is_off=False, checked=set())
 
     def align(self, kind: Any, arguments: Callable[[], Iterable[Tensor]]) -> None:
         """Before a forward: all draw the first rank's random numbers, and have the same batch."""
@@ -68,8 +73,7 @@ def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:
         exact = zlib.crc32(repr(each.shape).encode(), exact)
         flat = each.reshape(-1)
         if each.is_floating_point():
-            step = max(flat.numel() // _SAMPLES, 1)
-            samples += flat[::step][:_SAMPLES].float().nan_to_num().tolist()
+            samples += sample(flat, _SAMPLES).float().nan_to_num().tolist()
         elif not each.is_complex():
             exact = zlib.crc32(flat.cpu().numpy().tobytes(), exact)
     return [exact, *samples]
@@ -92,20 +96,37 @@ def _weights_of(module: nn.Module) -> dict[str, Weight]:
 
 def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
     """What follows from how the weights are cut, whoever has cut them."""
-
-    def linears(module: nn.Module, dim: int) -> list[nn.Linear]:
-        found = [each for each in module.children() if isinstance(each, nn.Linear)]
-        weights = [(each, _weights_of(each).get("weight")) for each in found]
-        return [each for each, w in weights if w and w.cut and w.cut.dim == dim]
-
     for module in modules:
-        if sites.site(module).group is not group or group.grid.tensor.ranks == 1:
+        if group.grid.tensor.ranks == 1:
             continue
-        columns, rows = linears(module, 0), linears(module, 1)
-        for row in rows:
-            uneven.attach_to_rowwise(row, group)
-        if columns and rows:
-            dropout.attach(module, columns, rows, group.grid)
+        layers = [(each, dim) for each in module.children() if (dim := _dim_of(each)) is not None]
+        if sum(dim for _, dim in layers) == 1:
+            layers.sort(key=lambda each: each[1])
+        columns: list[Any] = []
+        for layer, dim in layers:
+            if dim == 0:
+                columns.append(layer)
+                continue
+            uneven.attach_to_rowwise(layer, group)
+            if columns:
+                dropout.attach(module, columns, layer, group.grid)
+            columns = []
+
+
+def _dim_of(module: nn.Module) -> int | None:
+    """Along which a linear layer's weight is cut."""
+    weight = _weights_of(module).get("weight") if isinstance(module, nn.Linear) else None
+    return weight.cut.dim if weight and weight.cut else None
+
+
+def refuse_wrappers(modules: Mapping[nn.Module, str]) -> None:
+    """An adapter would add its whole output to the part that the layer inside it gives."""
+    for module, name in modules.items():
+        if sites.site_of(module) is None and any(_dim_of(e) is not None for e in module.children()):
+            raise ValueError(
+                f"{name} wraps a layer that tensor parallelism has split, as an adapter does. "
+                "Use a mesh with tensor=1, or adapt only layers outside the plan."
+            )
 
 
 @contextlib.contextmanager

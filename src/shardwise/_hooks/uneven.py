@@ -33,7 +33,7 @@ class _Width:
         return (_spread(part, part.dim() - 1, module.in_features, self.group), *args[1:])
 
 
-def attach_to_rowwise(module: nn.Linear, group: Any) -> None:
+def attach_to_rowwise(module: Any, group: Any) -> None:
     """Its weight says how wide its input is."""
     if module.in_features % group.grid.tensor.ranks:
         module.register_forward_pre_hook(_Width(group), prepend=True)

@@ -49,6 +49,7 @@ def run(
     *,
     values: bool,
     dtype: torch.dtype | None,
+    device: torch.device | None,
     as_plain: bool,
     with_grad: bool,
 ) -> Any:
@@ -68,6 +69,7 @@ def run(
         if id(value) not in fulls:
             full = _whole(value, values=values)
             full = full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
+            full = full.to(device) if device else full  # Shards may be offloaded.
             full = full.clone() if with_grad and any(value is each for each in targets) else full
             fulls[id(value)], originals[id(full)] = full, value
         return fulls[id(value)]
@@ -79,6 +81,8 @@ def run(
         if with_grad:
             edited = DTensor.from_local(fulls[id(target)], mesh, run_check=False)
             target.copy_(edited.redistribute(placements=target.placements))
+        elif fulls[id(target)].shape != target.shape:
+            target.data = fulls[id(target)]
         else:
             write_through(fulls[id(target)])
             torch.autograd.graph.increment_version(target)

@@ -28,6 +28,12 @@ class Host:
         tensor = tensor.cpu()
         return tensor.pin_memory() if self._pinned else tensor
 
+    def pin(self, shards: list[Tensor]) -> None:
+        """`to_empty` and `to` give shards new memory, from which a copy would block."""
+        for shard in shards if self._pinned else ():
+            if shard.numel() and not shard.is_pinned():
+                shard.data = shard.pin_memory()
+
     @contextlib.contextmanager
     def _beside(self, stream: Any) -> Iterator[Any]:
         event = self._module.Event()

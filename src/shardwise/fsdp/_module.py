@@ -108,7 +108,7 @@ class FSDPModule:
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         """`False` accumulates gradients without communication, as `shardwise.no_sync` does."""
-        _set(self, recurse, sync=requires_gradient_sync, sync_replicas=requires_gradient_sync)
+        _set(self, recurse, sync=requires_gradient_sync, sync_replicas=True)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """`False` reduces within each replica only, until a backward with `True`, clip or step."""

@@ -1,0 +1,164 @@
+"""Letting the compiler see a block's forward, and nothing of the engine."""
+
+import contextlib
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _private
+from shardwise._engine.full import FullWeight
+from shardwise._engine.unit import Slots, weight_of
+from shardwise._hooks import mixing, sites
+from shardwise._hooks.slots import at_rest
+from shardwise._hooks.values import PROJECTIONS, matched
+
+_HOOK = -1
+
+
+class _Outer(threading.local):
+    """The user's own `torch.compile`, which is switched off except inside blocks."""
+
+    callback: Any = None
+    target: nn.Module | None = None
+    """The module that it was about to enter."""
+
+
+outer = _Outer()
+
+
+def entry(run: Callable[[nn.Module, Any, Any], Any]) -> Callable[..., Any]:
+    """A method through which the engine is entered."""
+
+    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        callback = _private.set_compiler(None)
+        if callback is None:
+            return run(module, args, kwargs)
+        before = outer.callback, outer.target
+        outer.callback, outer.target = callback, module
+        try:
+            return run(module, args, kwargs)
+        finally:
+            outer.callback, outer.target = before
+            _private.set_compiler(callback)
+
+    return _private.opaque(wrapper, recursive=False)
+
+
+def is_entry(method: Any) -> bool:
+    if type(method) is not types.MethodType:
+        return False
+    return getattr(method.__func__, "__globals__", None) is globals()
+
+
+def _call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+@functools.cache
+def caller_of(kind: Any) -> Callable[..., Any]:
+    """The compiler keeps its results with a function's code, so each class gets its own."""
+    code = _call_forward.__code__.replace(co_name=f"{kind.__name__}_forward")
+    return types.FunctionType(code, globals())
+
+
+def run(
+    block: nn.Module, forward: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    site = sites.site(block)
+    caller = site.compiled or caller_of(type(block))  # type: ignore[arg-type]
+    if block.training and getattr(block, "gradient_checkpointing", False):
+        warnings.warn(
+            "Torch does not compile blocks under gradient_checkpointing_enable(). "
+            "Pass recompute=True instead.",
+            stacklevel=1,
+        )
+    args, kwargs = tuple(map(_plain, args)), {key: _plain(each) for key, each in kwargs.items()}
+    with _bare(block):
+        if site.is_compiled_by_user:
+            return forward(*args, **kwargs)
+        before = _private.set_compiler(callback)
+        try:
+            return caller(block, *args, **kwargs)
+        finally:
+            _private.set_compiler(before)
+
+
+def _plain(value: Any) -> Any:
+    if (weight := weight_of(at_rest(value))) is not None:
+        full = weight.unit.runtime.read(weight)
+        return full.view_as(full)
+    # Torch's compiler cuts the gradient off at an input that is still pending.
+    return _private.waited(value)
+
+
+def _match_input(module: Any, args: Any) -> Any:
+    return (matched(args[0], module.weight), *args[1:]) if args else None
+
+
+@contextlib.contextmanager
+def _bare(block: nn.Module) -> Iterator[None]:
+    """The block as an ordinary module with full weights."""
+    changes: list[tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]] = []
+    for module in block.modules():
+        own, site = vars(module), sites.site_of(module)
+        if site is None or not site.units:
+            continue
+        old = {name: value for name, value in own.items() if is_entry(value)}
+        new = {name: site.own_methods[name] for name in old if name in site.own_methods}
+        if isinstance(table := _private.parameters_of(module), Slots):
+            old[_private.PARAMETERS] = table
+            new[_private.PARAMETERS] = {name: table[name] for name in table}
+        changes.append((own, old, new))
+        if site.precision.param_dtype and isinstance(module, PROJECTIONS):
+            changes.append((_private.pre_hooks_of(module), {}, {_HOOK: _match_input}))
+    site = sites.site(block)
+    visits = (site.runtime.passes.residence.visit_of(unit) or () for unit in site.units)
+    fulls = [each for visit in visits for each in visit if type(each) is FullWeight]
+    with _refusing_edits(site, fulls):
+        try:
+            _swap(changes, fulls, Tensor)
+            with contextlib.nullcontext() if site.group is None else mixing.removed():
+                yield
+        finally:
+            _swap([(table, new, old) for table, old, new in changes], fulls, FullWeight)
+
+
+def _swap(changes: Any, fulls: list[FullWeight], kind: type) -> None:
+    for table, old, new in changes:
+        for name in old.keys() - new.keys():
+            table.pop(name, None)
+        table.update(new)
+    for full in fulls:
+        full.__class__ = kind
+
+
+@contextlib.contextmanager
+def _refusing_edits(site: sites.Site, fulls: list[FullWeight]) -> Iterator[None]:
+    """An edit through `.data` shows only in the values, which the first call compares."""
+
+    def states() -> list[tuple[int, Tensor | None]]:
+        with _private.hidden():
+            return [
+                (_private.version(each), None if site.has_compiled else _bytes(each).clone())
+                for each in fulls
+            ]
+
+    before = states()
+    yield
+    for full, old, new in zip(fulls, before, states(), strict=True):
+        if old[0] != new[0] or (old[1] is not None and not torch.equal(old[1], new[1])):  # type: ignore[arg-type]
+            raise RuntimeError(
+                f"{full.weight.name} is edited in the forward, which a compiled block cannot do to "
+                "a sharded weight. Edit it between steps, or do not compile."
+            )
+    site.has_compiled = True
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)
