@@ -65,7 +65,13 @@ REPAIRS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
     "nemotron": {"num_key_value_heads": 4},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "reformer": {  # Its dropout seeds itself from the clock.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+        "is_decoder": True,
+        "axial_pos_embds": False,
+        "attn_layers": ["local"] * 2,
+    },
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_head_dim": 32, "layers_block_type": ["linear_attention", "hybrid"] * 2},
     "dbrx": {

@@ -142,6 +142,13 @@ def waited(value: Any) -> Any:
     return _Wait.apply(value) if isinstance(value, AsyncCollectiveTensor) else value
 
 
+def finish_pending(value: Any) -> None:
+    """Torch keeps a collective's result until somebody waits for it."""
+    value = value._local_tensor if isinstance(value, DTensor) else value
+    if isinstance(value, AsyncCollectiveTensor):
+        value.trigger_wait()
+
+
 def as_parameter(tensor: DTensor, requires_grad: bool) -> DTensor:
     """`nn.Parameter` of a new DTensor, without the milliseconds that each new shape costs there."""
     tensor._is_param = True  # type: ignore[attr-defined]

@@ -315,3 +315,13 @@ def test_initialising_a_wide_weight():
         torch.manual_seed(1)
         nn.init.orthogonal_(weight)
     assert_same(*weights)
+
+
+def test_a_recomputation_that_stops_early_leaves_no_sum_pending():
+    class Parallel(Block):
+        def forward(self, x):
+            return self.down(self.up(x)) + self.norm(x)
+
+    before = torch._C._distributed_c10d._get_work_registry_size()
+    check(lambda: Net(2, Parallel), recompute=True, steps=1, **SPLIT)
+    assert torch._C._distributed_c10d._get_work_registry_size() == before

@@ -113,7 +113,9 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
     left = {name for name in words if any(name.startswith(f"{each}.") for each in whole)}
     # A weight beside them that the plan does not name may be applied to those split tensors.
     for parent in {_parent(name) for name, word in words.items() if word in _SPLITTING}:
-        if _has_other_weights(parent, modules[parent], words):
+        # Gemma 3n's plan splits the features over which its sparsity takes a mean.
+        is_sparse = getattr(modules[parent], "activation_sparsity", 0)
+        if is_sparse or _has_other_weights(parent, modules[parent], words):
             own = {name for name in words if _parent(name) == parent}
             whole, left = whole | {parent}, left | own
     found = [(k, _STYLES[v]) for k, v in words.items() if k not in left and v != "replicate"]
@@ -128,7 +130,7 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
         names = sorted({re.sub(r"\b\d+\b", "*", each) for each in whole})
         warnings.warn(
             f'tensor_plan="auto" does not split {", ".join(names)}: the model\'s plan has styles '
-            "there that torch lacks, or leaves weights out. They are sharded, and each rank of "
+            "there that torch lacks, or would give other results. They are sharded, and each rank of "
             "the tensor axis computes "
             "all of them.",
             stacklevel=2,

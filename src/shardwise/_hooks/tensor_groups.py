@@ -108,9 +108,16 @@ def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
                 columns.append(layer)
                 continue
             uneven.attach_to_rowwise(layer, group)
+            layer.register_forward_hook(_finish_sum)
             if columns:
                 dropout.attach(module, columns, layer, group.grid)
             columns = []
+
+
+def _finish_sum(module: nn.Module, args: Any, output: Any) -> None:
+    """A recomputation may stop before it uses the sum, which would then leak."""
+    if not torch.compiler.is_compiling():
+        _private.finish_pending(output)
 
 
 def _dim_of(module: nn.Module) -> int | None:
