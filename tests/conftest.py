@@ -4,6 +4,7 @@ Options: `transports` (default: p2p, and the strict form of the collective one),
 processes that no other test shares, and `dies` for the ranks that the test kills.
 """
 
+import collections
 import inspect
 import zlib
 
@@ -24,14 +25,31 @@ def pytest_addoption(parser):
     parser.addoption("--all-pairs", action="store_true", help="each size on each transport")
 
 
-def _covering(jobs, transports, turn):
-    """Each size and each transport once. Which go together differs from test to test."""
-    sizes = sorted({size for size, _ in jobs if size > 1})
-    count = max(len(sizes), len(transports)) if sizes else 0
-    pairs = {
-        (sizes[i % len(sizes)], transports[(i + turn) % len(transports)]) for i in range(count)
-    }
-    return [job for job in jobs if job in pairs or job[0] == 1]
+def pytest_collection_modifyitems(config, items):
+    """Each case of a test runs once, and more often only to reach all its sizes and transports."""
+    if DEVICE != "cpu" or config.getoption("--all-pairs"):
+        return
+    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        if item.get_closest_marker("ranks"):
+            case = tuple(sorted((k, id(v)) for k, v in item.callspec.params.items() if k != "_job"))
+            tests[item.function][case].append(item)
+    dropped = set()
+    for function, cases in tests.items():
+        seen, turn = collections.Counter(), zlib.crc32(function.__name__.encode())
+
+        def wear(item, seen=seen):
+            return sorted(seen[each] for each in item.callspec.params["_job"])
+
+        for number, left in enumerate(cases.values()):
+            left = left[(turn + number) % len(left) :] + left[: (turn + number) % len(left)]
+            while True:
+                left.remove(chosen := min(left, key=wear))
+                seen.update(chosen.callspec.params["_job"])
+                if number + 1 < len(cases) or all(wear(each)[0] for each in left):
+                    break
+            dropped.update(left)
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_configure(config):
@@ -51,8 +69,6 @@ def pytest_generate_tests(metafunc):
         exact = marker.kwargs.get("exact") or marker.kwargs.get("alone")
         sizes = sorted({min(size, count) for size in sizes if size <= count or not exact})
     jobs = [(size, each) for size in sizes for each in (transports if size > 1 else transports[:1])]
-    if DEVICE == "cpu" and not metafunc.config.getoption("--all-pairs"):
-        jobs = _covering(jobs, transports, zlib.crc32(metafunc.function.__name__.encode()))
     metafunc.fixturenames.append("_job")
     metafunc.parametrize("_job", jobs, ids=[f"{size}-{transport}" for size, transport in jobs])
 
@@ -76,6 +92,7 @@ def pytest_pyfunc_call(pyfuncitem):
         if alone or failures != {}:
             job.close()
         else:
+            job.pause()
             _shared[size] = job
     if failures != dict.fromkeys(marker.kwargs.get("dies", ()), DIED):
         report = "\n".join(f"Rank {rank}: {text}" for rank, text in sorted(failures.items()))

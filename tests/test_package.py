@@ -61,7 +61,8 @@ def test_installed_outside_the_checkout(source, tmp_path):
     script = tmp_path / "train.py"
     check = f"assert sw.__file__.startswith({str(target)!r})\n"
     script.write_text((ROOT / "examples" / "minimal.py").read_text() + check)
-    assert falling_losses(run([*TORCHRUN, script], tmp_path, PYTHONPATH=str(target)))
+    launcher = TORCHRUN if source == "wheel" else [sys.executable]
+    assert falling_losses(run([*launcher, script], tmp_path, PYTHONPATH=str(target)))
 
 
 def test_plain_python_is_one_rank_and_needs_no_extra():

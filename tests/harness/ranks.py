@@ -71,6 +71,7 @@ class Ranks:
 
     def run(self, function, kwargs, variables, seconds):
         """Each failing rank's traceback. A rank that does not finish in time has failed."""
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, kwargs, variables))
         failures, pending, deadline = {}, list(self._pipes), time.monotonic() + seconds
@@ -86,6 +87,14 @@ class Ranks:
                 if failure not in (None, DIED):
                     deadline = min(deadline, time.monotonic() + 2)
         return failures | {rank: self._stack(rank) for rank in map(self._pipes.index, pending)}
+
+    def pause(self):
+        """Each gloo group has a thread that polls, which adds up over idle ranks."""
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def _stack(self, rank):
         os.kill(self._processes[rank].pid, signal.SIGUSR1)

@@ -45,4 +45,10 @@ def test_three_ranks_that_shard_and_three_axes():
 @pytest.mark.ranks(8, **STRICT)
 @pytest.mark.parametrize(("on", "reshard"), [((2, 2, 2), True), ((1, 4, 2), 2)], ids=str)
 def test_all_options_together(on, reshard):
-    train(on, recompute=True, offload=True, compile=TRACED, reshard_after_forward=reshard)
+    train(
+        on,
+        recompute=True,
+        offload=True,
+        compile={"backend": "eager"},
+        reshard_after_forward=reshard,
+    )

@@ -130,9 +130,8 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
         names = sorted({re.sub(r"\b\d+\b", "*", each) for each in whole})
         warnings.warn(
             f'tensor_plan="auto" does not split {", ".join(names)}: the model\'s plan has styles '
-            "there that torch lacks, or would give other results. They are sharded, and each rank of "
-            "the tensor axis computes "
-            "all of them.",
+            "there that torch lacks, or would give other results. They are sharded, and each rank "
+            "of the tensor axis computes all of them.",
             stacklevel=2,
         )
     return found
