@@ -137,8 +137,7 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
 
 def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: Recipe) -> Cut | None:
     if isinstance(value, DTensor) and value.device_mesh == recipe.grid.tensor_mesh:
-        dim = getattr(value.placements[0], "dim", None)
-        return Cut(dim if dim is None else dim % value.dim())
+        return Cut.of(value)
     table = _private.parameters_of(module)
     earlier = table.weights.get(name) if isinstance(table, Slots) else None
     return recipe.cuts.get((module, name)) if earlier is None else earlier.cut

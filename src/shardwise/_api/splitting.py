@@ -59,14 +59,14 @@ def apply(
         if (module, "weight") not in cuts and (style := tensor_plans.for_tied(module, dim)):
             split(name, style)
     group.is_planned = True
-    order = list(modules)
-    group.checks_batches = not uneven.takes_parts(min(styles, key=lambda e: order.index(e[0]))[1])
+    order = {name: index for index, name in enumerate(modules)}
+    group.checks_batches = not uneven.takes_parts(min(styles, key=lambda e: order[e[0]])[1])
     return cuts
 
 
 def _warn_of_broken_tie(model: Any) -> None:
+    own = dict(model.named_parameters(remove_duplicate=False))
     for name, source in getattr(model, "all_tied_weights_keys", {}).items():
-        own = dict(model.named_parameters(remove_duplicate=False))
         if own.get(name) is not own.get(source) and name in own and source in own:
             warnings.warn(
                 f"{name} is no longer tied to {source}, since parallelize_module gives each module "
@@ -159,5 +159,4 @@ def _cut_of(value: DTensor, name: str) -> Cut:
             f"tensor_plan: {name} would be placed as {value.placements}, and only Shard or "
             "Replicate along the tensor axis can be sharded further. Use another style."
         )
-    dim = getattr(value.placements[0], "dim", None)
-    return Cut(dim if dim is None else dim % value.dim())
+    return Cut.of(value)

@@ -17,10 +17,11 @@ from shardwise import _private
 from shardwise._checkpoint import optimizers, parts, randomness
 from shardwise._checkpoint.snapshot import is_stateful
 from shardwise._checkpoint.team import unwrapped
+from shardwise._engine.grid import from_local
 from shardwise._files import boxes, checks, trees
 from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
-from shardwise._files.stored import Read, Stored, row_major
+from shardwise._files.stored import Read, Stored
 from shardwise._files.trees import StateOf
 
 _PHASE = "load()"
@@ -276,8 +277,7 @@ def _cut_as_saved(stored: Stored, mesh: DeviceMesh) -> DTensor:
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     box = _private.box_in(stored.shape, mesh, tuple(placements))
     local = torch.empty([length for _, length in box], dtype=stored.dtype, device=mesh.device_type)
-    shape, stride = torch.Size(stored.shape), row_major(stored.shape)
-    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
+    return from_local(local, mesh, placements, stored.shape)
 
 
 def _refill(container: Any, new: Any) -> None:

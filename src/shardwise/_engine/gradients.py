@@ -202,7 +202,6 @@ class Gradients:
 
     def abandon(self) -> None:
         """The pass has ended on all ranks, and some rank has failed."""
-        self.disown()
         for reduce, _ in self._in_flight:
             reduce.abandon()
         self._in_flight = []

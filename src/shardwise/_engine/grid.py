@@ -1,6 +1,5 @@
 """A mesh as the engine uses it: the ranks along each axis, and how a weight lies on them."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from shardwise import _private
+from shardwise._files.stored import row_major
 from shardwise._layout import Split
 from shardwise._wire.link import Axis, Link
 
@@ -21,6 +20,12 @@ class Cut(NamedTuple):
     """`None` if each rank of the tensor axis has all of it."""
     is_summed: bool = False
     """The model gets a plain tensor, which each rank applies to its own heads."""
+
+    @classmethod
+    def of(cls, value: DTensor) -> "Cut":
+        """For a DTensor on the tensor axis."""
+        dim = getattr(value.placements[0], "dim", None)
+        return cls(dim if dim is None else dim % value.dim())
 
 
 def _placement(dim: int | None) -> Placement:
@@ -82,16 +87,10 @@ class Grid:
         return spread.redistribute(placements=[_placement(cut.dim)]) if is_whole else spread
 
 
-@functools.lru_cache(maxsize=4096)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    with _private.hidden():
-        return torch.empty(shape, device="meta").stride()
-
-
 def from_local(local: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
     """`DTensor.from_local` for parts that may be uneven."""
     return DTensor.from_local(
-        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=_strides(shape)
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=row_major(shape)
     )
 
 

@@ -16,7 +16,7 @@ from shardwise._engine.gradients import NOTHING, Contribution, Gradients, delive
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule
-from shardwise._engine.unit import Roster, Settings, Unit, Weight, mask_of
+from shardwise._engine.unit import Roster, Unit, Weight, mask_of
 from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
 
@@ -169,19 +169,19 @@ class Passes:
         current = self.open(phase, 1)
         assert current is not None
         with _private.hidden():
-            self._reduce_waiting(lambda _: True, lambda _: True)
+            self._reduce_waiting()
         self.close()
 
-    def _reduce_waiting(
-        self, within: Callable[[Settings], bool], across: Callable[[Settings], bool]
-    ) -> None:
+    def _reduce_waiting(self) -> None:
+        """A flush takes all of them, and a backward those of the units that sync."""
+        takes_all = self.gradients.is_flushing
         for unit in self.gradients.deferring_units():
-            if within(unit.settings):
+            if takes_all or unit.settings.sync:
                 self.reduce(unit, 0, {}, direct=True)
         for unit in dict.fromkeys(weight.unit for weight in self.gradients.unshared()):
             # A reduce that another rank has asked for meanwhile may have taken them.
             mask = mask_of(weight for weight in self.gradients.unshared() if weight.unit is unit)
-            if mask and across(unit.settings):
+            if mask and (takes_all or (unit.settings.sync and unit.settings.sync_replicas)):
                 self.reduce(unit, mask, {}, direct=True)
 
     def leave_join(self, error: BaseException | None) -> None:
@@ -277,7 +277,7 @@ class Passes:
                 "in-place operation. Edit it under torch.no_grad()."
             )
         if current.accumulates:
-            self._reduce_waiting(lambda own: own.sync, lambda own: own.sync and own.sync_replicas)
+            self._reduce_waiting()
         self.schedule.drain()
         self.gradients.land_alone()
 

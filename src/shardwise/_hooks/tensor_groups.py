@@ -96,9 +96,9 @@ def _weights_of(module: nn.Module) -> dict[str, Weight]:
 
 def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
     """What follows from how the weights are cut, whoever has cut them."""
+    if group.grid.tensor.ranks == 1:
+        return
     for module in modules:
-        if group.grid.tensor.ranks == 1:
-            continue
         layers = [(each, dim) for each in module.children() if (dim := _dim_of(each)) is not None]
         if sum(dim for _, dim in layers) == 1:
             layers.sort(key=lambda each: each[1])
@@ -161,4 +161,4 @@ def switched_off(model: nn.Module) -> Iterator[None]:
 
 
 def _is_whole(root: nn.Module, model: nn.Module) -> bool:
-    return root is model or any(each is root for each in model.modules())
+    return any(each is root for each in model.modules())
