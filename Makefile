@@ -34,7 +34,8 @@ test-gpu: $(ENV)
 	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/engine/test_parity.py \
 		tests/engine/test_ranks_that_differ.py tests/engine/test_autograd.py \
 		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py \
-		tests/checkpoint/test_resume.py tests/hooks/test_blocks.py tests/meshes
+		tests/checkpoint/test_resume.py tests/hooks/test_blocks.py tests/meshes \
+		tests/hf/test_launch.py
 	$(PYTHON) benchmarks/compare.py --rounds 1 --steps 20
 
 .venv/.ready: pyproject.toml scripts/setup.sh

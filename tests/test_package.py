@@ -1,13 +1,10 @@
 """The package as users get it: installed elsewhere, and run under torchrun."""
 
 import ast
-import os
 import re
 import shutil
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,25 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from examples import corpus
+from tests.harness.commands import ROOT, run
 
-ROOT = Path(__file__).parent.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-LAYERS = ["__main__", "_command", "fsdp", "_checkpoint", "_api", "_hooks", "_engine", "_wire"]
-LAYERS += ["_files", "_options", "_layout", "_private"]
-
-
-def run(command, cwd, meanwhile=lambda process: None, **variables):
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=cwd, env=variables, **pipes) as process:
-        try:
-            meanwhile(process)
-            output, errors = process.communicate(timeout=240)
-        finally:
-            process.terminate()
-    assert process.returncode == 0, output + errors
-    return output
+LAYERS = ["__main__", "_command", "hf", "fsdp", "_checkpoint", "_api", "_hooks", "_engine"]
+LAYERS += ["_wire", "_files", "_options", "_layout", "_private"]
 
 
 def falling_losses(output):

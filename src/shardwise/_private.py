@@ -65,6 +65,8 @@ COMPILED = "_orig_mod"
 """Where the result of `torch.compile` keeps the module."""
 
 EXTRA_STATE = "_extra_state"
+IS_PARAMETER = "_is_param"
+"""The attribute that makes a tensor subclass count as an `nn.Parameter`."""
 """The key of what `get_extra_state` returns."""
 
 
@@ -89,6 +91,17 @@ no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+
+
+TENSOR_DESCRIPTIONS = ("_has_compatible_shallow_copy_type", "_backward_hooks", "_version", "_base")
+
+
+def name_of(func: Any) -> tuple[str, str]:
+    """Of what `__torch_function__` gets: its name, and "__get__" or "__set__" for a property."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "__name__", ""), name
+    return name, ""
 
 
 def flatten(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:

@@ -1,11 +1,15 @@
 """What `units="auto"` finds."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import wrap
 
 from shardwise._api.units import read_units
+from tests.harness.models import Block, Net
 
 
 def heads(build):
@@ -47,3 +51,19 @@ def test_a_plain_stack_of_layers():
         return nn.LayerNorm(256)
 
     assert heads(build) == ["0", "2", "4"]
+
+
+def test_the_wrap_policies_of_fsdp1():
+    model = Net()
+    blocks, ups = set(model.blocks), {each.up for each in model.blocks}
+    size = sum(each.numel() for each in model.blocks[0].parameters())
+    cases = [
+        (partial(wrap.transformer_auto_wrap_policy, transformer_layer_cls={Block}), blocks),
+        (partial(wrap.lambda_auto_wrap_policy, lambda_fn=ups.__contains__), ups),
+        (partial(wrap.size_based_auto_wrap_policy, min_num_params=size), blocks),
+        (wrap.ModuleWrapPolicy([Block]), blocks),
+    ]
+    for policy, expected in cases:
+        assert read_units(policy, model)(model) - {model} == expected
+    with pytest.raises(ValueError, match=r"lambda_fn.*functools\.partial"):
+        read_units(wrap.lambda_auto_wrap_policy, model)

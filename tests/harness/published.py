@@ -69,12 +69,12 @@ def assert_as_transformers(model, expected):
         assert isinstance(own, DTensor) and own.requires_grad == theirs.requires_grad
 
 
-def contents(folder):
+def contents(folder, suffix=""):
     from safetensors.torch import load_file
 
     readers = {".json": lambda path: json.loads(path.read_text()), ".safetensors": load_file}
     return {
         str(path.relative_to(folder)): readers.get(path.suffix, lambda path: path.read_text())(path)
-        for path in folder.rglob("*")
+        for path in folder.rglob(f"*{suffix}")
         if path.is_file()
     }

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _options, _private
-from shardwise._api import consensus, inventory
+from shardwise._api import consensus, inventory, reading
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
 from shardwise._engine import unreduced
@@ -22,6 +22,7 @@ from shardwise._engine.grid import from_local
 from shardwise._engine.lazy import Retired
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Settings, Slots, Unit, Weight
+from shardwise._files import unread
 from shardwise._hooks import (
     blocks,
     calls,
@@ -67,8 +68,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
         )
         consensus.propose(vote, lines, found, link.rank)
+        reading.propose(vote, found)
     consensus.conclude(runtime, vote, lines, found)
     values = _initial_values(runtime, roots[0], recipe, found)
+    values |= reading.unread_parts(runtime, vote, found, recipe)
 
     settings = _settings(recipe, wire, pack_below)
     new = {each for each in found.modules if sites.site_of(each) is None}
@@ -157,7 +160,7 @@ def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
         if is_ours:
             return tensor
     if link.rank == 0 or (_private.is_wrapper_subclass(tensor) and not isinstance(tensor, DTensor)):
-        full = tensor.to(link.device).contiguous()
+        full = unread.settled(tensor).to(link.device).contiguous()
     else:
         full = torch.empty(tensor.shape, dtype=tensor.dtype, device=link.device)
     for leaf in leaves(full):
@@ -210,6 +213,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     assert entry.split is not None
     old, shape = entry.tensor, entry.tensor.shape
     grid = recipe.grid
+    unread.discard(old)
     local = local if recipe.host is None else recipe.host.holding(local)
     values = from_local(local, grid.mesh, grid.placements(entry.split, entry.cut), shape)
     shard = _private.as_parameter(values, old.requires_grad)

@@ -25,7 +25,7 @@ def shard(
     model: Model,
     *,
     mesh: DeviceMesh | dist.ProcessGroup | None = None,
-    units: str | int | type | Iterable[str | type] | Callable[[nn.Module], bool] = "auto",
+    units: str | int | type | Iterable[str | type] | Callable[..., bool] = "auto",
     precision: str | Precision | None = None,
     reshard_after_forward: bool | int = True,
     init: Callable[[nn.Module], object] | None = None,
@@ -47,8 +47,8 @@ def shard(
         mesh: `shardwise.mesh(...)`, a `DeviceMesh` or a `ProcessGroup`. Default: all ranks shard.
             Two axes are (replicate, shard). For a model that is split already, the other axes.
         units: Which modules are gathered together. "auto" finds repeated blocks and large
-            leftovers. Or a predicate on a module, classes or class names, or a least number of
-            parameters.
+            leftovers. Or a predicate on a module, classes or class names, a least number of
+            parameters, or a wrap policy of FSDP1.
         precision: "bf16" or "fp16" computes in that dtype, sums gradients in fp32 and keeps the
             shards' dtype. A `Precision` sets each dtype separately.
         reshard_after_forward: `False` keeps gathered weights until backward. A number shares them

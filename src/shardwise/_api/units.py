@@ -1,6 +1,7 @@
 """Choosing the modules that head a unit. A unit has the weights under its head and no inner one."""
 
 import collections
+import inspect
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -84,7 +85,46 @@ def _at_least(count: int, model: nn.Module) -> set[nn.Module]:
     return heads
 
 
-def _matches(module: nn.Module, kind: type | str) -> bool:
+def _is_policy(function: Callable[..., Any]) -> bool:
+    """Whether it is one of FSDP1's wrap policies, and no predicate on a module."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return False
+    recurse = signature.parameters.get("recurse")
+    if recurse is None or recurse.default is not recurse.empty:
+        return False
+    try:
+        signature.bind(module=None, recurse=False, nonwrapped_numel=0)
+    except TypeError as error:
+        raise ValueError(
+            f"units: the wrap policy {function!r:.100} cannot be called ({error}). Give it its "
+            "settings with functools.partial."
+        ) from None
+    return True
+
+
+def _by_policy(policy: Callable[..., bool], model: nn.Module) -> set[nn.Module]:
+    """It is asked whether to look inside a module, and then whether what is left makes a unit."""
+    heads, seen = set(), set()
+
+    def claimed(module: nn.Module) -> int:
+        seen.add(module)
+        size = _size(module)
+        if not policy(module=module, recurse=True, nonwrapped_numel=size):
+            return 0
+        inner = sum(claimed(child) for child in module.children() if child not in seen)
+        is_head = policy(module=module, recurse=False, nonwrapped_numel=size - inner)
+        if not is_head or not _is_callable(module):
+            return inner
+        heads.add(module)
+        return size
+
+    claimed(model)
+    return heads
+
+
+def is_of_class(module: nn.Module, kind: type | str) -> bool:
     if isinstance(kind, type):
         return isinstance(module, kind)
     return any(base.__name__ == kind for base in type(module).__mro__)
@@ -96,6 +136,8 @@ def read_units(value: Any, model: nn.Module) -> Chooser:
     if type(value) is int and value > 0:
         return lambda root: _at_least(value, root)
     if callable(value) and not isinstance(value, (type, nn.Module)):
+        if _is_policy(value):
+            return lambda root: _by_policy(value, root)
         return lambda root: {module for module in root.modules() if value(module)}
     kinds = (
         [value]
@@ -105,10 +147,10 @@ def read_units(value: Any, model: nn.Module) -> Chooser:
     if not all(isinstance(kind, (str, type)) for kind in kinds):
         raise ValueError(
             f"units={value!r:.200} is not understood. Use 'auto', a predicate on a module, classes "
-            "or class names, or a positive number of parameters."
+            "or class names, a positive number of parameters, or a wrap policy of FSDP1."
         )
     for kind in kinds:
-        if not any(_matches(module, kind) for module in model.modules()):
+        if not any(is_of_class(module, kind) for module in model.modules()):
             names = sorted(
                 {
                     type(each).__name__
@@ -120,4 +162,4 @@ def read_units(value: Any, model: nn.Module) -> Chooser:
                 f"units: the model has no module of class {getattr(kind, '__name__', kind)!r}. "
                 f"Its classes with parameters are {', '.join(names)}. Name one, or use 'auto'."
             )
-    return lambda root: {m for m in root.modules() if any(_matches(m, kind) for kind in kinds)}
+    return lambda root: {m for m in root.modules() if any(is_of_class(m, kind) for kind in kinds)}

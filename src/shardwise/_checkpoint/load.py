@@ -5,10 +5,12 @@ import functools
 import os
 import warnings
 from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from shardwise._checkpoint import hf_loading, optimizers, randomness
 from shardwise._checkpoint.restore import Plan, has_shards
@@ -57,13 +59,7 @@ def load(
     with team.together():
         own = read_path(path, _PHASE)
         wanted = read_extra(extra, optimizer)
-    shared = Shared(
-        team,
-        lambda: sources.split_path(own),
-        lambda file: own.parent if file or own.name == ".metadata" else own,
-        sources.open_any,
-    )
-    with contextlib.closing(shared):
+    with contextlib.closing(_open(team, own)) as shared:
         source = shared.found
         with shared.reading():
             plan = Plan(
@@ -73,18 +69,50 @@ def load(
             values = planner.all(model, optimizer, wanted)
             if optimizer is not None or extra is not None:
                 planner.generators(model)
-        with shared.reading():
-            if source.manifest is not None and team.is_first:
-                source.manifest.verify_for_torch()
-            stored.run(plan.early, shared.folder.threads)
-        with shared.reading():
-            stored.run(plan.late, shared.folder.threads)
-    with team.together():
-        for step in plan.steps:
-            step()
+        _read(team, shared, plan)
+    _apply(team, plan)
     if isinstance(extra, MutableMapping):
         extra.update({key: values[key] for key in extra if key in values})
     return {**wanted, **values}
+
+
+def load_part(path: Path, model: nn.Module, target: Any) -> None:
+    """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
+    team = team_of(model, _PHASE, writes=False)
+    with contextlib.closing(_open(team, path)) as shared:
+        with shared.reading():
+            source = shared.found
+            plan = Plan(model, optimizers.parameter_names(model, {}), source.label, strict=True)
+            state = source.contents
+            is_wrapped = list(state) == ["optimizer"] and isinstance(target, Optimizer)
+            saved = sources.resolved(state["optimizer"] if is_wrapped else state, source.label)
+            plan.value(target, saved, "optimizer" if isinstance(target, Optimizer) else path.name)
+        _read(team, shared, plan)
+    _apply(team, plan)
+
+
+def _open(team: Team, path: Path) -> Shared[Source]:
+    return Shared(
+        team,
+        lambda: sources.split_path(path),
+        lambda file: path.parent if file or path.name == ".metadata" else path,
+        sources.open_any,
+    )
+
+
+def _read(team: Team, shared: Shared[Source], plan: Plan) -> None:
+    with shared.reading():
+        if shared.found.manifest is not None and team.is_first:
+            shared.found.manifest.verify_for_torch()
+        stored.run(plan.early, shared.folder.threads)
+    with shared.reading():
+        stored.run(plan.late, shared.folder.threads)
+
+
+def _apply(team: Team, plan: Plan) -> None:
+    with team.together():
+        for step in plan.steps:
+            step()
 
 
 class _Planner:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _options, _private
-from shardwise._api import world
+from shardwise._api import reading, world
 from shardwise._api.grids import Given
 from shardwise._api.inventory import Entry, Recipe
 from shardwise._api.lookup import weights_under
@@ -22,9 +22,9 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.streaming import Shared
 from shardwise._checkpoint.team import Team, read_path
-from shardwise._files import boxes, stored
+from shardwise._files import stored
 from shardwise._files.deferred import Deferred
-from shardwise._files.stored import Held, Read, Stored
+from shardwise._files.stored import Held, Stored
 from shardwise._hooks import sites
 
 _PHASE = "from_pretrained()"
@@ -201,19 +201,12 @@ def _read_parts(
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 
-    grid, link = recipe.grid, recipe.grid.link
+    link = recipe.grid.link
     with shared.reading(), _private.hidden():
-        reads = {}
         for entry in entries:
             if id(entry.tensor) not in origins:
                 raise ValueError(f"transformers leaves {entry.name} without values.")
-            origin, split = origins[id(entry.tensor)], entry.split
-            box, device = origin.box, link.device
-            if split is not None:
-                placements = grid.placements(split, entry.cut)
-                box, device = _private.box_in(origin.shape, grid.mesh, placements), recipe.home
-            out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=device)
-            reads[entry] = Read(origin, box, out)
+        reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, recipe)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())
         looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": link.rank > 0}

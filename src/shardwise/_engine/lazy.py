@@ -36,14 +36,6 @@ _AUGMENTED = {
 }
 
 
-def name_of(func: Any) -> tuple[str, str]:
-    """The name of a function or property, and "__get__" or "__set__" for a property."""
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        return getattr(func.__self__, "__name__", ""), name
-    return name, ""
-
-
 def is_in_place(name: str) -> bool:
     return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
 
@@ -61,7 +53,7 @@ class Lazy(DTensor):
         tensors = [each for each in _private.leaves_of(given) if isinstance(each, Tensor)]
         weights = [weight for each in tensors if (weight := weight_of(each)) is not None]
         runtime = weights[0].unit.runtime
-        name, access = name_of(func)
+        name, access = _private.name_of(func)
         first = weight_of(tensors[0])
         if first is not None and name in _FACTORIES:
             return func(
@@ -133,7 +125,7 @@ class Retired(nn.Parameter):
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if name_of(func) == ("data", "__set__"):
+        if _private.name_of(func) == ("data", "__set__"):
             return setattr(current(args[0]), "data", current(args[1]))
         args, kwargs = _private.map_leaves(current, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -21,6 +21,9 @@ from shardwise._hooks.compiling import entry, is_entry, outer
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import PROJECTIONS, Cast, matched, tensors_in
 
+_COUNT = "num_items_in_batch"
+"""Trainer passes this count as a float tensor, and the loss is divided by it."""
+
 
 def _original(module: nn.Module, site: Site, name: str) -> Callable[..., Any]:
     return site.own_methods.get(name) or getattr(type(module), name).__get__(module)
@@ -124,7 +127,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
             # A method's containers may be anything, such as a state dict to save.
             depth = () if is_forward else (1,)
             args = [cast(each, *depth) for each in args]
-            kwargs = {key: cast(each, *depth) for key, each in kwargs.items()}
+            kwargs = {k: v if k == _COUNT else cast(v, *depth) for k, v in kwargs.items()}
         try:
             output = function(*args, **kwargs)
         finally:

@@ -20,7 +20,7 @@ from shardwise import _private
 from shardwise._engine import foreign
 from shardwise._engine.edits import LOW_PRECISION_EDIT
 from shardwise._engine.grid import is_partial
-from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place, name_of
+from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place
 from shardwise._engine.unit import weight_of
 from shardwise._engine.unreduced import is_unreduced
 from shardwise._hooks import operations, wholes
@@ -43,7 +43,7 @@ def _torch_function(
     with _private.no_subclass_torch_function():
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        name, access = name_of(func)
+        name, access = _private.name_of(func)
         if name in ("data", "detach"):
             _forget_copies(args)  # An edit through the result would go unseen.
         if name in ("to", "type_as") and not isinstance(args[0], DTensor):

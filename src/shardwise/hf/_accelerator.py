@@ -1,0 +1,284 @@
+"""`Accelerator`. The stock class believes that the job is plain data parallel, and never wraps."""
+
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin, recursively_apply
+from torch import Tensor, nn
+
+from shardwise import _options
+from shardwise._api.clip import clip_grad_norm_
+from shardwise._api.state import full_state_dict
+from shardwise._checkpoint.export import export
+from shardwise._checkpoint.team import unwrapped
+from shardwise._hooks import sites
+from shardwise._hooks.optimizers import rebind
+from shardwise._options import Precision
+from shardwise.hf import _models, _sources, _states
+from shardwise.hf._keys import Said
+from shardwise.hf._replacing import attributes, variables
+from shardwise.hf._settings import settle
+
+_Stock: Any = accelerate.Accelerator
+_OTHER_ENGINES = {
+    "ACCELERATE_USE_DEEPSPEED": ("deepspeed_plugin", "deepspeed_plugins"),
+    "ACCELERATE_USE_MEGATRON_LM": ("megatron_lm_plugin",),
+}
+
+said_to_trainer: contextvars.ContextVar[Sequence[Said]] = contextvars.ContextVar("said", default=())
+
+
+def use_cpu_ranks() -> None:
+    """Without this variable, Accelerate lets each rank of a job on CPUs train by itself."""
+    has_device = torch.accelerator.current_accelerator(check_available=True) is not None
+    if not has_device and _ranks() > 1:
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+
+
+def _ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Accelerator(_Stock):
+    """Accelerate's `Accelerator`, whose `prepare` shards each model with shardwise.
+
+        accelerator = shardwise.hf.Accelerator()    # accelerate launch --config_file fsdp.yaml
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+    It takes the same arguments, and reads FSDP's settings from the launcher and the plugin.
+    """
+
+    made = 0
+    scaler: Any
+    _parallelism: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(_Stock).bind(*args, **kwargs).arguments
+        _refuse_other_engines(given)
+        plugin, parallelism = given.pop("fsdp_plugin", None), given.pop("parallelism_config", None)
+        if plugin is not None and not isinstance(plugin, accelerate.FullyShardedDataParallelPlugin):
+            raise TypeError("fsdp_plugin must be a FullyShardedDataParallelPlugin.")
+        said = [*_sources.of_launcher(), *said_to_trainer.get()]
+        said += [] if plugin is None else _sources.of_plugin(plugin)
+        said += [] if parallelism is None else _sources.of_parallelism(parallelism)
+        settings = settle(said, _ranks())
+        dynamo = given.pop("dynamo_plugin", None)
+        dynamo = dynamo or TorchDynamoPlugin(backend=given.pop("dynamo_backend", None))
+
+        use_cpu_ranks()
+        _forget_lone_state()
+        with variables(ACCELERATE_USE_FSDP="false", ACCELERATE_USE_PARALLELISM_CONFIG="false"):
+            super().__init__(**given, dynamo_plugin=TorchDynamoPlugin(backend="no"))
+        self._check_state()
+        if self.device.type == "cpu" and not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        if self.mixed_precision == "fp16" and self.scaler is None:  # As on other devices.
+            options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
+            self.native_amp, self.scaler = True, torch.amp.GradScaler(self.device.type, **options)
+        if parallelism is not None or settings.is_mesh_chosen:
+            replicate, shard, tensor = settings.sizes
+            self._parallelism = accelerate.ParallelismConfig(
+                dp_replicate_size=replicate, dp_shard_size=shard, tp_size=tensor
+            )
+        self._sharder = _models.Sharder(
+            settings,
+            _precision(self.mixed_precision, getattr(plugin, "mixed_precision_policy", None)),
+            _compile_options(dynamo),
+            self.device,
+            _is_the_users(getattr(plugin, "param_init_fn", None)),
+        )
+        self._mesh = self._parallelism and self._parallelism.get_device_mesh(self.device.type)
+        Accelerator.made += 1
+
+    __init__.__signature__ = inspect.signature(_Stock.__init__)  # type: ignore[attr-defined]
+
+    def _check_state(self) -> None:
+        if self.distributed_type == DistributedType.FSDP:
+            raise RuntimeError(
+                "A stock Accelerator or Trainer has set this process up for torch's FSDP. Import "
+                "those from shardwise.hf too, or launch with `-m shardwise.hf SCRIPT`."
+            )
+        if self.distributed_type == DistributedType.XLA or self.num_processes != _ranks():
+            raise RuntimeError(
+                f"Accelerate sees {self.num_processes} processes ({self.distributed_type.value}) "
+                f"in a job of {_ranks()} ranks, which shardwise.hf cannot keep in step. Start it "
+                "with `accelerate launch` or torchrun, on GPUs or CPUs."
+            )
+        if self.mixed_precision == "fp8":
+            raise ValueError("mixed_precision: fp8 is not supported. Use bf16, fp16 or no.")
+        if self.ddp_handler is not None and self.ddp_handler.comm_hook.value != "no":
+            raise ValueError("comm_hook is for DDP, and cannot be honoured. Remove it.")
+        if self.project_configuration.save_on_each_node:
+            raise ValueError(f"save_on_each_node cannot be honoured. {SHARED_FOLDER}")
+
+    @property
+    def parallelism_config(self) -> Any:
+        return self._parallelism
+
+    @property
+    def torch_device_mesh(self) -> Any:
+        return self._mesh
+
+    # Preparing
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        for each in args:
+            if isinstance(each, nn.Module):
+                self._sharder.notice(each)
+        return super().prepare(*args, device_placement=device_placement)
+
+    def _prepare_tp(self, *args: Any) -> Any:
+        return args
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        self._sharder.shard(model, trains=not evaluation_mode)
+        if self.mixed_precision != "no" and not evaluation_mode:
+            _models.keep_master_weights(model)
+        for optimizer in self._optimizers:
+            rebind(_states.inner(optimizer))
+        if model in self._models:
+            return model
+        if getattr(model, "_is_accelerate_prepared", False):
+            self._models.append(model)
+            return model
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        rebind(_states.inner(optimizer))
+        return super().prepare_optimizer(optimizer, device_placement=False)
+
+    # Training
+
+    @contextlib.contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        """Each microbatch is still reduced among the ranks that shard. Only replicas wait."""
+        units = sites.units_under(model) if isinstance(model, nn.Module) else []
+        with contextlib.ExitStack() as stack:
+            for unit in units if units and units[0].settings.replicas else ():
+                stack.enter_context(attributes(unit.settings, sync_replicas=False))
+            yield
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        self.unscale_gradients()
+        return clip_grad_norm_(parameters, max_norm, norm_type)
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: Any = None) -> Iterator[None]:
+        if not (self.even_batches if even_batches is None else even_batches and self.even_batches):
+            raise ValueError(
+                "join_uneven_inputs cannot be honoured, since all ranks take part in each step. "
+                "Keep even_batches, or put forward and backward inside shardwise.join(model)."
+            )
+        yield
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """The ranks along the tensor axis have one batch, which counts once."""
+        copies, gather = self._sharder.settings.sizes[2], self.gather
+        if copies == 1:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        if use_gather_object or not _has_only_tensors(input_data):
+            own = [] if self.process_index % copies else input_data
+            return super().gather_for_metrics(own, use_gather_object=True)
+
+        def once(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (self.num_processes, -1))[::copies].flatten(0, 1)
+
+        with attributes(self, gather=lambda data: recursively_apply(once, gather(data))):
+            return super().gather_for_metrics(input_data, use_gather_object)
+
+    # Saving
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole tensors on the main process, and `{}` on the others."""
+        model = unwrapped(model, "get_state_dict()") if unwrap else model
+        return full_state_dict(model) if sites.units_under(model) else model.state_dict()
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: Any,
+        max_shard_size: Any = None,
+        safe_serialization: bool = True,
+    ) -> None:
+        """As `shardwise.export`. With other arguments, the main process holds the whole model."""
+        if max_shard_size is None and safe_serialization:
+            return export(save_directory, model)
+        super().save_model(model, save_directory, max_shard_size or "10GB", safe_serialization)
+        return self.wait_for_everyone()
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
+        """One checkpoint, which resumes on any number of ranks. It never holds a pickle."""
+        return _states.save_state(self, output_dir)
+
+    def load_state(self, input_dir: Any = None, *, strict: bool = True, **placing: Any) -> None:
+        """It also opens what the stock class has saved. Each tensor goes where its shard is."""
+        if unknown := placing.keys() - {"map_location", "load_kwargs"}:
+            raise TypeError(f"load_state has no argument {min(unknown)}.")
+        _states.load_state(self, input_dir, strict=strict)
+
+
+SHARED_FOLDER = "A checkpoint goes to one folder that all hosts share: switch it off."
+
+
+def _refuse_other_engines(given: dict[str, Any]) -> None:
+    for variable, names in _OTHER_ENGINES.items():
+        is_set = os.environ.get(variable, "").lower() == "true"
+        if is_set or any(given.get(name) is not None for name in names):
+            raise ValueError(
+                f"This job is set up for another engine ({variable if is_set else names[0]}). "
+                "Launch it with distributed_type: FSDP, and without that engine's config."
+            )
+    if given.get("torch_tp_plugin") is not None:
+        raise ValueError("torch_tp_plugin is not supported. Set tp_size in parallelism_config.")
+
+
+def _forget_lone_state() -> None:
+    """`PartialState()` on CPU ranks takes each for a job of its own."""
+    if PartialState._shared_state.get("num_processes", _ranks()) != _ranks():
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def _is_the_users(function: Any) -> bool:
+    return function is not None and not getattr(function, "__module__", "").startswith("accelerate")
+
+
+def _has_only_tensors(value: Any) -> bool:
+    try:
+        recursively_apply(lambda each: each, value, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+def _precision(name: str, policy: Any) -> Precision:
+    named = _options.read_precision(None if name == "no" else name)
+    if policy is None:
+        return named
+    own = _options.read_precision(policy)
+    if own.param_dtype not in (None, torch.float32, named.param_dtype) and name != "no":
+        raise ValueError(
+            f"mixed_precision_policy has param_dtype={own.param_dtype}, which contradicts "
+            f"mixed_precision: {name}. Change or remove one of them."
+        )
+    casts = own.cast_forward_inputs or getattr(policy, "cast_root_forward_inputs", False)
+    return dataclasses.replace(own, cast_forward_inputs=casts)
+
+
+def _compile_options(plugin: Any) -> dict[str, Any] | bool:
+    if plugin.backend == DynamoBackend.NO or plugin.disable:
+        return False
+    options = {name: getattr(plugin, name) for name in ("fullgraph", "dynamic", "options")}
+    mode = None if plugin.mode == "default" else plugin.mode
+    return {**options, "backend": plugin.backend.value.lower(), "mode": mode}

@@ -1,0 +1,48 @@
+"""`TrainingArguments(fsdp=..., fsdp_config=...)`, which are read when they are made."""
+
+import copy
+import functools
+import os
+from typing import Any
+
+from transformers import TrainingArguments
+
+from shardwise.hf import _keys, _sources
+from shardwise.hf._keys import Said
+from shardwise.hf._loading import SWITCH
+
+_GIVEN = "_shardwise_fsdp"
+"""The two arguments before transformers rewrites them. Plain values, since Trainer pickles it."""
+
+
+def said_in(arguments: Any) -> list[Said]:
+    given = getattr(arguments, _GIVEN, None)
+    return _sources.of_arguments(*given or (arguments.fsdp, _sources.loaded(arguments.fsdp_config)))
+
+
+@functools.cache
+def install() -> None:
+    """Transformers refuses some spellings, and drops misspelt keys, before any Trainer exists."""
+    stock: Any = TrainingArguments._process_fsdp_args
+
+    @functools.wraps(stock)
+    def process(self: Any) -> Any:
+        config = _sources.loaded(self.fsdp_config)
+        if not (self.fsdp or config) or True in (config.get("xla"), config.get("fsdp_xla")):
+            return stock(self)
+        found = _keys.agreed(_sources.of_arguments(self.fsdp, config))
+        setattr(self, _GIVEN, copy.deepcopy((self.fsdp, config)))
+        loads_later = str(found["unread"].facts["unread"]) if "unread" in found else None
+        loads_later = loads_later or os.environ.get(SWITCH, "false")
+        try:
+            self.fsdp_config = config
+            return stock(self)
+        except (ValueError, TypeError, AttributeError):
+            self.fsdp, self.fsdp_config = "full_shard", {}
+            stock(self)
+            # The stock Trainer makes its plugin from this, and must not run without the settings.
+            return {"these settings need shardwise.hf.Trainer": True}
+        finally:
+            os.environ[SWITCH] = loads_later
+
+    TrainingArguments._process_fsdp_args = process  # type: ignore[method-assign]

@@ -1,0 +1,106 @@
+"""RAM-efficient loading: transformers' `from_pretrained` leaves the weights in their files.
+
+Transformers' own form of it has every rank load the whole model, and leaves all but one rank of a
+host with zeros for buffers. Here each rank gets a right model, and `prepare` reads only its part.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import PreTrainedModel
+
+from shardwise import _private
+from shardwise._checkpoint import hf_saving
+from shardwise._files import sources, unread
+from shardwise._files.deferred import Deferred
+from shardwise._files.folder import Folder
+from shardwise._files.stored import Held, Stored
+from shardwise.hf import _keys
+from shardwise.hf._replacing import variables
+
+SWITCH = "FSDP_CPU_RAM_EFFICIENT_LOADING"
+_LATER = "_shardwise_loads_later"
+
+
+class _Files(Folder):
+    """They stay open while any weight is unread, so it does no harm if they are removed."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _is_on() -> bool:
+    said = _keys.read({SWITCH: os.environ.get(SWITCH)}, "the environment")
+    return any(each.facts["unread"] for each in said)
+
+
+def _is_plain(config: Any) -> bool:
+    """Whether the weights would only be copied to host memory."""
+    places = (config.device_map or {}).values()
+    is_elsewhere = any(str(each) != "cpu" for each in (*places, torch.get_default_device()))
+    return not is_elsewhere and config.hf_quantizer is None and config.device_mesh is None
+
+
+def _tensors_in(files: list[str]) -> dict[str, Any] | None:
+    paths = [Path(each).absolute() for each in files]
+    if len({each.parent for each in paths}) != 1:
+        return None
+    try:
+        found = sources.open_files(_Files(paths[0].parent), [each.name for each in paths]).weights()
+    except (OSError, ValueError):
+        return None  # Transformers may read them, or else it says what is wrong.
+    is_plain = all(isinstance(each, Stored) for each in found.values())
+    return hf_saving.as_deferred(found) if is_plain else None
+
+
+def _settle(model: nn.Module) -> None:
+    done: dict[int, tuple[Tensor, Tensor]] = {}
+    for module in model.modules():
+        for table in (_private.parameters_of(module), _private.buffers_of(module)):
+            for name, old in table.items():
+                if isinstance(old, Deferred):
+                    if id(old) not in done:
+                        done[id(old)] = (old, _in_place_of(old))
+                    table[name] = done[id(old)][1]
+
+
+def _in_place_of(old: Deferred) -> Tensor:
+    if not isinstance(old, nn.Parameter):
+        new = old.stored.get()
+    elif isinstance(old.stored, Held) or not old.is_floating_point():
+        new = nn.Parameter(old.stored.get(), old.requires_grad)
+    else:
+        new = unread.parameter(old.stored, requires_grad=old.requires_grad)
+    own = ("stored", "_as_view", _private.IS_PARAMETER)
+    vars(new).update({key: value for key, value in vars(old).items() if key not in own})
+    return new
+
+
+@functools.cache
+def install() -> None:
+    load, finish = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
+
+    @functools.wraps(load)
+    def load_later(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kw: Any
+    ) -> Any:
+        is_adapter = any(each is not None for each in (*args, *kw.values()))
+        if state_dict is None and not is_adapter and _is_on() and _is_plain(load_config):
+            state_dict = _tensors_in(checkpoint_files or [])
+            vars(model).update({} if state_dict is None else {_LATER: True})
+        return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
+
+    @functools.wraps(finish)
+    def finish_on_all_ranks(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with variables(**{SWITCH: "false"}):
+            report = finish(model, *args, **kwargs)
+        if vars(model).pop(_LATER, False):
+            _settle(model)
+        return report
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load_later)  # type: ignore[method-assign]
+    PreTrainedModel._finalize_model_loading = staticmethod(finish_on_all_ranks)  # type: ignore[method-assign]

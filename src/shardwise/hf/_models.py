@@ -1,0 +1,229 @@
+"""Sharding a model that is being prepared, as the settings say."""
+
+import logging
+import re
+import sys
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise._api import world
+from shardwise._api.consensus import together
+from shardwise._api.grids import Given
+from shardwise._api.lookup import catch_up
+from shardwise._api.shard import shard_over
+from shardwise._api.units import is_of_class, read_units
+from shardwise._engine.unit import Unit
+from shardwise._hooks import growth, sites
+from shardwise._options import Precision
+from shardwise.hf._settings import Settings
+
+_logger = logging.getLogger("shardwise")
+_IS_OURS = "_shardwise_hf"
+"""On a model that has been here: whether the settings sharded it, and not the user."""
+
+
+@dataclass
+class Sharder:
+    settings: Settings
+    precision: Precision
+    compile: dict[str, Any] | bool
+    device: torch.device
+    has_initialiser: bool
+    """Whether the plugin has the user's own `param_init_fn`."""
+    _mesh: DeviceMesh | None = None
+    _classes_seen: set[str] = field(default_factory=set)
+
+    def notice(self, model: nn.Module) -> None:
+        """A class that the settings name has to be in one of the models, not in each."""
+        self._classes_seen.update(self._classes_in(model))
+
+    def shard(self, model: nn.Module, *, trains: bool) -> None:
+        """Parts that are sharded already stay as they are."""
+        for module in list(model.modules()):
+            if sites.site_of(module) is not None and sites.root_of(module) is module:
+                catch_up(module)
+        units = sites.units_under(model)
+        is_seen = any(_IS_OURS in vars(each) for each in model.modules())
+        if units and not is_seen:
+            self._check_earlier(model, units[0])
+        plain = (each for each in model.parameters() if not isinstance(each, DTensor))
+        has_more = any(id(each) not in growth.ignored for each in plain)
+        if sites.site_of(model) is None and (has_more or not units):
+            self._shard(model, trains=trains)
+        elif units and not is_seen:
+            self._log(model, f"is taken as it is, {_layout(units[0])}")
+            vars(model)[_IS_OURS] = False
+
+    def _shard(self, model: nn.Module, *, trains: bool) -> None:
+        settings = self.settings
+        if self._mesh is None:
+            is_plain = not settings.is_mesh_chosen
+            self._mesh = world.read_mesh(
+                None if is_plain else world.mesh(*settings.sizes), self.device.type
+            )
+        runtime = Given(self._mesh).runtime()
+        with together(runtime, "prepare()"):
+            self._check(model, is_first=runtime.link.rank == 0)
+            units, ignored = self._units(model, trains=trains), self._ignored(model)
+        shard_over(
+            self._mesh,
+            model,
+            units=units,
+            precision=self.precision,
+            reshard_after_forward=settings.reshard,
+            ignore=ignored,
+            tensor_plan="auto" if settings.sizes[2] > 1 else None,
+            recompute=settings.recompute,
+            offload=settings.offload,
+            compile=self.compile,
+        )
+        vars(model)[_IS_OURS] = True
+        for module in ignored:
+            module.to(self.device)
+        if own := sites.units_under(model):
+            self._log(model, self._summary(own, len(ignored)))
+
+    def _check(self, model: nn.Module, *, is_first: bool) -> None:
+        name = type(model).__name__
+        if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+            raise ValueError(
+                f"This {name} is wrapped in DistributedDataParallel. Prepare the plain model."
+            )
+        if any(getattr(each, "is_quantized", False) is True for each in model.modules()):
+            raise ValueError(
+                f"This {name} is quantized, and quantized weights cannot be sharded. Load it "
+                "without quantization_config."
+            )
+        if getattr(model, "is_distributed_loading_by_transformers", False):
+            raise ValueError(
+                f"This {name} was distributed by transformers. Load it without "
+                "distributed_config, and set the sizes in parallelism_config."
+            )
+        if is_first and self.has_initialiser and any(p.is_meta for p in model.parameters()):
+            raise ValueError(
+                f"param_init_fn cannot initialise this {name}, which is on the meta device. Call "
+                "shardwise.shard(model, init=...) before prepare."
+            )
+
+    def _classes_in(self, model: nn.Module) -> list[str]:
+        names = self.settings.units if isinstance(self.settings.units, tuple) else ()
+        return [name for name in names if any(is_of_class(m, name) for m in model.modules())]
+
+    def _units(self, model: nn.Module, *, trains: bool) -> Any:
+        names = self.settings.units
+        if not isinstance(names, tuple) or not names:
+            return names
+        self.notice(model)
+        if trains and (absent := sorted(set(names) - self._classes_seen)):
+            try:
+                read_units(absent, model)
+            except ValueError as error:
+                text = str(error).removeprefix("units").replace("use 'auto'", "remove the key")
+                raise ValueError(f"transformer_layer_cls_to_wrap{text}") from None
+        if not (own := self._classes_in(model)):
+            return "auto"
+        # As in Accelerate, the embeddings do not stay gathered along with the root.
+        heads = read_units(own, model)(model) | _embeddings(model)
+        return heads.__contains__
+
+    def _ignored(self, model: nn.Module) -> list[nn.Module]:
+        given = self.settings.ignored
+        named = {
+            name: each
+            for name, each in model.named_modules()
+            if (given.fullmatch(name) if isinstance(given, re.Pattern) else each in given)
+        }
+        if isinstance(given, re.Pattern) and not named:
+            warnings.warn(
+                f"ignored_modules: {given.pattern!r} is the whole name of no module of this "
+                f"{type(model).__name__}.",
+                stacklevel=2,
+            )
+        for name, module in named.items():
+            if any(each.requires_grad for each in module.parameters()):
+                raise ValueError(
+                    f"ignored_modules has {name}, which trains. Its gradients would not be "
+                    "averaged over the ranks. Freeze it, or take it out of ignored_modules."
+                )
+        return list(named.values())
+
+    def _check_earlier(self, model: nn.Module, unit: Unit) -> None:
+        settings, name, own = self.settings, type(model).__name__, unit.settings
+        if unit.grid.tensor.ranks != settings.sizes[2]:
+            raise ValueError(
+                f"This {name} is split over {unit.grid.tensor.ranks} tensor ranks, which take the "
+                f"same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make the "
+                "two agree."
+            )
+        blocks = [site for each in model.modules() if (site := sites.site_of(each))]
+        wanted = self.precision.param_dtype
+        lacking = {
+            "mesh": settings.is_mesh_chosen and unit.grid.shard.ranks != settings.sizes[1],
+            "precision": wanted is not None and wanted != unit.weights[0].dtype,
+            "units": settings.units != "auto",
+            "reshard_after_forward": not settings.reshard and own.reshard_after_forward,
+            "offload": settings.offload and own.host is None,
+            "recompute": settings.recompute and not any(each.recomputes for each in blocks),
+            "compile": self.compile and not any(each.compiled for each in blocks),
+            "ignore": settings.ignored,
+        }
+        if names := [key for key, value in lacking.items() if value]:
+            warnings.warn(
+                f"This {name} is sharded already, so the job's settings for {', '.join(names)} do "
+                "not reach it. Pass them to shardwise.from_pretrained or shardwise.shard.",
+                stacklevel=2,
+            )
+
+    def _summary(self, units: list[Unit], ignored: int) -> str:
+        settings, dtype = self.settings, self.precision.param_dtype
+        notes = {
+            f"in {len(units)} units, {_layout(units[-1])}": True,
+            f"computing in {str(dtype).removeprefix('torch.')}": dtype,
+            "kept gathered until backward": not settings.reshard,
+            "offloaded": settings.offload,
+            "recomputing its blocks": settings.recompute,
+            "compiling its blocks": self.compile,
+            f"with {ignored} modules ignored": ignored,
+        }
+        text = ", ".join(note for note, applies in notes.items() if applies)
+        return f"is {text}" + (f". No effect: {', '.join(settings.idle)}" if settings.idle else "")
+
+    def _log(self, model: nn.Module, text: str) -> None:
+        if torch.distributed.get_rank():
+            return
+        line = f"shardwise: {type(model).__name__} {text}."
+        if _logger.hasHandlers() and _logger.isEnabledFor(logging.INFO):
+            _logger.info(line)
+        elif _logger.level <= logging.INFO:  # Most scripts set up no logging.
+            print(line, file=sys.stderr, flush=True)
+
+
+def _layout(unit: Unit) -> str:
+    grid = unit.grid
+    axes = {"replicated": grid.replicate.ranks, "split by tensor parallelism": grid.tensor.ranks}
+    more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
+    return f"sharded over {grid.shard.ranks} rank{'s' * (grid.shard.ranks > 1)}{more}"
+
+
+def _embeddings(model: Any) -> set[nn.Module]:
+    found = set()
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        try:
+            found.add(getattr(model, name)())
+        except (AttributeError, NotImplementedError):
+            continue
+    return found - {None}
+
+
+def keep_master_weights(model: nn.Module) -> None:
+    """Under mixed precision, what trains gets fp32 shards, as in Accelerate's FSDP."""
+    for module in model.modules():
+        for parameter in module.parameters() if vars(module).get(_IS_OURS) else ():
+            if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
+                parameter.data = parameter.data.float()

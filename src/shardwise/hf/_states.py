@@ -1,0 +1,172 @@
+"""Saving and loading a run, in our format or in what Accelerate and Trainer have left."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from accelerate.checkpointing import load_accelerator_state
+from torch import nn
+
+from shardwise._checkpoint import hf_saving
+from shardwise._checkpoint.load import load, load_part
+from shardwise._checkpoint.save import save
+from shardwise._checkpoint.team import unwrapped
+from shardwise._files import dcp, manifest
+
+
+def is_ours(folder: Path) -> bool:
+    """Even if it is damaged, which `load` then says."""
+    names = [each.name for each in folder.iterdir()] if folder.is_dir() else []
+    return dcp.METADATA in names or any(map(manifest.OWN_FILE.fullmatch, names))
+
+
+def inner(optimizer: Any) -> Any:
+    """Without Accelerate's wrappers."""
+    while type(optimizer).__module__.startswith("accelerate."):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+# What the stock classes save, under DDP and under both kinds of FSDP's state dicts
+
+
+def _first(folder: Path, names: list[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).exists()), None)
+
+
+def stock_model(folder: Path, index: int = 0) -> Path | None:
+    ending = f"_{index}" if index else ""
+    names = [f"pytorch_model_fsdp_{index}", f"pytorch_model_fsdp{ending}.bin"]
+    return _first(folder, [*names, f"model{ending}.safetensors", f"pytorch_model{ending}.bin"])
+
+
+def load_stock_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: int = 0) -> bool:
+    ending = f"_{index}" if index else ""
+    found = _first(folder, [f"optimizer_{index}", f"optimizer{ending}.bin", "optimizer.pt"])
+    if found is not None:
+        load_part(found, model, inner(optimizer))
+    return found is not None
+
+
+# Trainer
+
+
+@contextlib.contextmanager
+def without_base(model: nn.Module) -> Iterator[None]:
+    """A checkpoint of adapters leaves out the frozen weights, which the script loads again."""
+    model = unwrapped(model, "save()")
+    if not hf_saving.has_adapters(model):
+        yield
+        return
+    adapters = set(model.peft_config)  # type: ignore[arg-type]
+    base = [
+        name
+        for name, each in model.named_parameters(remove_duplicate=False)
+        if not each.requires_grad and adapters.isdisjoint(name.split("."))
+    ]
+
+    def drop(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for name in base:
+            state.pop(prefix + name, None)
+
+    with model.register_state_dict_post_hook(drop):
+        yield
+
+
+# Accelerator
+
+
+def _parts(accelerator: Any) -> tuple[nn.Module, Any, dict[str, Any]]:
+    """The arguments of `save` and `load`. These names are in the files."""
+    groups = {
+        "model": accelerator._models,
+        "optimizer": [inner(each) for each in accelerator._optimizers],
+        "scheduler": accelerator._schedulers,
+        "loader": [e for e in accelerator._dataloaders if getattr(e, "use_stateful_dataloader", 0)],
+        "scaler": [accelerator.scaler] if accelerator.scaler else [],
+        "custom": accelerator._custom_objects,
+    }
+    extra = {f"{kind}_{i}": each for kind, group in groups.items() for i, each in enumerate(group)}
+    extra["step"] = accelerator.step
+    return extra.pop("model_0", nn.Module()), extra.pop("optimizer_0", None), extra
+
+
+def _numbered(accelerator: Any) -> list[Path]:
+    folder = Path(accelerator.project_dir, "checkpoints")
+    found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint_\d+", each.name)]
+    whole = (each for each in found if any((each / name).exists() for name in _ENDS))
+    return sorted(whole, key=lambda each: int(each.name.rpartition("_")[2]))
+
+
+_ENDS = (dcp.METADATA, "random_states_0.pkl")
+"""The last file that we write, and that Accelerate does."""
+
+
+def save_state(accelerator: Any, given: Any) -> Path:
+    """One checkpoint has it all, and older ones go only once it is whole."""
+    project = accelerator.project_configuration
+    is_numbered = project.automatic_checkpoint_naming
+    if is_numbered:
+        folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+        if folder in _numbered(accelerator):
+            raise ValueError(
+                f"{folder} exists already. Set project_configuration.iteration to go on after it."
+            )
+    elif given is None:
+        raise ValueError("save_state needs a folder, or automatic_checkpoint_naming.")
+    else:
+        folder = Path(given).expanduser()
+    for hook in accelerator._save_model_state_pre_hook.values():
+        folder.mkdir(parents=True, exist_ok=True)
+        hook(accelerator._models, [], str(folder))
+    model, optimizer, extra = _parts(accelerator)
+    save(folder, model, optimizer, extra=extra)
+    project.iteration += 1
+    if is_numbered and project.total_limit is not None:
+        if accelerator.is_main_process:
+            older = [each for each in _numbered(accelerator) if each != folder]
+            for each in older[: max(len(older) + 1 - project.total_limit, 0)]:
+                shutil.rmtree(each)
+        accelerator.wait_for_everyone()
+    return folder
+
+
+def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
+    if given is not None:
+        folder = Path(given).expanduser()
+    elif not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise ValueError("load_state needs a folder, or automatic_checkpoint_naming.")
+    elif found := _numbered(accelerator):
+        folder = found[-1]
+    else:
+        raise FileNotFoundError(f"{accelerator.project_dir} has no whole checkpoint.")
+    if not folder.is_dir():
+        raise ValueError(f"There is no folder {folder} to load the state from. Check the path.")
+    for hook in accelerator._load_model_state_pre_hook.values():
+        hook([], str(folder))
+    if is_ours(folder):
+        model, optimizer, extra = _parts(accelerator)
+        accelerator.step = load(folder, model, optimizer, extra=extra, strict=strict)["step"]
+    else:
+        _load_stock_state(accelerator, folder, strict=strict)
+
+
+def _load_stock_state(accelerator: Any, folder: Path, *, strict: bool) -> None:
+    models = accelerator._models or [nn.Module()]
+    for index, model in enumerate(accelerator._models):
+        if (found := stock_model(folder, index)) is None:
+            raise FileNotFoundError(f"{folder} has no weights for model {index}. Check the path.")
+        load(found, model, strict=strict)
+    for index, optimizer in enumerate(accelerator._optimizers):
+        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        model = max(models, key=lambda each: len(own.intersection(map(id, each.parameters()))))
+        if not load_stock_optimizer(folder, model, optimizer, index):
+            raise FileNotFoundError(f"{folder} has no state for optimizer {index}.")
+    for index, each in enumerate(accelerator._custom_objects):
+        load_part(folder / f"custom_checkpoint_{index}.pkl", models[0], each)
+    others = (accelerator._schedulers, accelerator._dataloaders, accelerator.process_index)
+    found = load_accelerator_state(str(folder), [], [], *others, accelerator.scaler)
+    accelerator.step = found.get("step", accelerator.step)

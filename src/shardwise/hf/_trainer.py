@@ -1,0 +1,198 @@
+"""`Trainer`, and the mixin for its subclasses."""
+
+import json
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from shardwise._checkpoint import hf_saving
+from shardwise._checkpoint.export import export
+from shardwise._checkpoint.load import load, load_part
+from shardwise._checkpoint.save import save
+from shardwise._checkpoint.team import unwrapped
+from shardwise.hf import _arguments, _states
+from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
+from shardwise.hf._replacing import attributes
+
+_Stock: Any = transformers.Trainer
+_STATE = "trainer_state.json"
+"""The last file of a checkpoint."""
+
+
+class _Sharded(_Stock):
+    """Apart from its two public names, so that a class may have both among its bases."""
+
+    _is_checkpointing = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        if args.save_on_each_node:
+            raise ValueError(f"save_on_each_node cannot be honoured. {SHARED_FOLDER}")
+        if args.n_gpu > 1:
+            raise ValueError(
+                f"This one process has {args.n_gpu} GPUs. Start one for each, with "
+                "`accelerate launch` or torchrun."
+            )
+        token = said_to_trainer.set(_arguments.said_in(args))
+        try:
+            with (
+                attributes(args, fsdp_plugin_args=None),
+                attributes(sys.modules[_Stock.__module__], Accelerator=Accelerator),
+            ):
+                super().create_accelerator_and_postprocess()
+        finally:
+            said_to_trainer.reset(token)
+        if not isinstance(self.accelerator, Accelerator):
+            raise RuntimeError(
+                f"{type(self).__name__} makes its own Accelerator, which would not shard. Launch "
+                "with `-m shardwise.hf SCRIPT`."
+            )
+        if self.accelerator._sharder.settings.recompute and args.gradient_checkpointing:
+            raise ValueError(
+                "activation_checkpointing in fsdp_config and gradient_checkpointing in the "
+                "training arguments would each recompute every block. Set one of them to false."
+            )
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        self.accelerator._sharder.shard(model, trains=True)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
+        """Evaluation would skip this model if a reference model is prepared already."""
+        return self.accelerator.prepare_model(model, evaluation_mode=not training)
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        return False  # Our clipping takes any.
+
+    # Saving
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls this. It writes the whole model, whatever the state dict type."""
+        folder = self.args.output_dir if output_dir is None else output_dir
+        state = None
+        if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
+            state = self.accelerator.get_state_dict(self.model)
+        elif self._needs_export():
+            export(folder, self.model)
+
+        def write(output_dir: Any = None, state_dict: Any = None) -> None:
+            if self.args.should_save and state is None:
+                self._save_beside_weights(folder)
+            elif self.args.should_save:
+                type(self)._save(self, folder, state_dict=state)
+
+        with attributes(self, _save=write):
+            super().save_model(output_dir, _internal_call=_internal_call)
+
+    def _needs_export(self) -> bool:
+        is_wanted = self.accelerator._sharder.settings.exports or not self._is_checkpointing
+        is_small = hf_saving.has_adapters(unwrapped(self.model, "save_model()"))
+        return is_wanted or is_small or self.args.save_only_model or self.args.push_to_hub
+
+    def _save_beside_weights(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, os.path.join(folder, "training_args.bin"))
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        with attributes(self, _is_checkpointing=True):
+            return super()._save_checkpoint(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer, extra = _states.inner(self.optimizer), {"scheduler": self.lr_scheduler}
+        with _states.without_base(self.model):
+            save(output_dir, self.model, optimizer, extra=extra)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # The next file says that the checkpoint is whole.
+
+    # Resuming
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_whole(Path(self.args.output_dir))
+        elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
+            whole = _last_whole(Path(resume_from_checkpoint).parent, warns=False)
+            raise ValueError(
+                f"{resume_from_checkpoint} is no whole checkpoint: it lacks a readable {_STATE}."
+                + (f" The last whole one is {whole}." if whole is not True else "")
+            )
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
+        model = self.accelerator.prepare_model(self.model if model is None else model)
+        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours comes with the optimizer.
+            _load_weights(Path(resume_from_checkpoint), model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
+        if checkpoint is None:
+            return
+        folder, optimizer = Path(checkpoint), _states.inner(self.optimizer)
+        if _states.is_ours(folder):
+            with _states.without_base(self.model):
+                load(folder, self.model, optimizer, extra={"scheduler": self.lr_scheduler})
+        elif _states.load_stock_optimizer(folder, self.model, optimizer):
+            load_part(folder / "scheduler.pt", self.model, self.lr_scheduler)
+        else:
+            warnings.warn(
+                f"{folder} has only the model. The optimizer and the scheduler start afresh.",
+                stacklevel=2,
+            )
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        _load_weights(Path(self.state.best_model_checkpoint), self.model)
+
+
+def _load_weights(folder: Path, model: nn.Module) -> None:
+    if _states.is_ours(folder):
+        with _states.without_base(model):
+            load(folder, model)
+    else:
+        is_published = any(folder.glob("*model*.safetensors"))
+        load(folder if is_published else _states.stock_model(folder) or folder, model)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        json.loads((folder / _STATE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _last_whole(folder: Path, *, warns: bool = True) -> str | bool:
+    """`True`, if there is none, leaves the error to transformers."""
+    found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+    for each in sorted(found, key=lambda each: -int(each.name.rpartition("-")[2])):
+        if _is_whole(each):
+            return str(each)
+        if warns:
+            warnings.warn(f"{each} was not saved to its end, and is passed over.", stacklevel=3)
+    return True
+
+
+class Trainer(_Sharded):
+    """Transformers' `Trainer`, which shards its model with shardwise.
+
+    trainer = shardwise.hf.Trainer(model, args, train_dataset=data)
+    """
+
+
+class TrainerMixin(_Sharded):
+    """Makes any subclass of transformers' `Trainer` shard its model with shardwise.
+
+    class SFTTrainer(shardwise.hf.TrainerMixin, trl.SFTTrainer):
+        pass
+    """
