@@ -6,7 +6,7 @@ ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: demo test lint bench bench-load bench-scale test-gpu
+.PHONY: demo test lint bench bench-load bench-trainer bench-scale test-gpu
 
 demo: $(ENV)
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
@@ -25,6 +25,10 @@ bench: $(ENV)
 
 bench-load: $(ENV)
 	$(PYTHON) benchmarks/loading.py $(ARGS)
+
+bench-trainer: $(ENV)
+	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node $(RANKS) benchmarks/trainer.py $(ARGS)
 
 bench-scale: $(ENV)
 	$(PYTHON) benchmarks/scale.py $(ARGS)

@@ -1,5 +1,7 @@
 """One route from files to shards, under torchrun. `loading.py` starts this."""
 
+import functools
+import importlib
 import json
 import os
 import sys
@@ -41,6 +43,17 @@ def with_accelerate(folder, device):
     return fsdp2_prepare_model(accelerator, model).parameters()
 
 
+def with_our_accelerator(folder, device, **options):
+    """An unmodified script under the same settings."""
+    os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    return shardwise.hf.Accelerator().prepare(model).parameters()
+
+
+def ours_prepared(folder, device):
+    return shardwise.hf.Accelerator().prepare(shardwise.from_pretrained(folder)).parameters()
+
+
 def with_transformers(folder, device):
     layout = DistributedConfig(fsdp_size=dist.get_world_size())
     return AutoModelForCausalLM.from_pretrained(folder, distributed_config=layout).parameters()
@@ -75,12 +88,17 @@ ROUTES = {
     "torch's reader": with_torchs_reader,
     "shardwise": with_shardwise,
     "shardwise, streamed": streamed,
+    "shardwise, prepared": ours_prepared,
+    "shardwise.hf": with_our_accelerator,
+    "shardwise.hf, to fp32": functools.partial(with_our_accelerator, dtype=torch.float32),
     "bare read": bare_read,
 }
 
 
 def main():
     route, folder, result = sys.argv[1], *map(Path, sys.argv[2:])
+    if "hf" in route or "prepared" in route:  # It would change how the stock routes load.
+        importlib.import_module("shardwise.hf")
     host = device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -68,14 +68,14 @@ def compare(settings):
     }
     print(f"\nLlama of {nbytes / 2**30:.2f} GiB, {tensors} tensors, {settings.ranks} ranks\n")
     titles = ("read, s", "of stock", "written, s", "of stock", "peak, shards")
-    print(" " * 20 + "".join(f"{title:>14}" for title in titles))
+    print(" " * 22 + "".join(f"{title:>14}" for title in titles))
     for route, own in medians.items():
         row = []
         for key in ("seconds", "written"):
             stock = [medians[each][key] for each in STOCK if each in medians]
             row += [own[key], own[key] / min(stock, default=float("nan"))]
         row.append(own["peak"] / (nbytes / settings.ranks))
-        print(f"{route:20}" + "".join(f"{figure:14.2f}" for figure in row))
+        print(f"{route:22}" + "".join(f"{figure:14.2f}" for figure in row))
     sums = {run["sum"] for route in results if route != "bare read" for run in results[route]}
     if len(sums) > 1:
         sys.exit("\nThe routes gave different weights.")

@@ -13,11 +13,11 @@ name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M"
 args = TrainingArguments(
     "runs/trainer", max_steps=8, logging_steps=2, per_device_train_batch_size=2, learning_rate=1e-4
 )
-tokenizer = AutoTokenizer.from_pretrained(name)
-rows = torch.tensor(tokenizer(topics["specialnames"]).input_ids[:2048]).view(-1, 64)
+tokens = AutoTokenizer.from_pretrained(name)(topics["specialnames"]).input_ids
+rows = torch.tensor(tokens[:2048]).view(-1, 64)
 data = [{"input_ids": row, "labels": row} for row in rows]
 
 model = shardwise.from_pretrained(name, precision="bf16")
-trainer = Trainer(model, args, train_dataset=data, processing_class=tokenizer)
+trainer = Trainer(model, args, train_dataset=data)
 trainer.train()
 trainer.save_model()

@@ -144,8 +144,9 @@ def _of_variables(prefix: str, flagged: set[str | None]) -> list[Said]:
         name = _keys.name_of(key, prefix)
         if name is None and (meant := _keys.suggestion(key, prefix, 0.85)):
             raise ValueError(f"The variable {key} is unknown. Did you mean {meant.upper()}?")
-        if name in flagged or value.lower() != _LAUNCHERS_DEFAULTS.get(name or ""):
-            given.update({key: value} if name else {})
+        is_default = value.lower().removesuffix(".0") == _LAUNCHERS_DEFAULTS.get(name or "")
+        if name is not None and (name in flagged or not is_default):
+            given[key] = value
     # Transformers writes this one itself, so it says nothing against the others.
     said = _keys.read(given, "the environment", prefix)
     return [each for each in said if each.key != "cpu_ram_efficient_loading"]
