@@ -6,7 +6,7 @@ ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: demo test lint bench bench-load bench-trainer bench-scale test-gpu
+.PHONY: demo test lint bench bench-load bench-plan bench-trainer bench-scale test-gpu
 
 demo: $(ENV)
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
@@ -29,6 +29,9 @@ bench-load: $(ENV)
 bench-trainer: $(ENV)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node $(RANKS) benchmarks/trainer.py $(ARGS)
+
+bench-plan: $(ENV)
+	$(PYTHON) benchmarks/planning.py $(ARGS)
 
 bench-scale: $(ENV)
 	$(PYTHON) benchmarks/scale.py $(ARGS)

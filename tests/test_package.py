@@ -16,8 +16,8 @@ from tests.harness.commands import ROOT, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-LAYERS = ["__main__", "_command", "hf", "fsdp", "_checkpoint", "_api", "_hooks", "_engine"]
-LAYERS += ["_wire", "_files", "_options", "_layout", "_private"]
+LAYERS = ["__main__", "_command", "hf", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
+LAYERS += ["_engine", "_wire", "_files", "_options", "_layout", "_text", "_private"]
 
 
 def falling_losses(output):

@@ -7,6 +7,7 @@ model = sw.shard(MyModel(), precision="bf16")
 
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.contexts import gathered, join, no_sync
+from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
 from shardwise._api.world import mesh
@@ -15,6 +16,7 @@ from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
 from shardwise._options import Precision
+from shardwise._plan.plan import plan
 
 __all__ = [
     "Precision",
@@ -25,8 +27,10 @@ __all__ = [
     "gathered",
     "join",
     "load",
+    "memory",
     "mesh",
     "no_sync",
+    "plan",
     "save",
     "shard",
 ]

@@ -103,6 +103,8 @@ class GatherLayout:
     packed: dict[int, int]
     """Index of a weight -> start of its piece in a row."""
     row: int
+    weights: int
+    """Without padding."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -121,7 +123,8 @@ def gather_layout(
         sizes[index] = splits[index].numel * itemsizes[index]
     homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
     starts, row = offsets([pieces[index] for index in packed], PIECE_ALIGNMENT)
-    return GatherLayout(splits, homes, nbytes, dict(zip(packed, starts, strict=True)), row)
+    weights = sum(each.numel * size for each, size in zip(splits, itemsizes, strict=True))
+    return GatherLayout(splits, homes, nbytes, dict(zip(packed, starts, strict=True)), row, weights)
 
 
 def slice_bytes(nbytes: int, slices: int) -> int:

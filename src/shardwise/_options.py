@@ -61,6 +61,18 @@ def read_precision(value: Any) -> Precision:
     )
 
 
+def computed_in(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """Integers and 8-bit floats keep their dtype."""
+    return wanted if wanted and stored.is_floating_point and stored.itemsize > 1 else stored
+
+
+def summed_in(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """For gradients of this dtype. A sum over many ranks would overflow fp16."""
+    if dtype.is_complex:
+        return dtype
+    return wanted or (torch.float32 if dtype == torch.float16 else dtype)
+
+
 def divisors(number: int) -> str:
     """For a message."""
     *first, last = (str(each) for each in range(1, number + 1) if number % each == 0)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -20,7 +21,11 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -393,6 +398,67 @@ def opaque(function: F, *, recursive: bool = True) -> F:
     _frames.set_code_exec_strategy(function.__code__, strategy)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+# Tracing and profiling
+
+FAKE_LOGGER = fake_tensor.__name__
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+def fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+class dispatching(TorchDispatchMode):
+    """Hands each operator, with its arguments and keywords, to a function."""
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_torch_function():
+            return self._run(func, args, kwargs or {})
+
+
+def backward_under_modes(loss: Tensor) -> None:
+    """`backward()` itself would switch off the function modes that a recomputation needs."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), True, accumulate_grad=True
+    )
+
+
+_UNPROFILED = contextlib.nullcontext()
+
+
+def profiled(label: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in torch's profiler. It costs microseconds, so there is none while that is off."""
+    is_on = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(label) if is_on else _UNPROFILED
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> None:
+    torch.autograd._engine_run_backward = wrap(torch.autograd._engine_run_backward)
+
+
+def wrap_steps(wrap: Callable[[Any], Any]) -> None:
+    """The `step` of every optimizer's class, which torch hooks when it is first used."""
+    base: Any = torch.optim.Optimizer
+    hook, kinds = base.profile_hook_step, [base]
+    base.profile_hook_step = staticmethod(lambda step: wrap(hook(step)))
+    for kind in kinds:
+        kinds += [each for each in kind.__subclasses__() if each not in kinds]
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = wrap(kind.step)
 
 
 # Process groups

@@ -98,32 +98,23 @@ def test_a_group_of_some_ranks():
     assert bool(sw.full_state_dict(model)) == (rank() == 0)
 
 
-@pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.ranks(2)
-def test_a_steady_step_allocates_nothing_and_needs_only_four_rounds(reshard):
-    model = sw.shard(Net(8), precision="bf16", reshard_after_forward=reshard)
-    link, rounds = runtime_of(model).link, []
-    for _ in range(3):
-        plain_step(model, 0, 0)
-    before, agree = link.pool.allocations, link.agree
-    link.agree = lambda *args: rounds.append(args) or agree(*args)
-    try:
-        for _ in range(3):
+def test_a_steady_step_needs_four_rounds_and_buffers_for_a_few_units():
+    allocations = []
+    for depth in (4, 12):
+        model = sw.shard(Net(depth), precision="bf16", units=Block)
+        link, rounds = runtime_of(model).link, []
+        for _ in range(2):
             plain_step(model, 0, 0)
-    finally:
-        del link.agree
-    assert link.pool.allocations == before
-    assert len(rounds) == 3 * 4
-
-
-def test_only_a_few_units_are_gathered_at_a_time():
-    model = sw.shard(Net(12), units=Block)
-    pool = runtime_of(model).link.pool
-    pool._free.clear()
-    before = pool.allocations
-    for _ in range(3):
-        plain_step(model, 0, 0)
-    assert pool.allocations - before <= 10
+        before, agree = link.pool.allocations, link.agree
+        link.agree = lambda *args, rounds=rounds, agree=agree: rounds.append(args) or agree(*args)
+        try:
+            plain_step(model, 0, 0)
+        finally:
+            del link.agree
+        allocations.append(link.pool.allocations - before)
+        assert len(rounds) == 4 and not link.pool._free
+    assert allocations[0] == allocations[1] <= 12
 
 
 DIFFERENCES = {

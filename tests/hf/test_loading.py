@@ -17,7 +17,7 @@ from shardwise._files.stored import Held
 from shardwise.hf import Accelerator
 from tests.harness.jobs import FSDP, launched, shared_tiny
 from tests.harness.oracle import assert_same, rank, ranks
-from tests.harness.published import FAMILIES, assert_as_transformers, batch
+from tests.harness.published import FAMILIES, assert_as_transformers, batch, tiny
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, state
 
 
@@ -87,6 +87,15 @@ def test_a_model_that_is_never_prepared_is_right_on_every_rank(tmp_path):
     assert {type(each) for each in models[1].parameters()} == {nn.Parameter}
     assert_equal(*(dict(each.named_buffers()) for each in models))
     assert_equal(*map(state, models))
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_ddp_gets_the_values_and_a_warning(tmp_path):
+    folder = shared_tiny(tmp_path)
+    launched(**FSDP)
+    with pytest.warns(UserWarning, match="is not sharded, but wrapped in DDP"):
+        model = nn.parallel.DistributedDataParallel(AutoModelForCausalLM.from_pretrained(folder))
+    assert_equal(state(model.module), state(tiny("llama")))
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,9 @@ def of_yaml(folder, config, flags=(), ranks=4, **blocks):
 
 def of_arguments(config=None, fsdp=True):
     arguments = transformers.TrainingArguments("out", fsdp=fsdp, fsdp_config=config, use_cpu=True)
-    return settle(_arguments.said_in(arguments), 4)
+    found, copied = (settle(_arguments.said_in(e), 4) for e in (arguments, replace(arguments)))
+    assert found == copied
+    return found
 
 
 @st.composite

@@ -14,7 +14,7 @@ from shardwise.hf import Trainer, TrainerMixin
 from tests.harness import jobs
 from tests.harness.jobs import FSDP, arguments, assert_follows, launched, rows, shared_tiny
 from tests.harness.oracle import BF16, assert_same, is_sharded, rank, ranks
-from tests.harness.published import tiny
+from tests.harness.published import publish, tiny
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, state
 
 
@@ -232,6 +232,59 @@ def test_the_best_model_is_loaded_at_the_end(changes, tmp_path):
     trainer.train()
     assert len(seen) > 1
     assert_equal(state(trainer.model), seen[2])
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_an_earlier_runs_files_do_not_pass_for_this_ones(tmp_path):
+    last = tmp_path / "checkpoint-1"
+    runs = [("FULL", False), ("SHARDED", False), ("SHARDED", True)]
+    for number, (kind, only_model) in enumerate(runs, 1):
+        launched(**FSDP, FSDP_STATE_DICT_TYPE=f"{kind}_STATE_DICT")
+        trainer = resumable(tmp_path, max_steps=1, learning_rate=number, save_only_model=only_model)
+        trainer.train()
+        dist.barrier()
+        assert (last / "model.safetensors").exists() == (number != 2)
+        sw.load(last, found := tiny("llama"))
+        assert_equal(state(found), state(trainer.model))
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+@pytest.mark.parametrize("case", ["resized", "prompt", "prefix"])
+def test_other_adapters_resume(case, tmp_path):
+    folder, trainers = shared_tiny(tmp_path / "base"), []
+    for seed in range(2):
+        launched(**FSDP)
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        torch.manual_seed(seed)
+        if case == "resized":
+            model.resize_token_embeddings(60, mean_resizing=False)
+            model = with_lora(model)
+        else:
+            kind = peft.PromptTuningConfig if case == "prompt" else peft.PrefixTuningConfig
+            model = peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        args = arguments(tmp_path / str(seed), max_steps=2, save_strategy="steps", save_steps=1)
+        trainers.append(Trainer(model, args, train_dataset=rows(8)))
+        trainers[-1].train(str(tmp_path / "0" / "checkpoint-1") if seed else None)
+    assert_equal(*(state(each.model) for each in trainers))
+    assert_equal(*(jobs.weights_in(tmp_path / each / "checkpoint-2") for each in "01"))
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+@pytest.mark.parametrize("lora", [False, True])
+def test_save_pretrained_as_scripts_call_it(lora, tmp_path):
+    def build():
+        config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["norm"])
+        return peft.get_peft_model(tiny("llama"), config) if lora else tiny("llama")
+
+    launched(**FSDP)
+    publish(build(), tmp_path / "plain")
+    trainer = Trainer(build(), arguments(tmp_path))
+    accelerator = trainer.accelerator
+    for_ddp = {"is_main_process": rank() == 0, "save_function": accelerator.save}
+    whole = {"state_dict": accelerator.get_state_dict(trainer.model)}
+    for number, options in enumerate([{}, for_ddp, for_ddp | whole, {"max_shard_size": "1GB"}]):
+        trainer.model.save_pretrained(tmp_path / str(number), **options)
+        assert_equal(jobs.weights_in(tmp_path / str(number)), jobs.weights_in(tmp_path / "plain"))
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

@@ -32,6 +32,7 @@ from shardwise._hooks import (
     meshes,
     mixing,
     optimizers,
+    out_of_memory,
     sites,
     slots,
     tensor_groups,
@@ -87,7 +88,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             else:
                 weights.append(_place_weight(entry, value, recipe))
         if weights := [weight for weight in weights if not hasattr(weight, "unit")]:
-            unit = Unit(_unit_name(head, found), weights, copy.copy(settings), runtime)
+            unit = Unit(unit_name(head, found), weights, copy.copy(settings), runtime)
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
@@ -98,7 +99,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
     meshes.register(recipe.grid.mesh, runtime, recipe.precision.param_dtype)
-    for hooks in (dtensors, mixing, optimizers, growth):
+    for hooks in (dtensors, mixing, optimizers, growth, out_of_memory):
         hooks.watch()
 
 
@@ -116,7 +117,7 @@ def _settings(recipe: Recipe, wire: type[transport.Transport], pack_below: int) 
     return settings
 
 
-def _unit_name(head: nn.Module, found: Inventory) -> str:
+def unit_name(head: nn.Module, found: Inventory) -> str:
     name = found.modules[head]
     return f"unit {name}" if name else f"the root unit ({type(head).__name__})"
 
@@ -175,7 +176,7 @@ def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
     return pieces.cut(grid.part_of(whole, entry.cut), entry.split, grid.shard.rank, recipe.home)
 
 
-def _keeps_dtype(entry: Entry) -> bool:
+def keeps_dtype(entry: Entry) -> bool:
     """Kernels want a norm's weights in the dtype of its running statistics."""
     return any(
         isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None
@@ -187,7 +188,7 @@ def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
     old, dtype = entry.tensor, recipe.precision.buffer_dtype
     is_spread = isinstance(old, DTensor) and old.device_mesh == recipe.grid.tensor_mesh
     is_spread |= old.dim() > 0 and any(place in recipe.cuts for place in entry.places)
-    if dtype is not None and value.is_floating_point() and not _keeps_dtype(entry):
+    if dtype is not None and value.is_floating_point() and not keeps_dtype(entry):
         value = value.to(dtype)
     if is_spread:
         value = DTensor.from_local(value, recipe.grid.tensor_mesh, run_check=False)
@@ -225,7 +226,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     weight = _replaced_weight(entry)
     if weight is None:
         layout = (grid, entry.split, entry.cut)
-        weight = Weight(entry.name, shard, *layout, keeps_dtype=_keeps_dtype(entry))
+        weight = Weight(entry.name, shard, *layout, keeps_dtype=keeps_dtype(entry))
     else:
         weight.rebind(shard)
         weight.unit.runtime.invalidate(weight.unit)

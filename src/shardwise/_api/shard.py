@@ -95,8 +95,7 @@ def shard_over(
     compile: Any = False,
     read: Any = None,
 ) -> None:
-    alone = isinstance(ignore, (nn.Module, Tensor, str)) or not isinstance(ignore, Iterable)
-    ignore = [ignore] if alone else list(ignore)
+    ignore = _listed(ignore)
     given = Given.of(mesh, split_meshes_of([model], _ids_of(ignore)))
 
     def read_request() -> Request:
@@ -105,7 +104,7 @@ def shard_over(
             raise ValueError(
                 f"init={init!r} is not a function. Pass one that initialises a module."
             )
-        ignored = _read_ignore(ignore, model)
+        ignored = read_ignore(ignore, model)
         grid = given.grid(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
         )
@@ -140,7 +139,13 @@ def _ids_of(given: list[Any]) -> set[int]:
     return set(map(id, (*given, *inner)))
 
 
-def _read_ignore(given: list[Any], model: nn.Module) -> set[int]:
+def _listed(given: Any) -> list[Any]:
+    is_one = isinstance(given, (nn.Module, Tensor, str)) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
+
+
+def read_ignore(given: Any, model: nn.Module) -> set[int]:
+    given = _listed(given)
     known = {id(each) for each in (*model.modules(), *model.parameters())}
     for each in given:
         if id(each) not in known:

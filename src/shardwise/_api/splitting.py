@@ -37,7 +37,7 @@ def apply(
         return {}
     modules = tensor_plans.modules_of(model)
     styles = tensor_plans.read(plan, modules)
-    tensor_plans.check_heads(styles, modules, group.grid)
+    tensor_plans.check_heads(styles, modules, group.grid.tensor.ranks, group.grid.link.ranks)
     cuts: Cuts = {}
     done: set[tuple[nn.Module, int]] = set()
 

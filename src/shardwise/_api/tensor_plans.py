@@ -13,7 +13,6 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from shardwise import _private
-from shardwise._engine.grid import Grid
 from shardwise._options import divisors
 
 SUMMED = "replicated_with_grad_allreduce"
@@ -160,7 +159,7 @@ def _number(module: nn.Module, names: tuple[str, ...]) -> int | None:
 
 
 def check_heads(
-    styles: list[tuple[str, Any]], modules: Mapping[str, nn.Module], grid: Grid
+    styles: list[tuple[str, Any]], modules: Mapping[str, nn.Module], tensor: int, ranks: int
 ) -> None:
     counts = {}
     for name, style in styles:
@@ -171,9 +170,9 @@ def check_heads(
             if heads and style.output_layouts[0].is_shard():
                 counts[name] = heads
     for name, heads in counts.items():
-        if heads % grid.tensor.ranks:
+        if heads % tensor:
             raise ValueError(
-                f"{name} has {heads} heads, which a tensor axis of {grid.tensor.ranks} ranks does "
-                f"not divide. For this model on {grid.link.ranks} ranks, use tensor="
-                f"{divisors(math.gcd(grid.link.ranks, *counts.values()))}."
+                f"{name} has {heads} heads, which a tensor axis of {tensor} ranks does "
+                f"not divide. For this model on {ranks} ranks, use tensor="
+                f"{divisors(math.gcd(ranks, *counts.values()))}."
             )

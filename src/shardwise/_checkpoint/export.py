@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._api.contexts import gathered
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
 from shardwise._engine import meetings
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import Held, Stored, bytes_of
+from shardwise._hooks import sites
 from shardwise._wire.votes import Vote
 
 _PHASE = "export()"
@@ -36,6 +38,14 @@ def export(
         dtype: For floating-point tensors. The default is the dtype of the shards.
     """
     model = unwrapped(model, _PHASE)
+    # PEFT calls a prompt encoder to save it, and only the first rank saves.
+    encoder = _private.children_of(model).get("prompt_encoder")
+    is_called = hf_saving.is_peft(model) and encoder is not None and sites.units_under(encoder)
+    with gathered(encoder) if encoder and is_called else contextlib.nullcontext():
+        _export(path, model, dtype)
+
+
+def _export(path: Any, model: nn.Module, dtype: Any) -> None:
     team = team_of(model, _PHASE, writes=True)
     with team.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)

@@ -71,6 +71,11 @@ def chosen_by(auto: Any, config: Any) -> tuple[Any, Any]:
     return kind, config.get_text_config() if is_for_text else config
 
 
+def from_config(kind: Any, config: Any) -> Any:
+    """In fp32, with the attention that `from_pretrained` would choose."""
+    return kind._from_config(config, dtype=torch.float32)
+
+
 def mark_as_loaded(tensor: Any) -> None:
     """Transformers' initialisers then leave it alone."""
     tensor._is_hf_initialized = True

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from shardwise import _text as text
 from shardwise._checkpoint import hf_configs, hf_saving
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._checkpoint.restore import matched_names
 from shardwise._checkpoint.team import read_path
-from shardwise._command import text
 from shardwise._files import checks, sources, weight_files
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source

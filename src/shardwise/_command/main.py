@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from shardwise._checkpoint.export import read_dtype
-from shardwise._command import export, inspect
-from shardwise._command.text import printable
+from shardwise._command import export, inspect, plan
+from shardwise._text import printable
 
 _EXIT_CODES = "Exit codes: 0 for success, 1 for a missing or damaged file, 2 for bad arguments."
 _PATH = "a checkpoint's folder, safetensors (a file or a folder), or a file from torch.save"
@@ -22,13 +22,19 @@ def _dtype(text: str) -> object:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("shardwise", description="Work with checkpoints.")
+    parser = argparse.ArgumentParser(
+        "shardwise", description="Plan jobs, and work with checkpoints."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         new = commands.add_parser(name, help=text, description=text, epilog=_EXIT_CODES)
         new.add_argument("--json", action="store_true", help="print the result as JSON")
         return new
+
+    planning = command("plan", "Work out the memory and traffic of a step, before the job runs.")
+    plan.add_arguments(planning)
+    planning.set_defaults(run=plan.run)
 
     inspecting = command("inspect", "List tensors, sizes, dtypes and mesh, and verify checksums.")
     inspecting.add_argument("path", metavar="PATH", help=_PATH)

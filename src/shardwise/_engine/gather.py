@@ -105,7 +105,8 @@ class _Plain:
             settings.pack_below,
         )
         self._slices = 1 if settings.neighbours is None else settings.neighbours.ranks
-        self.lease = pool.take(self._slices * slice_bytes(self.layout.nbytes, self._slices))
+        nbytes = self._slices * slice_bytes(self.layout.nbytes, self._slices)
+        self.lease = pool.take(nbytes, self.layout.weights)
         self.blocks: list[Tensor] = []
         self.copies: tuple[list[Tensor], list[Tensor]] = ([], [])
         """What must be in place before the blocks travel: the targets, and their sources."""
@@ -136,7 +137,7 @@ class _Plain:
 
     def slice(self, rank: int) -> Lease:
         own = self._sliced()[rank]
-        lease = self._pool.take(own.numel())
+        lease = self._pool.take(own.numel(), own.numel())
         lease.data[: own.numel()].copy_(own)
         return lease
 
@@ -228,12 +229,14 @@ class Gather:
         self._parts: list[_Plain | _Extended] = [
             _Extended(weight, pool, unit.grid.shard.rank) for weight in weights if weight.extension
         ]
-        self._start(settings.gatherer, [block for part in self._parts for block in part.blocks])
-        if ordinary := [weight for weight in weights if not weight.extension]:
-            dtypes = tuple(weight.local.dtype if exact else weight.dtype for weight in ordinary)
-            self._plain = _Plain(ordinary, dtypes, pool)
-            self._parts.append(self._plain)
-            self._send(self._plain, source)
+        self._label = f"shardwise: gather {unit.name}"
+        with _private.profiled(self._label):
+            self._start(settings.gatherer, [each for part in self._parts for each in part.blocks])
+            if ordinary := [weight for weight in weights if not weight.extension]:
+                dtypes = tuple(each.local.dtype if exact else each.dtype for each in ordinary)
+                self._plain = _Plain(ordinary, dtypes, pool)
+                self._parts.append(self._plain)
+                self._send(self._plain, source)
 
     def _send(self, plain: _Plain, source: Slice | None) -> None:
         transport, host = self._settings.gatherer, self._settings.host
@@ -257,7 +260,8 @@ class Gather:
 
     def wait(self) -> None:
         works, self._works = self._works, []
-        self._link.wait(works, self._what)
+        with _private.profiled(f"{self._label}, waiting"):
+            self._link.wait(works, self._what)
         if self._uploaded is not None:
             self._uploaded.wait()
 

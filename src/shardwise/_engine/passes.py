@@ -15,12 +15,11 @@ from shardwise._engine.gather import Gather
 from shardwise._engine.gradients import NOTHING, Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.residence import Residence
-from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule
+from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule, is_small
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
 from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
 
-_SMALL_SHARE = 16
 _REMEMBERED = 8
 """How many forwards, and backwards since, tell one kind of backward from another."""
 
@@ -54,6 +53,7 @@ class Passes:
         self.gradients = Gradients()
         self.residence = Residence(self.schedule)
         self.current: Pass | None = None
+        self.observers: list[Callable[[str], None]] = []
         self._changed = changed
         self._settled: Pass | None = None
         self._forwards: tuple[int, ...] = ()
@@ -62,12 +62,20 @@ class Passes:
         self._lock = threading.RLock()
         """Autograd runs a backward on one thread for each device."""
 
+    def observe(self, when: str = "") -> None:
+        for observer in self.observers:
+            phase = "backward" if self.residence.backward else "forward"
+            observer(when or f"{phase}, at {self.residence.place}")
+
     # The schedule's driver
 
     def issue(self, op: Op, payload: Contribution | None) -> Gather | None:
         unit = self._unit(op.unit)
+        self.observe()
         if op.verb == GATHER:
             return self.residence.slices.gather(unit)
+        if not self.schedule.has_gathers_left:
+            self.link.pool.release()
         self.gradients.start(unit, op.mask, op.wide, payload or NOTHING)
         return None
 
@@ -75,7 +83,7 @@ class Passes:
         gather.abandon()
 
     def is_small(self, op: Op) -> bool:
-        return self._unit(op.unit).numel * _SMALL_SHARE < self._largest
+        return is_small(self._unit(op.unit).numel, self._largest)
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
@@ -108,6 +116,7 @@ class Passes:
     def open(self, phase: str, kind: int | None, error: BaseException | None = None) -> Pass | None:
         """Returns `None` if no rank has any work, which is how a `join` ends."""
         self.interrupt()
+        self.observe("the loss" if phase == BACKWARD else "what came before a forward")
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
         vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
         vote.union["lacking"] = ~self.residence.slices.held()
@@ -228,9 +237,12 @@ class Passes:
             with _private.hidden():
                 self._finish(current, error)
         finally:
+            self.observe()
             self.current = None
             self.residence.end_pass(backward_follows=current.with_grad and error is None)
             self.link.pool.age()
+            if current.phase != FORWARD:
+                self.link.pool.release()
             self._changed()
         if current.phase != BACKWARD:
             deliver(current.results)
@@ -279,6 +291,8 @@ class Passes:
         if current.accumulates:
             self._reduce_waiting()
         self.schedule.drain()
+        if current.phase == BACKWARD:
+            self.link.pool.release()
         self.gradients.land_alone()
 
     def _keep(self, current: Pass, edits: Edits, verdict: Vote) -> None:

@@ -12,6 +12,8 @@ from shardwise._engine.unit import Settings, Weight
 from shardwise._layout import ReduceLayout, reduce_layout
 from shardwise._wire import pieces
 
+_BLOCK = 1 << 18
+
 
 class _Views(NamedTuple):
     block: Tensor
@@ -73,15 +75,12 @@ class _Lane:
             total = torch.add(first, others.pop(0))
         else:
             total = first.to(wide)
-        if others and first.dtype != wide:
-            # Adding across dtypes would allocate a temporary on CPU.
-            lease = self.settings.reducer.pool.take(total.nbytes)
-            scratch = lease.data[: total.nbytes].view(wide)
-            for addend in others:
-                total.add_(scratch.copy_(addend))
-        else:
-            for addend in others:
-                total.add_(addend)
+        # Adding across dtypes makes a wide copy on CPU, which in blocks stays in the cache.
+        is_blocked = others and first.dtype != wide and total.is_cpu
+        for addend in others:
+            parts = (each.split(_BLOCK) if is_blocked else [each] for each in (total, addend))
+            for into, part in zip(*parts, strict=True):
+                into.add_(part)
         return total.div_(divisor).to(dtype)
 
     def total(self) -> Tensor:
@@ -129,14 +128,16 @@ class Reduce:
             wire = unit.settings.reducer.wire_dtype(dtype, weight.reduce_dtype)
             groups.setdefault((wire, stored), []).append(weight)
         self._groups = list(groups.values())
-        self._lanes = [_Lane(group, grads, wire) for (wire, _), group in groups.items()]
         self._totals: list[Tensor] = []
         self._works: list[Any] = []
         self._downloads: list[tuple[Tensor, Any]] = []
         self._next: Callable[[], None] | None = self._sum
-        if unit.settings.reducer.ranks > 1:
-            with self._link.watch.waiting(self._what):
-                self._works = [w for lane in self._lanes if lane.layout.row for w in lane.start()]
+        self._label = f"shardwise: reduce {unit.name}"
+        with _private.profiled(self._label):
+            self._lanes = [_Lane(group, grads, wire) for (wire, _), group in groups.items()]
+            if unit.settings.reducer.ranks > 1:
+                with self._link.watch.waiting(self._what):
+                    self._works = [w for e in self._lanes if e.layout.row for w in e.start()]
 
     @property
     def has_buffers(self) -> bool:
@@ -157,10 +158,11 @@ class Reduce:
 
     def advance(self) -> list[tuple[Weight, Tensor]] | None:
         """Finish a stage. After the last, returns this rank's shard of each mean gradient."""
-        self._wait()
-        stage, self._next = self._next, None
-        assert stage is not None
-        stage()
+        with _private.profiled(f"{self._label}, finishing"):
+            self._wait()
+            stage, self._next = self._next, None
+            assert stage is not None
+            stage()
         if self._next is not None:
             return None
         return [

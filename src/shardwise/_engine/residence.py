@@ -114,8 +114,10 @@ class Residence:
 
     def release(self, unit: Unit) -> None:
         """The unit's gradients are complete: saved weights that have not come never will."""
-        if unit in self._residents:
-            self._residents[unit].owed.clear()
+        if (resident := self._residents.get(unit)) is not None:
+            resident.owed.clear()
+            if unit.settings.reshard_after_backward and not (unit.calls or resident.kept):
+                self._evict(unit)
 
     def note_edits(self, units: Iterable[Unit]) -> None:
         for unit in units:

@@ -18,6 +18,7 @@ _NEED, _RESTART, _END = range(3)
 
 _MAX_PLANS = 256
 _MAX_AHEAD = 8
+_SMALL_SHARE = 16
 
 
 class Op(NamedTuple):
@@ -43,6 +44,10 @@ class Driver(Protocol):
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         """One round. `op` is what this rank is waiting for, if anything."""
+
+
+def is_small(numel: int, largest: int) -> bool:
+    return numel * _SMALL_SHARE < largest
 
 
 def issue_order(plan: list[Op]) -> list[int]:
@@ -101,14 +106,19 @@ class Schedule:
 
     def prefetch(self, depth: int) -> None:
         """Issue the gathers that come next, until `depth` of them are under way."""
-        is_small = self._driver.is_small
         while (
             self._issued < len(self._order)
             and self._ops[self._order[self._issued]].verb == GATHER
             and len(self._ahead) < max(depth, _MAX_AHEAD)
-            and sum(not is_small(self._ops[index]) for index in self._ahead) < depth
+            and sum(not self._driver.is_small(self._ops[index]) for index in self._ahead) < depth
         ):
             self._issue_next()
+
+    @property
+    def has_gathers_left(self) -> bool:
+        """Whether the plan has any that are not yet issued."""
+        rest = range(self._issued, len(self._order))
+        return any(self._ops[self._order[position]].verb == GATHER for position in rest)
 
     def discard(self, unit: int) -> None:
         """Give up prefetched copies of a unit whose shards have changed."""

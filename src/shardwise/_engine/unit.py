@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.grid import Cut, Grid
 from shardwise._layout import Split
-from shardwise._options import Precision
+from shardwise._options import Precision, computed_in, summed_in
 from shardwise._wire.host import Host
 from shardwise._wire.transport import Transport
 
@@ -134,10 +134,8 @@ class Weight:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that the model computes in."""
-        stored, wanted = self.local.dtype, self.unit.settings.precision.param_dtype
-        if wanted is None or self.keeps_dtype or not stored.is_floating_point:
-            return stored
-        return stored if stored.itemsize == 1 else wanted
+        wanted = None if self.keeps_dtype else self.unit.settings.precision.param_dtype
+        return computed_in(self.local.dtype, wanted)
 
     @property
     def grad_dtype(self) -> torch.dtype:
@@ -145,13 +143,10 @@ class Weight:
 
     @property
     def reduce_dtype(self) -> torch.dtype:
-        dtype, wanted = self.dtype, self.unit.settings.precision.reduce_dtype
-        if dtype.is_complex:
-            return dtype
-        if self.grad_dtype != self.local.dtype:
+        dtype = self.dtype
+        if self.grad_dtype != self.local.dtype and not dtype.is_complex:
             dtype = torch.promote_types(dtype, self.grad_dtype)
-        # A sum over many ranks would overflow fp16.
-        return wanted or (torch.float32 if dtype == torch.float16 else dtype)
+        return summed_in(dtype, self.unit.settings.precision.reduce_dtype)
 
     def for_model(self, tensor: Tensor, *, is_whole: bool) -> Tensor:
         """The full or whole weight, as tensor parallelism expects it."""

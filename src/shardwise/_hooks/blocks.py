@@ -14,29 +14,44 @@ from shardwise import _private
 from shardwise._hooks import compiling, recomputing, sites
 
 
+def candidates(heads: Sequence[nn.Module], roots: Sequence[nn.Module]) -> set[nn.Module]:
+    """The heads of units that have submodules, or else all. Blocks are the innermost of these."""
+    inner = [each for each in heads if each not in roots] or heads
+    return set([each for each in inner if next(each.children(), None) is not None] or inner)
+
+
+def _encloses(module: nn.Module, found: Collection[nn.Module]) -> bool:
+    return any(each in found for each in list(module.modules())[1:])
+
+
+def innermost(found: Collection[nn.Module], modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [each for each in modules if each in found and not _encloses(each, found)]
+
+
+def is_recomputed(index: int, fraction: float) -> bool:
+    """Those blocks are spread evenly."""
+    return math.ceil((index + 1) * fraction) > math.ceil(index * fraction)
+
+
 def choose(
     roots: Sequence[nn.Module],
     new: Collection[nn.Module],
     recompute: float,
     options: dict[str, Any] | None,
 ) -> None:
-    """Blocks are the innermost heads of units that have submodules, or else the innermost heads.
-
-    Only those that are `new` get the options. The others keep what they were sharded with.
-    """
+    """Only blocks that are `new` get the options. The others keep what they were sharded with."""
     modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
     heads = [each for each in modules if sites.site(each).is_head and sites.site(each).units]
-    inner = [each for each in heads if each not in roots] or heads
-    found = set([each for each in inner if next(each.children(), None) is not None] or inner)
+    found = candidates(heads, roots)
     found.update(each for each in heads if sites.site(each).recomputes or sites.site(each).compiled)
+    inner = set(innermost(found, modules))
     for module in modules:
         site = sites.site(module)
-        site.encloses_blocks = any(each in found for each in list(module.modules())[1:])
-        site.is_block = module in found and not site.encloses_blocks
-    chosen = [each for each in modules if sites.site(each).is_block and each in new]
+        site.encloses_blocks, site.is_block = _encloses(module, found), module in inner
+    chosen = [each for each in modules if each in inner and each in new]
     for index, module in enumerate(chosen):
         site = sites.site(module)
-        site.recomputes = math.ceil((index + 1) * recompute) > math.ceil(index * recompute)
+        site.recomputes = is_recomputed(index, recompute)
         if options is not None and not site.is_compiled_by_user:
             site.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
     if (recompute or options is not None) and not chosen and any(root in new for root in roots):
@@ -62,7 +77,7 @@ def adapted(
     )
 
     def block(*args: Any, **kwargs: Any) -> Any:
-        if _has_cache(args, kwargs):
+        if has_cache(args, kwargs):
             return forward(*args, **kwargs)
         if site.recomputes and torch.is_grad_enabled():
             return recomputing.run(module, lambda *a, **k: enter(inner, a, k), args, kwargs)
@@ -79,11 +94,15 @@ def _takes_use_cache(kind: Any) -> bool:
     return "use_cache" in inspect.signature(kind.forward).parameters
 
 
-def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Transformers fills a cache even in training, which no block can repeat or share code with."""
-    if not torch.is_grad_enabled() or len(args) > 2 or not _takes_use_cache(type(module)):  # type: ignore[arg-type]
-        return kwargs
-    if kwargs.get("use_cache") is not None or kwargs.get("past_key_values") is not None:
+    if len(args) > 2 or not _takes_use_cache(type(module)):  # type: ignore[arg-type]
+        return False
+    return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+
+
+def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or not fills_cache(module, args, kwargs):
         return kwargs
     inner = (each for m in module.modules() if (each := sites.site_of(m)) and each.is_block)
     is_compiled = compiling.outer.callback is not None and module.training
@@ -92,7 +111,7 @@ def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return kwargs
 
 
-def _has_cache(args: Any, kwargs: Any) -> bool:
+def has_cache(args: Any, kwargs: Any) -> bool:
     if not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())):
         return False
     if torch.is_grad_enabled():

@@ -16,13 +16,10 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.runtime import Scope
 from shardwise._engine.unit import Slots
-from shardwise._hooks import blocks, growth, sites
+from shardwise._hooks import blocks, growth, out_of_memory, sites
 from shardwise._hooks.compiling import entry, is_entry, outer
 from shardwise._hooks.sites import Site
-from shardwise._hooks.values import PROJECTIONS, Cast, matched, tensors_in
-
-_COUNT = "num_items_in_batch"
-"""Trainer passes this count as a float tensor, and the loss is divided by it."""
+from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
 
 
 def _original(module: nn.Module, site: Site, name: str) -> Callable[..., Any]:
@@ -41,10 +38,9 @@ def _is_gathered(site: Site) -> bool:
     is_split = site.group is not None and not site.group.is_off
     return all(
         weight.stand_in is not None
-        and unit not in site.runtime.unsharded
+        and weight.unit not in site.runtime.unsharded
         and not (is_split and weight.cut)
-        for unit in site.units
-        for weight in unit.weights
+        for weight in site.weights
     )
 
 
@@ -125,9 +121,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
         if computes and (dtype or moves):
             cast = Cast(dtype, runtime.link.device if moves else None)
             # A method's containers may be anything, such as a state dict to save.
-            depth = () if is_forward else (1,)
-            args = [cast(each, *depth) for each in args]
-            kwargs = {k: v if k == _COUNT else cast(v, *depth) for k, v in kwargs.items()}
+            args, kwargs = cast_arguments(cast, args, kwargs, *() if is_forward else (1,))
         try:
             output = function(*args, **kwargs)
         finally:
@@ -138,6 +132,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
         outputs = list(tensors_in(output, objects=True))
     except BaseException as error:
         site.calls -= is_forward
+        out_of_memory.explain(error, runtime, "backward" if runtime.in_backward else "forward")
         runtime.exit(scope, (), error)
         raise
     site.calls -= is_forward

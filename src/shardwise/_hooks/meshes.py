@@ -26,5 +26,9 @@ def register(mesh: DeviceMesh, runtime: Runtime, dtype: torch.dtype | None) -> N
         use.dtypes.add(dtype)
 
 
+def runtimes() -> list[Runtime]:
+    return [use.runtime for use in _uses.values()]
+
+
 def use_of(tensor: object) -> Use | None:
     return _uses.get(tensor.device_mesh) if isinstance(tensor, DTensor) else None

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from shardwise import _private
-from shardwise._engine import unreduced
+from shardwise._engine import unreduced, usage
 from shardwise._engine.lending import shard_of
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import growth
@@ -65,6 +65,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if others:
         growth.adopt_for_optimizer(others)
         weights, others = rebind(optimizer)
+    if weights:
+        usage.optimizers.add(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.passes.meetings.refuse_in_join(_STEP)
         own = [weight for weight in weights if weight.unit.runtime is runtime]
@@ -105,6 +107,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         unit.runtime.invalidate(unit)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.pause(False)
+        runtime.passes.observe("the optimizer's step")
 
 
 @functools.cache

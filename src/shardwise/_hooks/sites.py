@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Slots, Unit
+from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._options import Precision
 
 _ATTRIBUTE = "_shardwise"
@@ -32,6 +32,8 @@ class Site:
     """The units of the nearest head that have weights under this module."""
     units: list[Unit] = field(default_factory=list)
     """All units that have weights under this module."""
+    weights: list[Weight] = field(default_factory=list)
+    """Those weights."""
     place: int = 0
     """The module's position in the model."""
     calls: int = 0
@@ -62,7 +64,7 @@ class Site:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         new = memo[id(self)] = copy.copy(self)
         new.calls = 0
-        for name in ("owned", "held", "units", "fresh", "own_methods", "group"):
+        for name in ("owned", "held", "units", "weights", "fresh", "own_methods", "group"):
             setattr(new, name, copy.deepcopy(getattr(self, name), memo))
         # The copy of a part is a model of its own, whose root `root_of` settles.
         root = memo.get(id(self.root()))
@@ -105,23 +107,23 @@ def units_under(model: nn.Module) -> list[Unit]:
 
 def survey(root: nn.Module) -> None:
     """Work out which units lie under each module, after a change to the model."""
-    seen: dict[nn.Module, list[Unit]] = {}
+    seen: dict[nn.Module, list[Weight]] = {}
     reference = weakref.ref(root)
 
-    def visit(module: nn.Module, owned: list[Unit]) -> list[Unit]:
+    def visit(module: nn.Module, owned: list[Unit]) -> list[Weight]:
         if module in seen:
             return seen[module]
         here, seen[module] = site(module), []
         here.place, here.root = len(seen), reference
         owned = here.owned if here.is_head else owned
         slots = _private.parameters_of(module)
-        weights = slots.weights.values() if isinstance(slots, Slots) else ()
-        units = dict.fromkeys(weight.unit for weight in weights)
+        weights = dict.fromkeys(slots.weights.values() if isinstance(slots, Slots) else ())
         for child in _private.children_of(module).values():
             if child is not None:
-                units.update(dict.fromkeys(visit(child, owned)))
-        here.units = seen[module] = list(units)
-        here.held = [unit for unit in owned if unit in units]
-        return here.units
+                weights.update(dict.fromkeys(visit(child, owned)))
+        here.weights = seen[module] = list(weights)
+        units = dict.fromkeys(weight.unit for weight in weights)
+        here.units, here.held = list(units), [unit for unit in owned if unit in units]
+        return here.weights
 
     visit(root, [])

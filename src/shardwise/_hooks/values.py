@@ -110,6 +110,12 @@ class Cast:
                 original.copy_(torch.where(edited == original.to(new.dtype), original, edited))
 
 
+def cast_arguments(cast: Cast, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:
+    """Not the count that Trainer passes as a float tensor: the loss is divided by it."""
+    named = {k: v if k == "num_items_in_batch" else cast(v, *depth) for k, v in kwargs.items()}
+    return [cast(each, *depth) for each in args], named
+
+
 def _replace_in(container: Any, replace: Callable[[Any], Any]) -> bool:
     put: Callable[[Any, Any, Any], None] = operator.setitem
     items: Mapping[Any, Any]

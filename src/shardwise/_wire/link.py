@@ -64,6 +64,9 @@ class Link(Rounds):
         """One pool for each special kind of memory."""
         return self._pools.setdefault(name, Pool(self.device, allocate))
 
+    def pools(self) -> list[Pool]:
+        return [self.pool, *self._pools.values()]
+
     def set_timeout(self, seconds: float) -> None:
         self.watch.timeout = seconds
         for axis in self._axes.values():

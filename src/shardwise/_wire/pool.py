@@ -20,6 +20,8 @@ class _Buffer:
         self.nbytes = data.numel()
         self.views: dict[Hashable, Any] = {}
         self.last_used = 0
+        self.weights = self.padding = 0
+        """Bytes of gathered weights in it at the moment, and of padding among those."""
         self.stream: torch.Stream | None = None
 
 
@@ -54,23 +56,34 @@ class Lease:
 
     @_private.opaque
     def __del__(self) -> None:
+        self._buffer.weights = self._buffer.padding = 0
         self._free.append(self._buffer)
 
 
 class Pool:
-    """Byte buffers on one device. After the first steps, a request always finds a free one."""
+    """Byte buffers on one device, which go from unit to unit within a step."""
 
     def __init__(self, device: torch.device, allocate: Callable[[int], Tensor] | None = None):
         self.device = device
         self.allocations = 0
         self._allocate = allocate or self._empty
+        self._all: list[_Buffer] = []
         self._free: list[_Buffer] = []
         self._passes = 0
 
     def _empty(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
-    def take(self, nbytes: int) -> Lease:
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._all)
+
+    def weights(self) -> tuple[int, int]:
+        """How many of its bytes are gathered weights now, and how many the padding among those."""
+        return sum(each.weights for each in self._all), sum(each.padding for each in self._all)
+
+    def take(self, nbytes: int, weights: int = 0) -> Lease:
+        """`weights` says how many of the bytes will be gathered weights."""
         # A small request must not tie up a large buffer. Among equals the latest one wins,
         # so that buffers left over from a burst grow old.
         fitting = [each for each in self._free[::-1] if nbytes <= each.nbytes <= 2 * nbytes]
@@ -79,11 +92,18 @@ class Pool:
             self._free.remove(buffer)
         else:
             buffer = _Buffer(self._allocate(nbytes))
+            self._all.append(buffer)
             self.allocations += 1
+        buffer.weights, buffer.padding = weights, weights and nbytes - weights
         buffer.last_used = self._passes
         lease = Lease(buffer, self._free)
         lease.follow()
         return lease
+
+    def release(self) -> None:
+        """Give the free buffers back, so that gradients and activations can have their memory."""
+        while self._free:
+            self._all.remove(self._free.pop())
 
     def age(self) -> None:
         """Count a pass, and let go of buffers that have long been idle."""
@@ -91,3 +111,4 @@ class Pool:
         for buffer in list(self._free):
             if self._passes - buffer.last_used > _MAX_IDLE_PASSES:
                 self._free.remove(buffer)
+                self._all.remove(buffer)

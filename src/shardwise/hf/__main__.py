@@ -22,10 +22,11 @@ def _take_place(stock: Any, ours: Any) -> None:
     for each in stock.__subclasses__():
         if not each.__module__.startswith("shardwise."):
             each.__bases__ = tuple(ours if base is stock else base for base in each.__bases__)
+    own = stock.__name__
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})
-        if names.get(stock.__name__) is stock and not name.startswith("shardwise."):
-            names[stock.__name__] = ours
+        if names.get(own) is stock and not name.startswith("shardwise."):
+            names[own] = ours
 
 
 def main(arguments: list[str]) -> None:

@@ -24,7 +24,7 @@ from shardwise._checkpoint.team import unwrapped
 from shardwise._hooks import sites
 from shardwise._hooks.optimizers import rebind
 from shardwise._options import Precision
-from shardwise.hf import _models, _sources, _states
+from shardwise.hf import _models, _saving, _sources, _states
 from shardwise.hf._keys import Said
 from shardwise.hf._replacing import attributes, variables
 from shardwise.hf._settings import settle
@@ -144,6 +144,7 @@ class Accelerator(_Stock):
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> nn.Module:
         self._sharder.shard(model, trains=not evaluation_mode)
+        _saving.attach(model)
         if self.mixed_precision != "no" and not evaluation_mode:
             _models.keep_master_weights(model)
         for optimizer in self._optimizers:

@@ -31,18 +31,23 @@ def install() -> None:
         if not (self.fsdp or config) or True in (config.get("xla"), config.get("fsdp_xla")):
             return stock(self)
         found = _keys.agreed(_sources.of_arguments(self.fsdp, config))
-        setattr(self, _GIVEN, copy.deepcopy((self.fsdp, config)))
+        options, written = copy.deepcopy((self.fsdp, config))
+        setattr(self, _GIVEN, (options, written))
         loads_later = str(found["unread"].facts["unread"]) if "unread" in found else None
         loads_later = loads_later or os.environ.get(SWITCH, "false")
         try:
             self.fsdp_config = config
             return stock(self)
         except (ValueError, TypeError, AttributeError):
-            self.fsdp, self.fsdp_config = "full_shard", {}
+            self.fsdp, self.fsdp_config = True, {}
             stock(self)
             # The stock Trainer makes its plugin from this, and must not run without the settings.
             return {"these settings need shardwise.hf.Trainer": True}
         finally:
             os.environ[SWITCH] = loads_later
+            # A copy is made from these two, as when TRL is given plain arguments.
+            self.fsdp_config = {**self.fsdp_config, **written}
+            if options and isinstance(options, (str, list)):
+                self.fsdp = options
 
     TrainingArguments._process_fsdp_args = process  # type: ignore[method-assign]

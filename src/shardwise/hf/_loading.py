@@ -6,6 +6,7 @@ host with zeros for buffers. Here each rank gets a right model, and `prepare` re
 
 import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,22 @@ def _in_place_of(old: Deferred) -> Tensor:
     return new
 
 
+def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
+    """DDP hands the weights to C++, which does not ask for their values."""
+    if isinstance(wrapper, nn.parallel.DistributedDataParallel) and model is not None:
+        for parameter in model.parameters():
+            unread.settled(parameter)
+        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+            warnings.warn(
+                f"This {type(model).__name__} is not sharded, but wrapped in DDP. Use the "
+                "Accelerator, Trainer or TrainerMixin of shardwise.hf in place of the stock class.",
+                stacklevel=2,
+            )
+
+
 @functools.cache
 def install() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_wrapping)
     load, finish = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
 
     @functools.wraps(load)

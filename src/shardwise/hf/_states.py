@@ -14,7 +14,10 @@ from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.team import unwrapped
-from shardwise._files import dcp, manifest
+from shardwise._files import dcp, manifest, safetensors
+from shardwise._files.folder import Folder
+
+_ADAPTER = "adapter_model.safetensors"
 
 
 def is_ours(folder: Path) -> bool:
@@ -55,17 +58,24 @@ def load_stock_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: 
 
 
 @contextlib.contextmanager
-def without_base(model: nn.Module) -> Iterator[None]:
-    """A checkpoint of adapters leaves out the frozen weights, which the script loads again."""
+def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
+    """A checkpoint of adapters leaves out the frozen weights, which the script loads again.
+
+    It keeps those that PEFT has put in the adapter's file there, such as resized embeddings.
+    """
     model = unwrapped(model, "save()")
     if not hf_saving.has_adapters(model):
         yield
         return
-    adapters = set(model.peft_config)  # type: ignore[arg-type]
+    adapters, kept = set(model.peft_config), set[str]()  # type: ignore[arg-type]
+    for path in (each for depth in ("", "*/") for each in folder.glob(depth + _ADAPTER)):
+        with contextlib.closing(Folder(path.parent)) as files:
+            kept.update(safetensors.read(files, path.name))
     base = [
         name
         for name, each in model.named_parameters(remove_duplicate=False)
         if not each.requires_grad and adapters.isdisjoint(name.split("."))
+        if kept.isdisjoint((name, f"base_model.model.{name}"))
     ]
 
     def drop(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

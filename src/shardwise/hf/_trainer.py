@@ -17,7 +17,7 @@ from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.team import unwrapped
-from shardwise.hf import _arguments, _states
+from shardwise.hf import _arguments, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
 from shardwise.hf._replacing import attributes
 
@@ -62,6 +62,7 @@ class _Sharded(_Stock):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         self.accelerator._sharder.shard(model, trains=True)
+        _saving.attach(model)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
         """Evaluation would skip this model if a reference model is prepared already."""
@@ -76,6 +77,8 @@ class _Sharded(_Stock):
         """Every rank calls this. It writes the whole model, whatever the state dict type."""
         folder = self.args.output_dir if output_dir is None else output_dir
         state = None
+        if self._is_checkpointing:
+            self._clear(Path(folder))
         if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
             state = self.accelerator.get_state_dict(self.model)
         elif self._needs_export():
@@ -89,6 +92,15 @@ class _Sharded(_Stock):
 
         with attributes(self, _save=write):
             super().save_model(output_dir, _internal_call=_internal_call)
+
+    def _clear(self, folder: Path) -> None:
+        """An earlier run's files, which this checkpoint will not replace, must not pass for its."""
+        patterns = [_STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
+        patterns += [] if self._needs_export() else ["model*.safetensors*"]
+        patterns += [".metadata", "shardwise-*"] if self.args.save_only_model else []
+        for pattern in patterns if self.args.should_save else ():
+            for path in folder.glob(pattern):
+                path.unlink()
 
     def _needs_export(self) -> bool:
         is_wanted = self.accelerator._sharder.settings.exports or not self._is_checkpointing
@@ -110,7 +122,8 @@ class _Sharded(_Stock):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, extra = _states.inner(self.optimizer), {"scheduler": self.lr_scheduler}
-        with _states.without_base(self.model):
+        self.accelerator.wait_for_everyone()
+        with _states.without_base(self.model, Path(output_dir)):
             save(output_dir, self.model, optimizer, extra=extra)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -140,7 +153,7 @@ class _Sharded(_Stock):
             return
         folder, optimizer = Path(checkpoint), _states.inner(self.optimizer)
         if _states.is_ours(folder):
-            with _states.without_base(self.model):
+            with _states.without_base(self.model, folder):
                 load(folder, self.model, optimizer, extra={"scheduler": self.lr_scheduler})
         elif _states.load_stock_optimizer(folder, self.model, optimizer):
             load_part(folder / "scheduler.pt", self.model, self.lr_scheduler)
@@ -157,7 +170,7 @@ class _Sharded(_Stock):
 
 def _load_weights(folder: Path, model: nn.Module) -> None:
     if _states.is_ours(folder):
-        with _states.without_base(model):
+        with _states.without_base(model, folder):
             load(folder, model)
     else:
         is_published = any(folder.glob("*model*.safetensors"))

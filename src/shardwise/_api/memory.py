@@ -1,0 +1,77 @@
+"""`memory`."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from shardwise._engine import usage
+from shardwise._engine.usage import Parts
+from shardwise._hooks import sites
+from shardwise._text import size, table
+
+
+class Memory:
+    """What `memory` returns. Print it for a table."""
+
+    def __init__(self, model: nn.Module) -> None:
+        units = sites.units_under(model) if isinstance(model, nn.Module) else []
+        if not units:
+            raise ValueError(
+                f"memory() needs a sharded model, and this {type(model).__name__} is not one. "
+                "Call shardwise.shard(model) first, or shardwise.plan to look ahead."
+            )
+        self._runtime = units[0].runtime
+        self._device = self._runtime.link.device
+        self._parts = usage.with_rest(self._counted(), usage.in_use(self._device))
+        self._title, self._others = "In use now", 0
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self._parts)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """Bytes, which add up to `peak_bytes`."""
+        return self._parts._asdict()
+
+    def _counted(self) -> Parts:
+        return usage.counted(self._runtime.link, self._runtime.roster.alive().values())
+
+    def __enter__(self) -> "Memory":
+        counted = self._counted()
+        if self._device.type == "cpu":  # Python and its libraries.
+            self._others = max(usage.in_use(self._device) - sum(counted), 0)
+        self._parts, self._title = counted, "Peak, at the start"
+        usage.take_peak(self._device)
+        self._runtime.passes.observers.append(self._look)
+        return self
+
+    def _look(self, when: str) -> None:
+        """The peak since the last look is put down to what is held now."""
+        peak = usage.take_peak(self._device) - self._others
+        if peak > self.peak_bytes:
+            self._parts, self._title = usage.with_rest(self._counted(), peak), f"Peak, in {when}"
+
+    def __exit__(self, *error: Any) -> None:
+        self._runtime.passes.observers.remove(self._look)
+        self._look("what followed the last pass")
+
+    def __repr__(self) -> str:
+        rank = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
+        rows = table(usage.rows_of(self._parts), right=(1, 2))
+        return f"{self._title}: {size(self.peak_bytes)}{rank}, as measured.\n{rows}"
+
+
+def memory(model: nn.Module) -> Memory:
+    """Measure where this rank's memory is. It involves no other rank.
+
+        print(shardwise.memory(model))              # now
+        with shardwise.memory(model) as measured:   # at the peak of what runs inside
+            train_step()
+        print(measured)
+
+    It covers all models on the same ranks. Whatever the engine and the optimizers do not hold
+    counts as activations. As a context, it resets the allocator's record of its peak.
+    """
+    return Memory(model)

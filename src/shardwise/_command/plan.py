@@ -1,0 +1,157 @@
+"""`shardwise plan`."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise._checkpoint.export import read_dtype
+from shardwise._command import models
+from shardwise._options import Precision, read_precision
+from shardwise._plan import page, report
+from shardwise._plan.choice import MAX_RANKS, read_size
+from shardwise._plan.clusters import PRESETS, SPEEDS
+from shardwise._plan.plan import MAX_MICROBATCHES, Plan, plan
+from shardwise._plan.trace import BadInputsError
+
+MAX_TOKENS = 1 << 26
+"""In a microbatch."""
+
+
+def _checked(read: Any) -> Any:
+    def checked(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _count(most: int) -> Any:
+    def read(text: str) -> int:
+        """8k tokens are 8,192."""
+        found = re.fullmatch(
+            r"(\d{1,3}(?:,\d{3})+|\d{1,18})(k?)", text.strip().lower().replace("_", "")
+        )
+        value = int(found[1].replace(",", "")) * 1024 ** len(found[2]) if found else 0
+        if not 0 < value <= most:
+            raise ValueError(f"{text!r:.40} is impossible. Use a whole number from 1 to {most:,}.")
+        return value
+
+    return _checked(read)
+
+
+def _flag_or(read: Any) -> Any:
+    words = {"true": True, "yes": True, "false": False, "no": False}
+    return _checked(lambda text: words[text.lower()] if text.lower() in words else read(text))
+
+
+def _precision(text: str) -> str | None:
+    dtype = None if text.lower() in ("no", "none") else read_dtype(text)
+    if dtype == torch.float64:
+        raise ValueError("Use bf16, fp16 or fp32.")
+    return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)  # type: ignore[arg-type]
+
+
+def _units(text: str) -> Any:
+    if found := re.fullmatch(r"(\d[\d_.e]*)\s*([kmb]?)", text.strip().lower().replace(",", "")):
+        return round(min(float(found[1]), 1e18) * 1000 ** " kmb".index(found[2] or " "))
+    return "auto" if text.lower() == "auto" else re.findall(r"[^\s,]+", text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, ranks, tokens = parser.add_argument, _count(MAX_RANKS), _count(MAX_TOKENS)
+    add("model", metavar="MODEL", help="a hub name, a folder with a config.json, or that file")
+    add("--ranks", type=ranks, required=True)
+    add("--batch", type=tokens, default=1, help="rows in a rank's microbatch; default: 1")
+    add("--sequence", type=tokens, default=2048, help="tokens in a row; default: 2048")
+    add(
+        "--text-tokens",
+        type=tokens,
+        default=256,
+        help="of a diffusion model's prompt; default: 256",
+    )
+    add("--microbatches", type=_count(MAX_MICROBATCHES), default=1, help="accumulated for a step")
+    add("--device", type=str.lower, choices=("cpu", "cuda"), help="default: this machine's")
+    add("--fit", type=_checked(read_size), metavar="SIZE", help="search for settings, as for 80GB")
+    add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
+
+    add = parser.add_argument_group("as in shardwise.shard").add_argument
+    add("--precision", type=_checked(_precision), help="bf16, fp16 or fp32, the default")
+    add("--reduce-dtype", type=_checked(read_dtype), help="for the sum of gradients")
+    add("--dtype", type=_checked(read_dtype), default=torch.float32, help="of the shards")
+    add("--units", type=_checked(_units), default="auto", help="auto, classes, or a size: 100M")
+    add("--replicate", type=ranks, help="ranks along that axis of the mesh")
+    add("--shard", type=ranks, help="likewise; default: the ranks that are left")
+    add("--tensor", type=ranks, help="likewise, with the model's own plan")
+    optional: dict[str, Any] = {"nargs": "?", "const": True}
+    add("--reshard-after-forward", type=_flag_or(int), default=True, metavar="false|N", **optional)
+    add("--recompute", type=_flag_or(float), default=False, metavar="FRACTION", **optional)
+    add("--offload", action="store_true")
+
+    add = parser.add_argument_group("for the time estimate; rates are for one rank").add_argument
+    add("--cluster", type=str.lower, choices=PRESETS, help="default: h100, or cpu")
+    for name in SPEEDS:
+        add(f"--{name.replace('_', '-')}", type=float, metavar="N")
+
+    add = parser.add_argument_group("finding the config").add_argument
+    add("--subfolder", help="default: the top, or else a pipeline's transformer or unet")
+    add("--revision", help="on the hub")
+    add("--trust-remote-code", action="store_true", help="run the code that the config names")
+
+
+def _options(given: argparse.Namespace) -> dict[str, Any]:
+    precision = given.precision
+    if given.reduce_dtype is not None:
+        precision = Precision(read_precision(precision).param_dtype, given.reduce_dtype)
+    mesh = {axis: size for axis in ("replicate", "shard", "tensor") if (size := vars(given)[axis])}
+    speeds = {name: speed for name in SPEEDS if (speed := vars(given)[name]) is not None}
+    same = ("ranks", "microbatches", "device", "units", "reshard_after_forward", "recompute")
+    return {
+        **{name: vars(given)[name] for name in (*same, "offload")},
+        "fit": given.fit and f"{given.fit}B",
+        "precision": precision,
+        "mesh": mesh or None,
+        "tensor_plan": "auto" if mesh.get("tensor", 1) > 1 else None,
+        "cluster": {"preset": given.cluster, **speeds},
+    }
+
+
+def _planned(example: models.Example, options: dict[str, Any]) -> tuple[Plan, str | None]:
+    problems = []
+    for inputs in example.inputs:
+        try:
+            return plan(example.model, inputs=inputs, **options), None
+        except BadInputsError as error:
+            problems.append(str(error).rstrip("."))
+    return plan(example.model, **options), (
+        f"{problems[0]}. Activations and the time are left out, so the real peak is higher. "
+        "shardwise.plan(model, inputs=...) takes your own."
+    )
+
+
+def run(given: argparse.Namespace) -> int:
+    if given.batch * max(given.sequence, given.text_tokens) > MAX_TOKENS:
+        raise ValueError(f"--batch times --sequence is more than the limit of {MAX_TOKENS:,}.")
+    path = models.find_config(given.model, given.subfolder, given.revision)
+    is_local = Path(given.model).expanduser().exists()
+    code = {"pretrained_model_name_or_path": str(path.parent) if is_local else given.model}
+    code |= {"revision": given.revision} if given.revision else {}
+    shape = models.Shape(given.batch, given.sequence, given.text_tokens)
+    example = models.example_of(path, shape, given.dtype, code if given.trust_remote_code else None)
+    found, problem = _planned(example, _options(given))
+    facts = found.to_dict()
+    facts["model"] = f"{given.model} ({facts['model']})"
+    facts["left_out"] = problem or facts["left_out"]
+    rows = f"a microbatch of {given.batch} x {given.sequence} on each rank"
+    facts["assumptions"] += [rows, *example.assumptions]
+    if given.html is not None:
+        given.html.expanduser().write_text(
+            page.page_of(facts, found._step), encoding="utf-8", errors="replace"
+        )
+    print(json.dumps({"ok": True, **facts}) if given.json else report.text_of(facts))
+    return 0

@@ -1,0 +1,59 @@
+"""A note on an out-of-memory error in a step, which says where the memory is."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise import _private
+from shardwise._engine import usage
+from shardwise._engine.meetings import BackwardError
+from shardwise._engine.runtime import Runtime
+from shardwise._hooks import meshes
+from shardwise._text import size, table
+
+
+def explain(error: BaseException, runtime: Runtime, during: str) -> None:
+    is_own = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    is_echo = isinstance(error, BackwardError) or type(error).__module__ == "shardwise"
+    if not is_own or is_echo or vars(error).get("shardwise_explained"):
+        return
+    vars(error)["shardwise_explained"] = True
+    with contextlib.suppress(Exception):  # Nothing may hide the error itself.
+        link = runtime.link
+        parts = usage.counted(link, runtime.roster.alive().values())
+        parts = usage.with_rest(parts, usage.in_use(link.device))
+        place = "" if "step" in during else f", at {runtime.passes.residence.place}"
+        note = (
+            f"shardwise: rank {link.members[link.rank]} ran out in {during}{place}, with "
+            f"{size(sum(parts))} in use:\n{table(usage.rows_of(parts), right=(1, 2))}\n"
+            "Activations include all else that it holds. shardwise.plan(..., fit=...) finds "
+            "settings that fit."
+        )
+        if hasattr(error, "add_note"):
+            error.add_note(note)
+        else:
+            error.args = (f"{error}\n{note}",)
+
+
+def _explaining(function: Callable[..., Any], during: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            runtimes = (each for each in meshes.runtimes() if each.roster.alive())
+            if (runtime := max(runtimes, key=lambda e: e.link.ranks, default=None)) is not None:
+                explain(error, runtime, during)
+            raise
+
+    return explained
+
+
+@functools.cache
+def watch() -> None:
+    """Neither autograd nor an optimizer has a hook for errors."""
+    _private.wrap_backward(lambda function: _explaining(function, "backward"))
+    _private.wrap_steps(lambda step: _explaining(step, "the optimizer's step"))

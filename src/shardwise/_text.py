@@ -1,0 +1,32 @@
+"""Text for a terminal."""
+
+from collections.abc import Collection, Sequence
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def count(number: int) -> str:
+    for unit, least in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if number >= least:
+            return f"{number / least:.1f}{unit}"
+    return f"{number:,}"
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    """`right` has the columns to align on that side."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 100) for column in zip(*cells, strict=True)]
+    sides = [str.rjust if index in right else str.ljust for index in range(len(widths))]
+    lines = (zip(sides, row, widths, strict=True) for row in cells)
+    return "\n".join("  ".join(side(*cell) for side, *cell in line).rstrip() for line in lines)  # type: ignore[arg-type]

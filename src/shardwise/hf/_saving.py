@@ -1,0 +1,40 @@
+"""`save_pretrained` on a prepared model, as scripts for DDP call it."""
+
+import inspect
+import types
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardwise._api.state import full_state_dict
+from shardwise._checkpoint import hf_saving
+from shardwise._checkpoint.export import export
+from shardwise._hooks import sites
+
+_FOR_DDP = ("is_main_process", "save_function", "state_dict")
+
+
+def attach(model: nn.Module) -> None:
+    for module in model.modules():
+        if hf_saving.is_transformers(module) or hf_saving.is_peft(module):
+            site = sites.site_of(module)
+            methods = site.own_methods if site is not None and site.units else vars(module)
+            methods.setdefault("save_pretrained", types.MethodType(save_pretrained, module))
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without a state dict, all ranks call this, and it is `export`."""
+    stock = types.MethodType(type(model).save_pretrained, model)
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    given |= given.pop("kwargs", {})
+    state = given.get("state_dict")
+    if state is None and any(isinstance(each, DTensor) for each in model.parameters()):
+        options = {key: value for key, value in given.items() if key not in _FOR_DDP}
+        if options.keys() <= {"save_directory", "safe_serialization"} and all(options.values()):
+            return export(given["save_directory"], model)
+        state = full_state_dict(model)
+        given |= {"state_dict": state, "is_main_process": bool(state)}
+    if state == {} and hf_saving.has_adapters(model):
+        return None  # The other ranks' share of `get_state_dict`, in which PEFT would look.
+    return stock(**given)
