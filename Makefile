@@ -6,14 +6,24 @@ ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: demo test lint bench bench-load bench-plan bench-trainer bench-scale test-gpu
+# Without the last of these, torch_xla looks for a cloud's metadata server.
+XLA := LD_LIBRARY_PATH=$(CURDIR)/.venv-xla/lib PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
+	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python
+
+.PHONY: demo test test-xla bench-xla lint bench bench-load bench-plan bench-trainer bench-scale test-gpu
 
 demo: $(ENV)
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
 		--local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
 test: $(ENV)
-	$(PYTHON) -m pytest -q $(ARGS)
+	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+test-xla: .venv-xla/.ready
+	$(XLA) -m pytest -q tests/xla $(ARGS)
+
+bench-xla: .venv-xla/.ready
+	$(XLA) benchmarks/xla.py $(ARGS)
 
 lint: $(ENV)
 	$(PYTHON) -m ruff check .
@@ -47,4 +57,8 @@ test-gpu: $(ENV)
 
 .venv/.ready: pyproject.toml scripts/setup.sh
 	sh scripts/setup.sh
+	touch $@
+
+.venv-xla/.ready: scripts/setup-xla.sh
+	sh scripts/setup-xla.sh
 	touch $@

@@ -5,6 +5,7 @@ processes that no other test shares, and `dies` for the ranks that the test kill
 """
 
 import collections
+import importlib.util
 import inspect
 import zlib
 
@@ -16,6 +17,8 @@ from tests.harness.ranks import DEVICE, DIED, Ranks
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["xla"]
 
 _SECONDS = 150
 _shared = {}

@@ -16,7 +16,7 @@ from tests.harness.commands import ROOT, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-LAYERS = ["__main__", "_command", "hf", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
+LAYERS = ["__main__", "_command", "hf", "xla", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
 LAYERS += ["_engine", "_wire", "_files", "_options", "_layout", "_text", "_private"]
 
 
@@ -76,6 +76,12 @@ def test_the_demo_without_a_download_and_with_a_rank_killed(tmp_path):
         tmp_path / name / "model/model.safetensors" for name in ("broken", "unbroken")
     )
     assert broken.read_bytes() == unbroken.read_bytes()
+
+
+def test_xla_without_torch_xla_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    with pytest.raises(ImportError, match="pip install torch-xla"):
+        import shardwise.xla  # noqa: F401
 
 
 lines = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff")))

@@ -58,6 +58,12 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def tables_of(module: nn.Module) -> dict[str, Any]:
+    """The attributes in which it keeps its parameters, buffers and children."""
+    names = (PARAMETERS, "_buffers", "_non_persistent_buffers_set", "_modules")
+    return {name: vars(module)[name] for name in names}
+
+
 def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 

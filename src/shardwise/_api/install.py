@@ -133,10 +133,7 @@ def _initial_values(
         return recipe.read([entry for entry in found.entries if entry.is_meta], recipe)
     if not any(entry.is_meta for entry in found.entries):
         if recipe.init is not None:
-            raise ValueError(
-                "init= is for a model on the meta device, and this one has real weights. Build it "
-                "under `with torch.device('meta'):`, or call model.apply(init) before sharding."
-            )
+            raise ValueError(inventory.NOT_META)
         return {}
     with consensus.together(runtime) as vote:
         vote.lowest["seed"] = (link.rank, int(torch.randint(2**62, (), device="cpu")))

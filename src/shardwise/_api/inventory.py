@@ -1,5 +1,6 @@
 """Listing the tensors that a call has to shard, without changing the model."""
 
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,11 @@ from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._layout import Split, split_part
 from shardwise._options import Precision
 from shardwise._wire.host import Host
+
+NOT_META = (
+    "init= is for a model on the meta device, and this one has real weights. Build it under "
+    "`with torch.device('meta'):`, or call model.apply(init) before sharding."
+)
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,15 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
         visit(root, f"{index}." if len(roots) > 1 else "", [roots[0]], {root}, False)
     found.entries = list(entries.values())
     return found
+
+
+def of_one_process(
+    model: nn.Module, precision: Precision, choose: Chooser, ignored: Collection[int]
+) -> Inventory:
+    """For those who need the units and the ties, and have no ranks."""
+    axis = types.SimpleNamespace(ranks=1, rank=0)
+    grid: Any = types.SimpleNamespace(tensor=axis, shard=axis, mesh=None, tensor_mesh=None)
+    return take([model], Recipe(grid, precision, 0, choose), ignored)
 
 
 def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: Recipe) -> Cut | None:

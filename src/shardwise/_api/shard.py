@@ -100,10 +100,7 @@ def shard_over(
 
     def read_request() -> Request:
         refuse_sharded(model)
-        if init is not None and not callable(init):
-            raise ValueError(
-                f"init={init!r} is not a function. Pass one that initialises a module."
-            )
+        check_init(init)
         ignored = read_ignore(ignore, model)
         grid = given.grid(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
@@ -127,6 +124,11 @@ def shard_over(
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)
         undo.pop_all()
+
+
+def check_init(init: Any) -> None:
+    if init is not None and not callable(init):
+        raise ValueError(f"init={init!r} is not a function. Pass one that initialises a module.")
 
 
 def device_type_of(modules: Iterable[nn.Module]) -> str | None:

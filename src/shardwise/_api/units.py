@@ -85,36 +85,38 @@ def _at_least(count: int, model: nn.Module) -> set[nn.Module]:
     return heads
 
 
-def _is_policy(function: Callable[..., Any]) -> bool:
-    """Whether it is one of FSDP1's wrap policies, and no predicate on a module."""
+def _size_keyword(function: Callable[..., Any]) -> str | None:
+    """What a wrap policy calls the size that it is given. `None` for a predicate on a module."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
-        return False
+        return None
     recurse = signature.parameters.get("recurse")
     if recurse is None or recurse.default is not recurse.empty:
-        return False
+        return None
+    keyword = "unwrapped_params"  # Torch_xla's, and FSDP1's at first.
+    keyword = keyword if keyword in signature.parameters else "nonwrapped_numel"
     try:
-        signature.bind(module=None, recurse=False, nonwrapped_numel=0)
+        signature.bind(module=None, recurse=False, **{keyword: 0})
     except TypeError as error:
         raise ValueError(
             f"units: the wrap policy {function!r:.100} cannot be called ({error}). Give it its "
             "settings with functools.partial."
         ) from None
-    return True
+    return keyword
 
 
-def _by_policy(policy: Callable[..., bool], model: nn.Module) -> set[nn.Module]:
+def _by_policy(policy: Callable[..., bool], keyword: str, model: nn.Module) -> set[nn.Module]:
     """It is asked whether to look inside a module, and then whether what is left makes a unit."""
     heads, seen = set(), set()
 
     def claimed(module: nn.Module) -> int:
         seen.add(module)
         size = _size(module)
-        if not policy(module=module, recurse=True, nonwrapped_numel=size):
+        if not policy(module=module, recurse=True, **{keyword: size}):
             return 0
         inner = sum(claimed(child) for child in module.children() if child not in seen)
-        is_head = policy(module=module, recurse=False, nonwrapped_numel=size - inner)
+        is_head = policy(module=module, recurse=False, **{keyword: size - inner})
         if not is_head or not _is_callable(module):
             return inner
         heads.add(module)
@@ -136,8 +138,8 @@ def read_units(value: Any, model: nn.Module) -> Chooser:
     if type(value) is int and value > 0:
         return lambda root: _at_least(value, root)
     if callable(value) and not isinstance(value, (type, nn.Module)):
-        if _is_policy(value):
-            return lambda root: _by_policy(value, root)
+        if (keyword := _size_keyword(value)) is not None:
+            return lambda root: _by_policy(value, keyword, root)
         return lambda root: {module for module in root.modules() if value(module)}
     kinds = (
         [value]

@@ -40,12 +40,19 @@ def _start() -> None:
             options.update(store=dist.PrefixStore(token, store), rank=rank, world_size=ranks)
         dist.init_process_group(backend or "gloo", **options)
         if backend in (None, "gloo"):
-            # Not for NCCL, where it can wait for ever if this rank alone has failed.
-            atexit.register(_stop, dist.group.WORLD)
+            stop_at_exit()
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _meshes.clear()
         _runtimes.clear()
+
+
+def stop_at_exit() -> None:
+    """Else gloo's threads can abort the exit.
+
+    Not for NCCL, where it can wait for ever if this rank alone has failed.
+    """
+    atexit.register(_stop, dist.group.WORLD)
 
 
 def _stop(world: object) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._checkpoint import on_xla
 from shardwise._checkpoint.parts import plain_name
 from shardwise._files import checks
 from shardwise._files.checks import MismatchError
@@ -165,6 +166,8 @@ class Restorer:
                 elif isinstance(value, Tensor) and isinstance(cast, Tensor):
                     is_wrong = cast.dtype != value.dtype and keeps_dtype(name, value)
                     loaded[key] = value.to(cast.device) if is_wrong else cast
+        for restorer in on_xla.restorers:
+            restorer(optimizer)
 
 
 _KNOWN = ("state", "param_groups")

@@ -28,7 +28,9 @@ def part_of(tensor: Tensor) -> Part:
 
 
 def settled(tensor: Tensor) -> Tensor:
-    """Without sums that are still to be made. All ranks of its mesh call this."""
+    """Without sums that are still to be made, and off XLA. All ranks of its mesh call this."""
+    if tensor.is_xla:
+        return tensor.detach().cpu()
     if not isinstance(tensor, DTensor) or not any(each.is_partial() for each in tensor.placements):
         return tensor
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]

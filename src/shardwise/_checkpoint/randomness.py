@@ -10,6 +10,8 @@ import numpy
 import torch
 from torch.utils.data import DataLoader
 
+from shardwise._checkpoint import on_xla
+
 
 class Generator(NamedTuple):
     get: Callable[[], Any]
@@ -50,6 +52,8 @@ def of_loader(value: Any) -> Generator | None:
 def of_process(devices: set[torch.device]) -> dict[str, Generator]:
     found = {"python": random, "numpy": numpy.random, "cpu": torch.default_generator}
     generators = {name: each for name, value in found.items() if (each := adapted(value))}
+    if any(device.type == "xla" for device in devices):
+        return generators | {"xla": Generator(*on_xla.random_numbers())}
     for device in devices:
         module: Any = torch.get_device_module(device.type)
         if device.type != "cpu" and hasattr(module, "get_rng_state"):

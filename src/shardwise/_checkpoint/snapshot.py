@@ -122,10 +122,8 @@ def _add_state(snapshot: Snapshot, team: Team, start: KeyPath, state: Any) -> No
 
 def _add_tensor(snapshot: Snapshot, team: Team, key: str, name: str, tensor: Tensor) -> str:
     parts.check_values(tensor, name, team.phase)
-    cut = None
+    cut, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):
-        tensor = parts.settled(tensor)
-        assert isinstance(tensor, DTensor)
         cut = [getattr(each, "dim", None) for each in tensor.placements]
         mesh = tensor.device_mesh
         if mesh.size() > math.prod(snapshot.mesh.values()) or not snapshot.mesh:

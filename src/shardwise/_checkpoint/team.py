@@ -15,7 +15,7 @@ from shardwise import _private
 from shardwise._api import world
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
-from shardwise._checkpoint import background
+from shardwise._checkpoint import background, on_xla
 from shardwise._engine import meetings
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import sites
@@ -95,7 +95,7 @@ def unwrapped(model: Any, caller: str) -> nn.Module:
         )
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module, caller)
-    inner = _private.children_of(model).get(_private.COMPILED)
+    inner = vars(model).get("shardwise_wrapped", _private.children_of(model).get(_private.COMPILED))
     return model if inner is None else unwrapped(inner, caller)
 
 
@@ -110,6 +110,7 @@ def read_path(path: Any, caller: str) -> Path:
 def team_of(model: nn.Module, phase: str, *, writes: bool) -> Team:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
+    on_xla.settle(model, phase)
     units = sites.units_under(model)
     runtimes = runtimes_of(units)
     if any(runtime.computing for runtime in runtimes):

@@ -140,13 +140,15 @@ def run(
         with _private.hidden():
             if read.out is None:
                 read.stored.verify(read.box)
+            elif read.out.is_xla:  # Writing a part of it would be a program to compile.
+                read.out.copy_(read.stored.get(read.box).to(read.out.dtype))
             else:
                 read.stored.read(read.box, read.out)
         return boxes.numel(read.box) * read.stored.dtype.itemsize
 
     # Other threads copy on the default stream, which does not wait for this thread's.
     for device in {each.out.device for each in reads if each.out is not None}:
-        if device.type != "cpu":
+        if device.type not in ("cpu", "xla"):
             torch.accelerator.synchronize(device)
     pool = ThreadPoolExecutor(threads, "shardwise-read")
     try:

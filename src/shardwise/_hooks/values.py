@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -27,6 +27,17 @@ def matched(value: Any, weight: Tensor) -> Any:
     if not (value.is_floating_point() and weight.is_floating_point()) or weight.itemsize == 1:
         return value
     return value if torch.is_autocast_enabled(value.device.type) else value.to(weight.dtype)
+
+
+def _match_input(module: Any, args: Any) -> Any:
+    return (matched(args[0], module.weight), *args[1:]) if args else args
+
+
+def match_inputs(modules: Iterable[nn.Module]) -> None:
+    """For modules that the engine does not wrap."""
+    for module in modules:
+        if isinstance(module, PROJECTIONS):
+            module.register_forward_pre_hook(_match_input)
 
 
 def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
@@ -100,10 +111,13 @@ class Cast:
             self._changed.append(value)
         return value
 
-    def undo(self) -> None:
-        """Give the caller its own tensors back, with any edits that the model made in place."""
+    def restore_containers(self) -> None:
         for container in self._changed:
             _replace_in(container, lambda each: self._originals.get(id(each), (None, each))[1])
+
+    def undo(self) -> None:
+        """Give the caller its own tensors back, with any edits that the model made in place."""
+        self.restore_containers()
         for original, new in self._tensors:
             if _private.version(new) and not (original.is_leaf and original.requires_grad):
                 edited = new.to(original.device)

@@ -1,6 +1,5 @@
 """A model's units and weights, as `shard` would find them."""
 
-import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from shardwise import _options
 from shardwise._api import inventory
 from shardwise._api.install import keeps_dtype, unit_name
-from shardwise._api.inventory import Entry, Recipe
+from shardwise._api.inventory import Entry
 from shardwise._api.shard import read_ignore
 from shardwise._api.units import read_units
 from shardwise._hooks import blocks, sites
@@ -80,10 +79,8 @@ def outline(
             "shardwise.memory(model) measures one that runs."
         )
     ranks, tensor = sizes
-    axis = types.SimpleNamespace(ranks=1, rank=0)
-    grid: Any = types.SimpleNamespace(tensor=axis, shard=axis, mesh=None, tensor_mesh=None)
     ignored = read_ignore(ignore, model)
-    found = inventory.take([model], Recipe(grid, precision, 0, read_units(units, model)), ignored)
+    found = inventory.of_one_process(model, precision, read_units(units, model), ignored)
     styles = tensor_axis.styles_of(model, tensor_plan, tensor, ranks)
 
     def planned(entry: Entry) -> PlannedWeight:

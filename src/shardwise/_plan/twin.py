@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._hooks import blocks
-from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched
+from shardwise._hooks.values import Cast, cast_arguments, match_inputs
 from shardwise._plan import tensor_axis
 from shardwise._plan.ledger import Block, Ledger
 from shardwise._plan.outline import Outline, PlannedUnit
@@ -45,9 +45,7 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
 
     for module, style in outline.styles.items():
         tensor_axis.attach(memo[id(module)], style, sent)
-    for module in twin.modules() if outline.precision.param_dtype else ():
-        if isinstance(module, PROJECTIONS):
-            module.register_forward_pre_hook(_match_input)
+    match_inputs(twin.modules() if outline.precision.param_dtype else ())
     for unit in outline.units:
         _wrap(memo[id(unit.head)], functools.partial(_as_head, outline, unit, ledger))
     for index, block in enumerate(outline.blocks):
@@ -68,10 +66,6 @@ def stand_in(tensor: Tensor, ledger: Ledger, dtype: torch.dtype | None = None) -
 
 def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = functools.wraps(module.forward)(functools.partial(around, module.forward))
-
-
-def _match_input(module: Any, args: Any) -> Any:
-    return (matched(args[0], module.weight), *args[1:]) if args else args
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

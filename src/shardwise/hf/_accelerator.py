@@ -17,6 +17,7 @@ from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin, 
 from torch import Tensor, nn
 
 from shardwise import _options
+from shardwise._api import world
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.export import export
@@ -82,6 +83,8 @@ class Accelerator(_Stock):
         self._check_state()
         if self.device.type == "cpu" and not dist.is_initialized():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        if self.device.type == "cpu":
+            world.stop_at_exit()
         if self.mixed_precision == "fp16" and self.scaler is None:  # As on other devices.
             options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
             self.native_amp, self.scaler = True, torch.amp.GradScaler(self.device.type, **options)

@@ -183,7 +183,7 @@ class Sharder:
     def _summary(self, units: list[Unit], ignored: int) -> str:
         settings, dtype = self.settings, self.precision.param_dtype
         notes = {
-            f"in {len(units)} units, {_layout(units[-1])}": True,
+            f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(units[-1])}": True,
             f"computing in {str(dtype).removeprefix('torch.')}": dtype,
             "kept gathered until backward": not settings.reshard,
             "offloaded": settings.offload,

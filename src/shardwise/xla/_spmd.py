@@ -1,0 +1,93 @@
+"""Everything that we ask of torch_xla, private APIs included."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import split
+
+try:
+    import torch_xla
+except ModuleNotFoundError as error:
+    if error.name != "torch_xla":
+        raise
+    raise ImportError(
+        "shardwise.xla needs torch_xla, in the version of your torch: pip install torch-xla. On "
+        "GPUs and CPUs, use shardwise.shard."
+    ) from None
+from torch_xla import runtime
+from torch_xla.core import xla_model
+from torch_xla.distributed import spmd
+from torch_xla.utils.checkpoint import checkpoint
+
+__all__ = ["checkpoint"]
+
+DEVICE = torch.device("xla")
+_DATA_AXES = ("dcn", "data", "replicate")
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: Any
+    data_axes: tuple[str, ...]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self
+
+    def of_weight(self, shape: torch.Size) -> Any:
+        """The longest dim that the axis divides. If none, as the main engine would cut it."""
+        devices = self.mesh.shape()["fsdp"]
+        even = [dim for dim, size in enumerate(shape) if size and size % devices == 0]
+        cut = max(even, key=shape.__getitem__) if even else split(tuple(shape), devices).dim
+        spec = tuple("fsdp" if dim == cut else None for dim in range(len(shape)))
+        return self.mesh.get_op_sharding(spec)
+
+    def of_batch(self, dims: int) -> Any:
+        axes = self.data_axes if len(self.data_axes) > 1 else self.data_axes[0]
+        return self.mesh.get_op_sharding((axes, *[None] * (dims - 1)))
+
+
+def read_mesh(mesh: Any, extra_data_axis: str | None) -> Layout:
+    if not runtime.is_spmd():
+        raise RuntimeError(
+            "XLA is not in SPMD mode. Call torch_xla.runtime.use_spmd() at the start of the "
+            "program, before any tensor is on the device."
+        )
+    if mesh is None:
+        mesh = spmd.get_global_mesh() or spmd.get_1d_mesh("fsdp")
+    names = getattr(mesh, "axis_names", None) or ()
+    if not isinstance(mesh, spmd.Mesh) or "fsdp" not in names:
+        found = f"has the axes {names}" if isinstance(mesh, spmd.Mesh) else "is not torch_xla's"
+        raise ValueError(
+            f'The mesh {found}, and needs an axis named "fsdp". Pass one such as '
+            'torch_xla.distributed.spmd.Mesh(range(n), (n, 1), ("fsdp", "tensor")).'
+        )
+    if extra_data_axis is not None and (extra_data_axis not in names or extra_data_axis == "fsdp"):
+        raise ValueError(
+            f"extra_data_axis={extra_data_axis!r} is not another axis of the mesh, which has "
+            f"{names}. Name one of those, or leave it out."
+        )
+    extra = tuple(name for name in names if name in (*_DATA_AXES, extra_data_axis))
+    return Layout(mesh, (*extra, "fsdp"))
+
+
+def is_split(tensor: Tensor) -> bool:
+    """Whatever has been computed with counts as replicated, so that mark says nothing."""
+    spec = torch_xla._XLAC._get_xla_sharding_spec(tensor) if tensor.is_xla else ""
+    return "devices" in spec or "manual" in spec
+
+
+def sharding_of(tensor: Tensor) -> Any:
+    return torch_xla._XLAC._get_xla_op_sharding(tensor)
+
+
+def mark(tensor: Tensor, sharding: Any) -> None:
+    """Unless it is split already."""
+    if tensor.numel() and not is_split(tensor):
+        torch_xla._XLAC._xla_mark_sharding(tensor, sharding)
+
+
+def barrier(tensors: list[Tensor]) -> None:
+    xla_model.optimization_barrier_(tensors)
