@@ -148,11 +148,12 @@ def test_a_bad_setting_is_named(config, text, tmp_path):
         ("a.json", '{"version": 2,}', "a.json cannot be read"),
         ("a.json", '{"cpu_offload": true, "cpu_offload": false}', "cpu_offload twice"),
         ("a.yaml", "cpu_offload: true\ncpu_offload: false", "cpu_offload twice"),
+        ("a.json", "", "it is empty"),
         ("a.json", "[1]", "must have keys and values"),
         ("a.json", "[" * 100_000, "cannot be read"),
         ("a.json", " " * (2 << 20), "more than 1,048,576 bytes"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_named(name, content, text, tmp_path):
     (tmp_path / name).write_text(content)

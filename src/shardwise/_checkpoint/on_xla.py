@@ -17,7 +17,7 @@ def _module(name: str = "") -> Any:
 
 def settle(model: nn.Module, phase: str) -> None:
     """Run what is pending, which each copy to the host would otherwise run again."""
-    if any(each.is_xla for each in model.parameters()):
+    if any(each.device.type == "xla" for each in model.parameters()):
         if _module(".runtime").process_count() > 1 and not dist.is_initialized():
             raise RuntimeError(
                 f"{phase} on several XLA hosts needs a process group for them to agree over. Call "

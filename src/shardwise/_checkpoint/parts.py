@@ -29,7 +29,7 @@ def part_of(tensor: Tensor) -> Part:
 
 def settled(tensor: Tensor) -> Tensor:
     """Without sums that are still to be made, and off XLA. All ranks of its mesh call this."""
-    if tensor.is_xla:
+    if tensor.device.type == "xla":
         return tensor.detach().cpu()
     if not isinstance(tensor, DTensor) or not any(each.is_partial() for each in tensor.placements):
         return tensor

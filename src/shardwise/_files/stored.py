@@ -140,7 +140,9 @@ def run(
         with _private.hidden():
             if read.out is None:
                 read.stored.verify(read.box)
-            elif read.out.is_xla:  # Writing a part of it would be a program to compile.
+            elif (
+                read.out.device.type == "xla"
+            ):  # Writing a part of it would be a program to compile.
                 read.out.copy_(read.stored.get(read.box).to(read.out.dtype))
             else:
                 read.stored.read(read.box, read.out)

@@ -56,7 +56,7 @@ def read_file(path: Path, what: str) -> dict[Any, Any]:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it has more than {MAX_BYTES:,} bytes")
         if not data.strip():
-            return {}
+            raise ValueError("it is empty")
         if path.suffix.lower() == ".json":
             found = json.loads(data, object_pairs_hook=_without_repeats)
         else:

@@ -75,7 +75,7 @@ def read_mesh(mesh: Any, extra_data_axis: str | None) -> Layout:
 
 def is_split(tensor: Tensor) -> bool:
     """Whatever has been computed with counts as replicated, so that mark says nothing."""
-    spec = torch_xla._XLAC._get_xla_sharding_spec(tensor) if tensor.is_xla else ""
+    spec = torch_xla._XLAC._get_xla_sharding_spec(tensor) if tensor.device.type == "xla" else ""
     return "devices" in spec or "manual" in spec
 
 

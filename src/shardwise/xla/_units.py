@@ -56,7 +56,7 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
     dtype = precision.param_dtype if precision.cast_forward_inputs else None
     cast = Cast(dtype, DEVICE if is_outermost else None)
     args, kwargs = cast_arguments(cast, args, kwargs)
-    given = [each for each in _tensors((args, kwargs)) if each.dim() and each.is_xla]
+    given = [each for each in _tensors((args, kwargs)) if each.dim() and each.device.type == "xla"]
     token = _batch.set((len(given[0]) if given else 0) if is_outermost else _batch.get())
     try:
         _mark_by_batch(given if is_outermost else [], head.layout)
@@ -96,7 +96,7 @@ def _tensors(value: Any) -> list[Tensor]:
 def _mark_by_batch(tensors: list[Tensor], layout: Layout) -> None:
     """A tensor with another number of rows, such as a table of positions, is left to XLA."""
     for tensor in tensors:
-        if tensor.is_xla and tensor.dim() and _batch.get() in (0, len(tensor)):
+        if tensor.device.type == "xla" and tensor.dim() and _batch.get() in (0, len(tensor)):
             _spmd.mark(tensor, layout.of_batch(tensor.dim()))
 
 
@@ -107,8 +107,8 @@ def _mark_output(module: nn.Module, head: Head, output: Any, *, is_outermost: bo
         _mark_by_batch(tensors, head.layout)
     else:
         raise RuntimeError(
-            f"{type(module).__name__} returns a {type(output).__name__}, in which shardwise finds no "
-            "tensor to shard by batch. Return tensors in a tuple, dict or dataclass, or pass "
+            f"{type(module).__name__} returns a {type(output).__name__}, in which shardwise finds "
+            "no tensor to shard by batch. Return tensors in a tuple, dict or dataclass, or pass "
             "shard_output=lambda output, mesh: ... to mark them yourself."
         )
 
@@ -170,7 +170,7 @@ def _recomputed(module: nn.Module, args: Any, kwargs: Any) -> Any:
     leaves, rebuild = _private.flatten((args, kwargs))
     tables = (_private.buffers_of(each) for each in module.modules())
     buffers = [each.clone() for table in tables for each in table.values() if each is not None]
-    shapes, context = [], contextvars.copy_context()
+    shapes, context = list[Any](), contextvars.copy_context()
 
     def either(module: nn.Module, _: Tensor, *leaves: Any) -> tuple[Any, ...]:
         with _buffers_as(module, buffers) if shapes else contextlib.nullcontext():

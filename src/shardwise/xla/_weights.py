@@ -69,8 +69,7 @@ def place(
             values[entry] = _moved(entry, value, layout)
     for entry in found.entries:
         old = unread.settled(entry.tensor)
-        value = values.pop(entry, None)
-        value = _moved(entry, old, layout) if value is None else value
+        value = values.pop(entry) if entry in values else _moved(entry, old, layout)
         if entry.split is None:
             is_cast = (
                 precision.buffer_dtype and value.is_floating_point() and not keeps_dtype(entry)
@@ -89,7 +88,7 @@ def place(
 
 
 def _moved(entry: Entry, value: Tensor, layout: Layout) -> Tensor:
-    if not value.is_xla:
+    if value.device.type != "xla":
         value = value.detach().to(DEVICE)
     if entry.split is not None:
         _spmd.mark(value, layout.of_weight(value.shape))
@@ -136,7 +135,7 @@ def _mark_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         own = placed(parameter) if isinstance(parameter, Tensor) else None
         for key, value in state.items() if own is not None and own.sharding is not None else ():
             if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                state[key] = value if value.is_xla else value.to(DEVICE)
+                state[key] = value if value.device.type == "xla" else value.to(DEVICE)
                 _spmd.mark(state[key], own.sharding)  # type: ignore[union-attr]
 
 
