@@ -148,6 +148,24 @@ def test_a_forward_that_depends_on_data_gives_what_can_be_known():
     assert "No example inputs" in sw.plan(Net(), ranks=2).to_html()
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4, device="meta")
+        self.tables = [torch.zeros(4, device="meta")]
+
+    def forward(self, x):
+        places = torch.arange(len(x))
+        places += 1
+        assert places[0] == 1
+        distances = places[:, None] - places[None, :]
+        return distances.float() @ (self.layer(x) + self.tables[0])
+
+
+def test_what_does_not_come_from_the_weights_is_counted_and_not_allocated():
+    assert planned(Positions(), rows=2**20).parts["activations"] >= 12 * 2**40
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [

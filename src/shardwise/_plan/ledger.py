@@ -147,7 +147,8 @@ class Ledger:
         is_known = len(real) == len(given) and not any(map(self._is_stale, real))
         try:
             with self._fakes:
-                result = func(*args, **kwargs)
+                hollow = _private.map_leaves(_hollow, (args, kwargs)) if real else (args, kwargs)
+                result = func(*hollow[0], **hollow[1])
         except _private.NEEDS_VALUES:
             if not is_known:
                 raise
@@ -161,7 +162,7 @@ class Ledger:
 
     def _is_stale(self, tensor: Tensor) -> bool:
         block = self.block_of(tensor)
-        return block is not None and block.is_stale
+        return tensor.is_meta or (block is not None and block.is_stale)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -172,6 +173,13 @@ def _tensors_in(values: Any) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += _tensors_in(value)
     return found
+
+
+def _hollow(value: Any) -> Any:
+    """Given only real operands, a fake mode really adds, multiplies and casts, at any size."""
+    if not isinstance(value, Tensor) or _private.is_fake(value) or value.layout != torch.strided:
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
 
 
 def _is_small(tensor: Tensor) -> bool:
