@@ -1,6 +1,7 @@
 """`plan` in one process."""
 
 import functools
+import threading
 
 import pytest
 import torch
@@ -134,6 +135,13 @@ def test_fit_takes_the_fastest_that_fits_and_its_call_says_so():
     assert "Nor would any number" in str(fit("100MB")[0])
 
 
+def test_the_call_keeps_the_other_options():
+    model = stack(64, 3)
+    options = {"ignore": model[0][0].weight, "units": {nn.Linear}, "compile": {"dynamic": False}}
+    call = planned(model, fit="8GB", **options).to_dict()["fit"]["call"]
+    assert call.endswith("""units=["Linear"], ignore=ignore, compile={'dynamic': False})""")
+
+
 class Routed(Net):
     def forward(self, x):
         x = super().forward(x)
@@ -180,13 +188,22 @@ def test_what_does_not_come_from_the_weights_is_counted_and_not_allocated():
         ({"cluster": "h10"}, "Use one of a100"),
         ({"inputs": torch.ones(2, 3)}, "fails on the example inputs"),
         ({"optimizer": torch.optim.LBFGS}, "optimizer cannot be traced"),
+        ({"optimizer": lambda _: torch.optim.AdamW(stack().parameters())}, "other parameters"),
+        ({"loss": lambda _: 1.0}, "the loss is a float"),
         ({"fit": "80"}, "with its unit"),
     ],
-    ids=str,
+    ids=range(14),
 )
 def test_bad_input(options, text):
     with pytest.raises(ValueError, match=text):
         planned(stack(64, 2), **options)
+
+
+def test_a_model_that_cannot_be_copied():
+    model = stack(64, 2)
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"deepcopy fails .*lock"):
+        planned(model)
 
 
 def test_sizes_as_people_type_them():

@@ -69,7 +69,7 @@ def _of_units(
     elif is_odd:
         cures = ["a tensor axis splits it"] * (choice.tensor == 1)
         if weight.reduce_dtype.itemsize > weight.dtype.itemsize:
-            cures.append("Precision(reduce_dtype=torch.bfloat16) halves that buffer")
+            cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")
         yield f"{text} That is mostly {weight.name}: {'; '.join(cures)}."
 

@@ -92,7 +92,9 @@ def _source(name: str, value: Any) -> str:
         return f"shardwise.Precision({', '.join(own)})"
     if isinstance(value, type) and issubclass(value, torch.nn.Module):
         value = value.__name__
-    if isinstance(value, (list, tuple)) and name == "units":
+    if name == "compile":
+        return repr(value)
+    if isinstance(value, (list, tuple, set)) and name == "units":
         return f"[{', '.join(_source(name, each) for each in value)}]"
     if isinstance(value, str) and value.isidentifier():
         return f'"{value}"'

@@ -70,8 +70,11 @@ def stepping(outline: Outline, given: Any, ranks: int, *, on_gpu: bool) -> Stepp
 
 
 def _built(given: Any, trainable: list[Tensor], memo: dict[int, Any]) -> Optimizer:
-    if not isinstance(given, Optimizer):
-        return given(trainable)
-    if any(id(each) not in memo for group in given.param_groups for each in group["params"]):
-        raise ValueError("it has parameters that the model lacks")
-    return copy.deepcopy(given, {**memo, id(given.state): collections.defaultdict(dict)})
+    if isinstance(given, Optimizer):
+        built = copy.deepcopy(given, {**memo, id(given.state): collections.defaultdict(dict)})
+    else:
+        built = given(trainable)
+    shards = set(memo.values())
+    if any(each not in shards for group in built.param_groups for each in group["params"]):
+        raise ValueError("it has other parameters than those that it should step")
+    return built

@@ -112,13 +112,17 @@ def plan(
         read_cluster(cluster, kind),
     )
     assumptions = _assumptions(planner, optimizer, loss, compiles=compiles)
+    assumptions += ["nothing saved by offload, as the device is the host"] * (
+        offload and kind == "cpu"
+    )
     if size is None:
         outcome = planner.outcome(choice)
         return Plan(answer.facts_of(planner, outcome, assumptions), outcome.step)
     is_tensor_only = isinstance(mesh, Mapping) and not (mesh.get("shard") or mesh.get("replicate"))
     found = search(planner, choice, size, is_mesh_given=mesh is not None and not is_tensor_only)
     others = {"precision": precision, "units": None if units == "auto" else units, "init": init}
-    others |= {"ignore": ignore or None, "tensor_plan": tensor_plan, "compile": compile or None}
+    others |= {"ignore": ignore if planner.outline.ignored else None, "tensor_plan": tensor_plan}
+    others |= {"compile": compile if compiles else None}
     facts = answer.facts_of(planner, found.outcome, assumptions)
     facts["fit"] = answer.fit_facts(found, {k: v for k, v in others.items() if v is not None})
     return Plan(facts, found.outcome.step)

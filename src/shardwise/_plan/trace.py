@@ -117,7 +117,7 @@ def trace(
             problem = f"The forward depends on its data{_place_of(error)}, and cannot be traced"
             return without_activations(outline, problem)
         raise BadInputsError(
-            f"The model fails on the example inputs{_place_of(error)}, with "
+            f"The step fails on the example inputs{_place_of(error)}, with "
             f"{type(error).__name__}: {text}"
         ) from error
     return _condensed(list(ledger.log), width)
@@ -147,7 +147,9 @@ def _forward(
     logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     width = logits.shape[-1] if isinstance(logits, Tensor) and logits.dim() > 1 else None
     is_hidden = any(each.shape[1:2] == (width,) for each in outline.weights)
-    return loss(output), None if is_hidden else width
+    if not isinstance(value := loss(output), Tensor):
+        raise TypeError(f"the loss is a {type(value).__name__}, and not a tensor")
+    return value, None if is_hidden else width
 
 
 def _place_of(error: BaseException) -> str:

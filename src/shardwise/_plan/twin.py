@@ -38,7 +38,13 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
         for each in own:
             if isinstance(each, Tensor) and id(each) not in memo:
                 memo[id(each)] = stand_in(each, ledger, outline.buffers.get(id(each)))
-    twin = copy.deepcopy(outline.model, memo).train()
+    try:
+        twin = copy.deepcopy(outline.model, memo).train()
+    except Exception as error:
+        raise ValueError(
+            f"plan() traces a copy of the model, and copy.deepcopy fails ({error!s:.200}). Set "
+            "that attribute to None for the plan."
+        ) from error
 
     def sent(nbytes: float) -> None:
         ledger.log.append(Event(SEND, None, nbytes * (1 - 1 / outline.tensor_ranks)))
