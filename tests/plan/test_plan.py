@@ -135,6 +135,17 @@ def test_fit_takes_the_fastest_that_fits_and_its_call_says_so():
     assert "Nor would any number" in str(fit("100MB")[0])
 
 
+def test_fit_looks_as_far_as_it_says():
+    def fit(model, size, **options):
+        return planned(model, fit=size, device="cpu", **options).to_dict()["fit"]
+
+    deep = stack(2**14, 24)
+    assert fit(deep, "40GB", mesh={"replicate": 8})["fewest_ranks"] == 4
+    assert fit(stack(64, 3), "4MB", ranks=2**14)["fits"]  # Only with less padding.
+    size = (planned(deep, ranks=2**14, device="cpu").peak_bytes + 2**29) / 0.9
+    assert fit(deep, round(size) + 10)["fewest_ranks"] > 2**13
+
+
 def test_the_call_keeps_the_other_options():
     model = stack(64, 3)
     options = {"ignore": model[0][0].weight, "units": {nn.Linear}, "compile": {"dynamic": False}}

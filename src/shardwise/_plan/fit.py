@@ -1,7 +1,7 @@
 """Searching for the fastest settings that fit."""
 
 import dataclasses
-import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -73,9 +73,10 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
 def _outcomes(
     planner: Planner, start: Choice, budget: int, *, is_mesh_given: bool
 ) -> Iterator[Outcome]:
-    """The plainest first. Fewer ranks that shard take more memory, so the search stops there."""
+    """The plainest first. It stops where fewer ranks that shard take more memory, and too much."""
     ranks, near = start.replicate * start.shard, int(planner.cluster.ranks_per_host) // start.tensor
     sizes = [start.shard] if is_mesh_given else [n for n in range(ranks, 0, -1) if ranks % n == 0]
+    before = math.inf
     for shard in sizes:
         reshards = [start.reshard_after_forward]
         if start.reshard_after_forward is True and shard > 1:
@@ -86,28 +87,26 @@ def _outcomes(
             changes: dict[str, Any] = {"replicate": ranks // shard, "shard": shard}
             choice = dataclasses.replace(start, reshard_after_forward=reshard, **changes)
             yield (outcome := planner.outcome(choice))
-            if outcome.peak > budget and not index:
+            if not index and outcome.peak > max(budget, before):
                 return
+            before = before if index else outcome.peak
             if outcome.peak > budget:
                 break
 
 
 def _fewest(planner: Planner, frugal: Choice, budget: int) -> Choice | None:
     def on(shard: int) -> Choice:
-        return dataclasses.replace(frugal, replicate=1, shard=shard, reshard_after_forward=True)
+        reshard = frugal.reshard_after_forward is not False  # A number need not divide these.
+        return dataclasses.replace(frugal, replicate=1, shard=shard, reshard_after_forward=reshard)
 
     def fits(shard: int) -> bool:
         return planner.outcome(on(shard)).peak <= budget
 
-    low = frugal.replicate * frugal.shard - 1
-    doubled = itertools.takewhile(lambda n: n <= MOST_RANKS, (low + 2**i for i in range(0, 21, 2)))
-    high = None
-    for high in doubled:
-        if fits(high):
-            break
-        low = high
-    if high is None or low == high:
-        return None
+    low, high, most = 0, min(frugal.shard, MOST_RANKS), MOST_RANKS // frugal.tensor
+    while not fits(high):
+        if high >= most:
+            return None
+        low, high = high, min(4 * high, most)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if fits(middle) else (middle, high)
