@@ -7,10 +7,13 @@ import re
 import shutil
 
 import pytest
+import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from torch import nn
 
 import shardwise as sw
+from shardwise._command import models
 from shardwise._command.main import main
 from tests.harness.commands import run
 
@@ -18,6 +21,7 @@ LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "voc
 LLAMA |= {"num_hidden_layers": 3, "num_attention_heads": 4, "torch_dtype": "bfloat16"}
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 HEADS = {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2}
+BERT = {"model_type": "bert", **SMALL}
 CONFIGS = {
     "LlamaForCausalLM": LLAMA,
     "MixtralForCausalLM": {**LLAMA, "model_type": "mixtral", "num_key_value_heads": 2},
@@ -80,6 +84,42 @@ def test_the_answer_and_its_flags(command):
     assert "shardwise.shard(model" in command(LLAMA, "--fit", "80 GiB", "--batch=2k")
 
 
+def test_dtypes_reach_the_inputs_and_the_computation(command):
+    def found(*flags):
+        name = "SD3Transformer2DModel"
+        config = {**CONFIGS[name], "_class_name": name}
+        return command(config, "--json", "--dtype=bf16", "--batch=64", *flags)
+
+    assert found()["parts"]["activations"] == pytest.approx(
+        found("--precision=bf16")["parts"]["activations"], rel=0.02
+    )
+    assert "compute in fp32" in found("--precision=fp32")["assumptions"]
+
+
+def test_what_is_set_aside_is_said(command):
+    config = {**LLAMA, "max_position_embeddings": 32, "quantization_config": {"bits": 4}}
+    said = "; ".join(command(config, "--json", "--offload", "--device=cpu")["assumptions"])
+    for part in ("no quantization", "32 positions", "input_ids [1, 64]", "saved by offload"):
+        assert part in said
+
+
+def test_weights_that_ignore_the_default_device_are_not_kept(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "xlnet", "n_layer": 1}')
+    shape = models.Shape(1, None, None)
+    example = models.example_of(tmp_path / "config.json", shape, torch.bfloat16, None)
+    assert all(each.is_meta for each in example.model.parameters())
+
+
+def test_a_pipeline_on_the_hub_is_searched(monkeypatch):
+    def download(name, file, subfolder, revision):
+        if subfolder != "unet":
+            raise LocalEntryNotFoundError(file)
+        return f"{subfolder}/{file}"
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert models.find_config("some/pipeline", None, None).parent.name == "unet"
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "code", "text"),
     [
@@ -92,10 +132,17 @@ def test_the_answer_and_its_flags(command):
         (LLAMA, ["--subfolder=x"], 1, "config.json is missing"),
         (LLAMA, ["--replicate=3"], 1, "does not fit 4 ranks"),
         (LLAMA, ["--batch=1000000", "--sequence=1000000"], 1, "limit"),
+        ({**LLAMA, "num_hidden_layers": -1}, [], 1, "is -1, which is impossible"),
+        (BERT, ["--sequence=600"], 1, "more than the model's 512 positions"),
+        (LLAMA, ["--text-tokens=8"], 1, "is for a diffusion model"),
+        (LLAMA, ["--revision=main"], 1, "is for a name on the hub"),
+        (LLAMA, ["--html=no/such/page.html"], 1, "cannot be written"),
+        (LLAMA, ["--units="], 1, "no module of class ''"),
+        (LLAMA, ["--recompute=lots"], 2, "Use true, false, or a fraction"),
         (LLAMA, ["--ranks=0"], 2, "--ranks: '0' is impossible"),
         (LLAMA, ["--fit=lots"], 2, "--fit: 'lots' is not a size"),
     ],
-    ids=range(11),
+    ids=range(18),
 )
 def test_bad_input(config, flags, code, text, command):
     assert re.search(text, command(config, *flags, code=code))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +16,12 @@ from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._command import diffusion
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
+from shardwise._hooks.values import Cast
 
 MAX_TENSORS = 100_000
+SEQUENCE, LATENTS, TEXT = 2048, 4096, 256
+"""The default numbers of tokens."""
+_DEPTHS = ("num_hidden_layers", "num_layers", "num_single_layers", "n_layer", "n_layers")
 _PIPELINE = ("transformer", "unet")
 """Where a pipeline of diffusers has the model that is trained."""
 _ONE_LABEL = re.compile(r"For(Sequence|Image|Audio|Video)Classification")
@@ -25,8 +30,8 @@ _LABELS_FOR_TOKENS = re.compile(r"LM|Generation|TokenClassification")
 
 class Shape(NamedTuple):
     batch: int
-    sequence: int
-    text: int
+    sequence: int | None
+    text: int | None
     """Tokens of the prompt, for a diffusion model."""
 
 
@@ -35,11 +40,17 @@ class Example(NamedTuple):
     inputs: list[dict[str, Any]]
     """Forms that the model may take, the likeliest first."""
     assumptions: list[str]
+    too_long: str | None = None
+    """Why the model may refuse the sequence."""
 
 
 def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
     path = Path(name).expanduser()
     places = [subfolder] if subfolder else ["", *_PIPELINE]
+    if revision and path.exists():
+        raise ValueError(f"--revision is for a name on the hub, and {path} is a local path.")
+    if path.is_file() and subfolder:
+        raise ValueError(f"--subfolder is for a folder or a name on the hub, and {path} is a file.")
     if path.is_file():
         return path
     if path.is_dir():
@@ -57,7 +68,7 @@ def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
             return Path(hf_hub_download(name, CONFIG, subfolder=place or None, revision=revision))
         except Exception as error:
             problem = type(error).__name__
-            if not isinstance(error, EntryNotFoundError) or isinstance(error, OSError):
+            if not isinstance(error, EntryNotFoundError):
                 break
     raise FileNotFoundError(
         f"There is no folder {path}, and the hub gives no {CONFIG} for {name} ({problem}). Check "
@@ -73,9 +84,15 @@ def _building(label: str) -> Iterator[None]:
         if next(tensors, None) is None:
             raise ValueError(f"it has more than {MAX_TENSORS:,} parts")
 
-    registration = nn.modules.module.register_module_module_registration_hook
+    def hollow(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        if not weight.is_meta:  # `torch.FloatTensor(...)` ignores the default device.
+            empty = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+            torch.utils.swap_tensors(weight, empty)
+
+    on_module = nn.modules.module.register_module_module_registration_hook
+    on_parameter = nn.modules.module.register_module_parameter_registration_hook
     try:
-        with torch.device("meta"), registration(count):
+        with torch.device("meta"), on_module(count), on_parameter(hollow):
             yield
     except Exception as error:
         text = " ".join(str(error).split())[:300]
@@ -90,20 +107,38 @@ def example_of(
     """`code` says where to find the model's own code, if the user trusts it."""
     with contextlib.closing(Folder(path.parent)) as folder:
         config = folder.read_json(path.name)
+    for key in _DEPTHS:
+        if isinstance(config.get(key), int) and config[key] < 0:
+            raise BadFileError(f'"{key}" in {path} is {config[key]}, which is impossible.')
     if "_class_name" in config and "model_type" not in config:
         kind = diffusion.class_of(config, str(path))
         with _building(str(path)):
             model = kind.from_config(config)
-        forms = diffusion.inputs_for(model, *shape)
-        words = [f"{shape.sequence} latent tokens and {shape.text} of text"]
+        tokens = shape.sequence or LATENTS, shape.text or TEXT
+        example = Example(model, diffusion.inputs_for(model, shape.batch, *tokens), [])
     else:
-        model = _of_transformers(config, str(path), code)
-        forms, words = [_inputs_for(model, shape)], ["no key-value cache"]
-        if (name := model.main_input_name) in ("pixel_values", "input_features"):
-            words.append(f"{name} of the config's size")
-    for each in model.parameters():
+        example = _example_for(_of_transformers(config, str(path), code), shape)
+    if shape.text and "encoder_hidden_states" not in example.inputs[0]:
+        raise ValueError(f"--text-tokens is for a diffusion model with a prompt, unlike {path}.")
+    if "quantization_config" in config:
+        example.assumptions.append("no quantization, though the config has one")
+    for each in example.model.parameters():
         each.data = each.data.to(dtype) if each.is_floating_point() else each.data
-    return Example(model, forms, words)
+    return example._replace(inputs=[Cast(dtype)(each) for each in example.inputs])
+
+
+def _example_for(model: Any, shape: Shape) -> Example:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    positions = positions if isinstance(positions, int) and positions > 0 else math.inf
+    sequence = shape.sequence or int(min(SEQUENCE, positions))
+    inputs, words = _inputs_for(model, shape.batch, sequence), ["no key-value cache"]
+    if (name := model.main_input_name) in ("pixel_values", "input_features"):
+        words.append(f"{name} of the config's size, whatever --sequence is")
+    if "input_ids" not in inputs or sequence <= positions:
+        return Example(model, [inputs], words)
+    words.append(f"that the model takes more tokens than its config's {positions:,} positions")
+    too_long = f"--sequence {sequence} is more than the model's {positions:,} positions."
+    return Example(model, [inputs], words, too_long)
 
 
 def _of_transformers(raw: dict[str, Any], label: str, code: dict[str, Any] | None) -> Any:
@@ -136,10 +171,10 @@ def _tokens(*shape: int) -> Tensor:
     return torch.ones((), dtype=torch.long).expand(shape)
 
 
-def _inputs_for(model: Any, shape: Shape) -> dict[str, Any]:
+def _inputs_for(model: Any, batch: int, sequence: int) -> dict[str, Any]:
     config, name, kind = model.config, model.main_input_name, type(model).__name__
     takes = inspect.signature(model.forward).parameters
-    batch, tokens = shape.batch, _tokens(shape.batch, shape.sequence)
+    tokens = _tokens(batch, sequence)
     inputs: dict[str, Any] = {"input_ids": tokens} if "input_ids" in takes else {}
     vision = getattr(config, "vision_config", config)
     if name == "pixel_values" or (vision is not config and not model.can_generate()):
@@ -147,10 +182,10 @@ def _inputs_for(model: Any, shape: Shape) -> dict[str, Any]:
         sides = side if isinstance(side, (list, tuple)) else (side, side)
         inputs["pixel_values"] = _floats(batch, getattr(vision, "num_channels", 3), *sides)
     elif name == "input_features":
-        frames = 2 * getattr(config, "max_source_positions", shape.sequence)
+        frames = 2 * getattr(config, "max_source_positions", sequence)
         inputs[name] = _floats(batch, getattr(config, "num_mel_bins", 80), frames)
     elif name == "input_values":
-        inputs[name] = _floats(batch, shape.sequence)
+        inputs[name] = _floats(batch, sequence)
     if "start_positions" in takes:
         inputs |= {"start_positions": _tokens(batch), "end_positions": _tokens(batch)}
     elif "labels" in takes and _ONE_LABEL.search(kind) and config.num_labels > 1:
