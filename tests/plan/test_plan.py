@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 from torch.distributed.tensor.parallel import SequenceParallel
 
 import shardwise as sw
-from shardwise._plan.choice import read_size
+from shardwise._plan.choice import Choice, read_size
+from shardwise._plan.fit import _fewest
 from tests.harness.models import Net
 
 GIB = 2**30
@@ -139,11 +141,12 @@ def test_fit_looks_as_far_as_it_says():
     def fit(model, size, **options):
         return planned(model, fit=size, device="cpu", **options).to_dict()["fit"]
 
-    deep = stack(2**14, 24)
-    assert fit(deep, "40GB", mesh={"replicate": 8})["fewest_ranks"] == 4
+    assert fit(stack(2**14, 24), "40GB", mesh={"replicate": 8})["fewest_ranks"] == 4
     assert fit(stack(64, 3), "4MB", ranks=2**14)["fits"]  # Only with less padding.
-    size = (planned(deep, ranks=2**14, device="cpu").peak_bytes + 2**29) / 0.9
-    assert fit(deep, round(size) + 10)["fewest_ranks"] > 2**13
+    shrinking = SimpleNamespace(outcome=lambda choice: SimpleNamespace(peak=1e9 / choice.shard))
+    assert _fewest(shrinking, Choice(1, 8, 1, False, 0, False), 1e5) == Choice(
+        1, 10_000, 1, False, 0, False
+    )
 
 
 def test_the_call_keeps_the_other_options():
