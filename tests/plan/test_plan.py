@@ -1,6 +1,7 @@
 """`plan` in one process."""
 
 import functools
+import re
 import threading
 from types import SimpleNamespace
 
@@ -117,6 +118,15 @@ def test_advice():
     assert "recompute=True" in advice(rows=200_000)
     assert "reshard_after_forward=True" in advice(reshard_after_forward=False)
     assert "0.0.weight, of shape [600, 600], is padded to 1.7" in advice(stack(600), ranks=512)
+
+
+def test_the_size_that_is_advised_makes_smaller_units():
+    with torch.device("meta"):
+        model = nn.ModuleList(nn.Linear(64, 64) for _ in range(40))
+    whole = sw.plan(model, ranks=8, units=10**9).to_dict()
+    count = int(re.search(r"units=([\d_]+)", whole["advice"][0])[1])
+    units = sw.plan(model, ranks=8, units=count).to_dict()["units"]
+    assert max(each["parameters"] for each in units) <= whole["parameters"] / 4
 
 
 def test_fit_takes_the_fastest_that_fits_and_its_call_says_so():

@@ -3,6 +3,9 @@
 import statistics
 from collections.abc import Iterator
 
+from torch import nn
+
+from shardwise._api.units import read_units
 from shardwise._plan.choice import Choice
 from shardwise._plan.outline import Outline
 from shardwise._plan.replay import Step, UnitLayout
@@ -65,13 +68,28 @@ def _of_units(
         f"and takes {size(cost)} with its full gradient and its buffer for the reduce."
     )
     if 2 * split.numel * weight.dtype.itemsize < unit.gathered:
-        yield f"{text} Make smaller units, by class or with units={unit.numel // 4:_}."
+        count = _splitting(outline.units[unit.id].head, max(unit.numel // 4, 2 * split.numel))
+        yield f"{text} Make smaller units, by class{f' or with units={count:_}' * bool(count)}."
     elif is_odd:
         cures = ["a tensor axis splits it"] * (choice.tensor == 1)
         if weight.reduce_dtype.itemsize > weight.dtype.itemsize:
             cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")
         yield f"{text} That is mostly {weight.name}: {'; '.join(cures)}."
+
+
+def _splitting(head: nn.Module, most: int) -> int:
+    """A size for `units` that leaves none under `head` with over `most` parameters, or else 0."""
+
+    def left(module: nn.Module, heads: set[nn.Module]) -> int:
+        own = sum(each.numel() for each in module.parameters(False))
+        return own + sum(left(child, heads) for child in module.children() if child not in heads)
+
+    for count in (step * 10**power for power in range(10, 0, -1) for step in (5, 2, 1)):
+        heads = read_units(count, head)(head) if count <= most else set()
+        if heads and max(left(each, heads) for each in (head, *heads)) <= most:
+            return count
+    return 0
 
 
 def _of_padding(choice: Choice, units: list[UnitLayout], least: float) -> Iterator[str]:
