@@ -16,6 +16,7 @@ import shardwise as sw
 from shardwise._plan.choice import Choice, read_size
 from shardwise._plan.fit import _fewest
 from tests.harness.models import Net
+from tests.harness.runs import ONE_TRANSPORT
 
 GIB = 2**30
 
@@ -228,6 +229,13 @@ def test_a_model_that_cannot_be_copied():
     model.lock = threading.Lock()
     with pytest.raises(ValueError, match=r"deepcopy fails .*lock"):
         planned(model)
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_measurements_cannot_be_nested():
+    model = sw.shard(Net())
+    with sw.memory(model), pytest.raises(RuntimeError, match="nested"), sw.memory(model):
+        pass
 
 
 def test_sizes_as_people_type_them():

@@ -39,6 +39,12 @@ class Memory:
         return usage.counted(self._runtime.link, self._runtime.roster.alive().values())
 
     def __enter__(self) -> "Memory":
+        observers = (getattr(each, "__self__", None) for each in self._runtime.passes.observers)
+        if any(isinstance(each, Memory) for each in observers):
+            raise RuntimeError(
+                "`with shardwise.memory(...)` cannot be nested, since each resets the record of "
+                "the peak. The outer one covers all models on these ranks."
+            )
         counted = self._counted()
         if self._device.type == "cpu":  # Python and its libraries.
             self._others = max(usage.in_use(self._device) - sum(counted), 0)
