@@ -167,6 +167,16 @@ def test_the_call_keeps_the_other_options():
     assert call.endswith("""units=["Linear"], ignore=ignore, compile={'dynamic': False})""")
 
 
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_the_call_can_be_pasted():
+    precision = sw.Precision(torch.bfloat16, torch.float32)
+    for options in ({"precision": precision, "recompute": 0.5}, {"mesh": (2, 1), "units": 100}):
+        model = stack(16, 3).to_empty(device="cpu")
+        call = planned(model, ranks=2, fit="8GB", **options).to_dict()["fit"]["call"]
+        eval(call, {"shardwise": sw, "torch": torch, "model": model})
+        model(torch.ones(2, 16)).sum().backward()
+
+
 class Routed(Net):
     def forward(self, x):
         x = super().forward(x)

@@ -61,7 +61,8 @@ def _precision(text: str) -> str | None:
     dtype = None if text.lower() in ("no", "none") else read_dtype(text)
     if dtype == torch.float64:
         raise ValueError("Use bf16, fp16 or fp32.")
-    return dtype and {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype]
+    names = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+    return names[dtype]
 
 
 def _units(text: str) -> Any:
