@@ -1,6 +1,7 @@
 """`shard`, for XLA."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,7 +11,6 @@ from shardwise import _options
 from shardwise._api import shard as main
 from shardwise._api.units import read_units
 from shardwise._hooks import blocks, sites
-from shardwise._hooks.values import match_inputs
 from shardwise._options import Precision
 from shardwise.xla import _spmd, _units, _weights
 from shardwise.xla._spmd import Layout
@@ -73,6 +73,26 @@ def read_precision(given: Any) -> Precision:
     return precision
 
 
+def is_new(module: nn.Module) -> bool:
+    return _ROOT not in vars(module) and "shardwise_wrapped" not in vars(module)
+
+
+def _warn_of_lost_ties(model: nn.Module) -> None:
+    """Only a Hugging Face model says what was tied."""
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        weight = getattr(head, "weight", None)
+        if weight is not None and weight.device.type == "xla":
+            names = model.named_parameters(remove_duplicate=False)
+            if sum(each is weight for _, each in names) == 1:
+                warnings.warn(
+                    f"The config of this {type(model).__name__} ties its embeddings, and they are "
+                    'separate, as .to("xla") leaves them. Call model.tie_weights() after moving '
+                    "it, or shard it from the CPU.",
+                    stacklevel=1,
+                )
+
+
 def check(model: Any, shard_output: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
@@ -82,7 +102,7 @@ def check(model: Any, shard_output: Any) -> None:
             f"This {name} is part of a {outer} that is sharded already. Shard inner modules first, "
             "and the outer one last."
         )
-    if _ROOT in vars(model) or "shardwise_wrapped" in vars(model) or sites.units_under(model):
+    if not is_new(model) or sites.units_under(model):
         raise RuntimeError(f"This {name} is sharded already. Shard each module only once.")
     if shard_output is not None and not callable(shard_output):
         raise ValueError("shard_output is not a function of the output and the mesh.")
@@ -103,17 +123,21 @@ def shard_over(
     main.check_init(init)
     fraction, ignored = _options.read_recompute(recompute), main.read_ignore(ignore, model)
     chosen = read_units(units, model)(model) | {model}
+    _warn_of_lost_ties(model)
     _weights.place(model, layout, precision, chosen, init, ignored)
 
     modules = list(model.modules())
-    new = [m for m in modules if _ROOT not in vars(m) and "shardwise_wrapped" not in vars(m)]
+    new = list(filter(is_new, modules))
     heads = [m for m in new if m in chosen and (m is model or any(True for _ in m.parameters()))]
     inner = blocks.innermost(blocks.candidates(heads, [model]), modules)
     recomputed = {each for index, each in enumerate(inner) if blocks.is_recomputed(index, fraction)}
-    for module in heads:
-        marks, own = shard_output if module is model else None, vars(module).get("forward")
-        _units.attach(module, _units.Head(layout, precision, marks, module in recomputed, own))
-    if precision.param_dtype is not None:
-        match_inputs(new)
+    casts = precision.param_dtype is not None
+    for module in new:
+        if module in heads:
+            marks = shard_output if module is model else None
+            head = _units.Head(layout, precision, marks, module in recomputed)
+            _units.attach(module, head, casts=casts)
+        elif casts and [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            _units.attach(module, None, casts=True)
     for module in modules:
         vars(module)[_ROOT] = None if module is model else type(model).__name__

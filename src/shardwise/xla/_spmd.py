@@ -1,5 +1,7 @@
 """Everything that we ask of torch_xla, private APIs included."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +22,6 @@ except ModuleNotFoundError as error:
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
-from torch_xla.utils.checkpoint import checkpoint
-
-__all__ = ["checkpoint"]
 
 DEVICE = torch.device("xla")
 _DATA_AXES = ("dcn", "data", "replicate")
@@ -35,6 +34,12 @@ class Layout:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
         return self
+
+    def __reduce__(self) -> Any:
+        raise RuntimeError(
+            "A sharded model cannot be pickled: it would come back without its sharding. Use "
+            "shardwise.save, or torch.save its state_dict()."
+        )
 
     def of_weight(self, shape: torch.Size) -> Any:
         """The longest dim that the axis divides. If none, as the main engine would cut it."""
@@ -89,5 +94,21 @@ def mark(tensor: Tensor, sharding: Any) -> None:
         torch_xla._XLAC._xla_mark_sharding(tensor, sharding)
 
 
-def barrier(tensors: list[Tensor]) -> None:
-    xla_model.optimization_barrier_(tensors)
+def barrier(values: list[Any]) -> None:
+    """Among the tensors that are on the device."""
+    if tensors := [e for e in values if isinstance(e, Tensor) and e.device.type == "xla"]:
+        xla_model.optimization_barrier_(tensors)
+
+
+def as_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """For later: makes a context with the random numbers and the autocast of this moment."""
+    seed = xla_model.get_rng_state()
+    autocast = torch.get_autocast_dtype("xla"), torch.is_autocast_enabled("xla")
+
+    @contextlib.contextmanager
+    def again() -> Iterator[None]:
+        with xla_model.fork_rng(), torch.autocast("xla", *autocast):
+            xla_model.set_rng_state(seed)
+            yield
+
+    return again

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from shardwise import _private
 from shardwise._hooks import blocks
-from shardwise._hooks.values import Cast, cast_arguments, tensors_in
+from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
 from shardwise._options import Precision
 from shardwise.xla import _spmd, _weights
 from shardwise.xla._spmd import DEVICE, Layout
@@ -28,16 +29,16 @@ class Head:
     precision: Precision
     shard_output: Callable[[Any, Any], object] | None
     recomputes: bool
-    own_forward: Any
-    """One that was set on the module itself."""
 
 
 def head_of(module: nn.Module) -> Head | None:
     return vars(module).get("_shardwise_head")
 
 
-def attach(module: nn.Module, head: Head) -> None:
-    vars(module)["_shardwise_head"] = head
+def attach(module: nn.Module, head: Head | None, *, casts: bool) -> None:
+    """Without a head it only casts, as it must when the model's own checkpoint runs it again."""
+    own = vars(module).get("forward")
+    vars(module).update(_shardwise_head=head, _shardwise_forward=own, _shardwise_casts=casts)
     vars(module)["forward"] = types.MethodType(_wrapper(type(module)), module)  # type: ignore[arg-type]
 
 
@@ -49,7 +50,8 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
 
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
     head = head_of(module)
-    assert head is not None
+    if head is None:
+        return _computed(module, args, kwargs)
     is_outermost, precision = _batch.get() is None, head.precision
     if is_outermost:
         kwargs = _before_all(module, head, args, kwargs)
@@ -124,25 +126,36 @@ def _places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
             yield from _places(child)
 
 
+@contextlib.contextmanager
+def _replaced(entries: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    earlier = [(table, name, table[name]) for table, name, _ in entries]
+    for table, name, value in entries:
+        table[name] = value
+    try:
+        yield
+    finally:
+        for table, name, value in earlier:
+            table[name] = value
+
+
 def _computed(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A shard is cast before XLA gathers it."""
-    head, casts, undo = head_of(module), dict[int, Tensor](), []
-    assert head is not None
-    try:
-        for table, name, parameter in list(_places(module)):
-            own = _weights.placed(parameter)
-            if own is not None and own.sharding is not None:
-                _weights.ready(parameter, own)
-                if own.dtype != parameter.dtype:
-                    if id(parameter) not in casts:
-                        casts[id(parameter)] = parameter.to(own.dtype)
-                    undo.append((table, name, parameter))
-                    table[name] = casts[id(parameter)]
-        forward = head.own_forward or types.MethodType(type(module).forward, module)
+    places = list(_places(module))
+    casts = {each: _weights.for_forward(each) for each in dict.fromkeys(p for *_, p in places)}
+    forward = vars(module)["_shardwise_forward"] or types.MethodType(type(module).forward, module)
+    with _replaced([(t, name, casts[p]) for t, name, p in places if casts[p] is not p]):
+        if args and vars(module)["_shardwise_casts"]:
+            return _in_own_dtype(module, forward, *args, **kwargs)
         return forward(*args, **kwargs)
-    finally:
-        for table, name, parameter in undo:
-            table[name] = parameter
+
+
+def _in_own_dtype(module: Any, forward: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """XLA's batch norm cannot take an input in another dtype than its statistics."""
+    if isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None:
+        return forward(matched(first, module.running_mean), *args, **kwargs).to(first.dtype)
+    if isinstance(module, PROJECTIONS):
+        first = matched(first, module.weight)
+    return forward(first, *args, **kwargs)
 
 
 def _after_backward(module: nn.Module, grad: Tensor | None) -> None:
@@ -152,35 +165,38 @@ def _after_backward(module: nn.Module, grad: Tensor | None) -> None:
         _spmd.barrier([*grads, grad])
 
 
-@contextlib.contextmanager
-def _buffers_as(module: nn.Module, earlier: list[Tensor]) -> Iterator[None]:
-    tables = [_private.buffers_of(each) for each in module.modules()]
-    current = [(t, name, value) for t in tables for name, value in t.items() if value is not None]
-    for (table, name, _), value in zip(current, earlier, strict=True):
-        table[name] = value.clone()
-    try:
-        yield
-    finally:
-        for table, name, value in current:
-            table[name] = value
+def _buffers(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    tables = (_private.buffers_of(each) for each in module.modules())
+    return [(t, name, each) for t in tables for name, each in t.items() if each is not None]
+
+
+def _copy(value: Any) -> Any:
+    """It costs nothing here, and keeps the value from edits in place."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().requires_grad_(value.requires_grad).clone()
 
 
 def _recomputed(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Torch_xla's checkpoint has the barrier without which XLA would merge the two runs."""
+    """Not torch_xla's checkpoint: what a block hands out on the side would get no gradient."""
     leaves, rebuild = _private.flatten((args, kwargs))
-    tables = (_private.buffers_of(each) for each in module.modules())
-    buffers = [each.clone() for table in tables for each in table.values() if each is not None]
-    shapes, context = list[Any](), contextvars.copy_context()
+    leaves, first, grads = list(map(_copy, leaves)), [(args, kwargs)], list[Tensor]()
+    buffers = [(table, name, _copy(each)) for table, name, each in _buffers(module)]
+    modes = [(vars(each), "training", each.training) for each in module.modules()]
+    context, as_now = contextvars.copy_context(), _spmd.as_now()
 
-    def either(module: nn.Module, _: Tensor, *leaves: Any) -> tuple[Any, ...]:
-        with _buffers_as(module, buffers) if shapes else contextlib.nullcontext():
-            output = context.run(_computed, module, *rebuild(leaves))
-        flat, shape = _private.flatten(output)
-        shapes.append(shape)
-        return tuple(flat)
+    def either() -> Any:
+        if first:
+            return _computed(module, *first.pop())
+        inputs = list(map(_copy, leaves))
+        # Else XLA would merge the two runs, or start this one before backward gets here.
+        _spmd.barrier([*inputs, *grads, *module.parameters()])
+        grads.clear()
+        with as_now(), _replaced([(t, name, _copy(each)) for t, name, each in (*buffers, *modes)]):
+            return context.run(_computed, module, *rebuild(inputs))
 
-    # Without an input that needs a gradient, there would be none for the weights.
-    is_trained = any(each.requires_grad for each in module.parameters())
-    anchor = torch.zeros((), device=DEVICE, requires_grad=is_trained)
-    flat = _spmd.checkpoint(types.MethodType(either, module), anchor, *leaves)
-    return shapes[0](flat)
+    output = checkpoint(either, use_reentrant=False)
+    for tensor in _tensors(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(grads.append)
+    return output

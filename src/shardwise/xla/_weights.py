@@ -28,12 +28,12 @@ _ATTRIBUTE = "shardwise_xla"
 
 @dataclass
 class Placed:
-    """What we keep on a parameter."""
+    """What we keep on a parameter or a buffer."""
 
-    sharding: Any
-    """`None` for one that the user has chosen to ignore."""
+    sharding: Any = None
+    """`None` for a buffer, and for a parameter that the user has chosen to ignore."""
     dtype: torch.dtype | None = None
-    """To compute in."""
+    """To compute in, if not its own."""
     is_hooked: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placed":
@@ -55,69 +55,93 @@ def place(
     init: Any = None,
     ignored: Collection[int] = (),
 ) -> None:
-    """Those that are placed already stay as they are. The model changes only once all is known."""
-    found = inventory.of_one_process(model, precision, lambda _: set(heads), ignored)
+    """Those that are placed already stay as they are."""
+    for entry, is_ignored in move(model, layout, heads, init, ignored).items():
+        tensor, own = entry.tensor, Placed()
+        wanted = Precision() if is_ignored or keeps_dtype(entry) else precision
+        if entry.split is None:
+            if wanted.buffer_dtype and tensor.is_floating_point():
+                _set_buffer(entry, tensor.to(wanted.buffer_dtype))
+        elif not is_ignored:
+            is_split = _spmd.is_split(tensor)
+            sharding = _spmd.sharding_of(tensor) if is_split else layout.of_weight(tensor.shape)
+            own = Placed(sharding, wanted.param_dtype)
+            _ready(tensor, own)
+        vars(entry.tensor)[_ATTRIBUTE] = own
+    _watch_optimizers()
+
+
+def move(
+    model: nn.Module,
+    layout: Layout,
+    heads: Collection[nn.Module],
+    init: Any = None,
+    ignored: Collection[int] = (),
+) -> dict[Entry, bool]:
+    """To the device, and returns whether each is ignored. Nothing changes until all is known."""
+    found = inventory.of_one_process(model, Precision(), lambda _: set(heads), ())
     found.entries = [each for each in found.entries if placed(each.tensor) is None]
+    skipped = {id(b) for each in model.modules() if id(each) in ignored for b in each.buffers()}
+    is_ignored = {e: id(e.tensor) in ignored or id(e.tensor) in skipped for e in found.entries}
     for entry in found.entries:
         entry.is_meta = entry.tensor.is_meta
     if init is not None and not any(entry.is_meta for entry in found.entries):
         raise ValueError(inventory.NOT_META)
+
+    def moved(entry: Entry, value: Tensor) -> Tensor:
+        if value.device.type != "xla":
+            value = value.detach().to(DEVICE)
+            if entry.split is not None:
+                value = nn.Parameter(value, entry.tensor.requires_grad)
+        if entry.split is not None and not is_ignored[entry]:
+            _spmd.mark(value, layout.of_weight(value.shape))
+        return value
+
     values: dict[Entry, Tensor] = {}
     if any(entry.is_meta for entry in found.entries):
         seed = int(torch.randint(2**62, (), device="cpu"))
         for entry, value in materialise(model, found, init, seed, torch.device("cpu")):
-            values[entry] = _moved(entry, value, layout)
+            values[entry] = moved(entry, value)
     for entry in found.entries:
         old = unread.settled(entry.tensor)
-        value = values.pop(entry) if entry in values else _moved(entry, old, layout)
+        value = values.pop(entry) if entry in values else moved(entry, old)
         if entry.split is None:
-            is_cast = (
-                precision.buffer_dtype and value.is_floating_point() and not keeps_dtype(entry)
-            )
-            for module, name in entry.places:
-                _private.buffers_of(module)[name] = (
-                    value.to(precision.buffer_dtype) if is_cast else value
-                )
-        else:
-            wanted = None if keeps_dtype(entry) else precision.param_dtype
-            _take_place(entry, value, wanted, layout)
-    for parameter in model.parameters():
-        if id(parameter) in ignored:
-            vars(parameter)[_ATTRIBUTE] = Placed(None)
-    _watch_optimizers()
+            _set_buffer(entry, value)
+        elif value is not entry.tensor:
+            _take_place(entry.tensor, value)
+    return is_ignored
 
 
-def _moved(entry: Entry, value: Tensor, layout: Layout) -> Tensor:
-    if value.device.type != "xla":
-        value = value.detach().to(DEVICE)
-    if entry.split is not None:
-        _spmd.mark(value, layout.of_weight(value.shape))
-    return value
+def _set_buffer(entry: Entry, value: Tensor) -> None:
+    entry.tensor = value
+    for module, name in entry.places:
+        _private.buffers_of(module)[name] = value
 
 
-def _take_place(entry: Entry, value: Tensor, wanted: torch.dtype | None, layout: Layout) -> None:
+def _take_place(old: Tensor, new: Tensor) -> None:
     """In the same object, so that ties and optimizers hold."""
-    old = entry.tensor
-    if value is not old:
-        new = nn.Parameter(value, old.requires_grad)
-        _spmd.mark(new, layout.of_weight(new.shape))
-        new.grad = None if old.grad is None or old.is_meta else old.grad.to(DEVICE)
-        vars(new).update(vars(old))
-        hooks = (
-            list(_private.hooks_of(old).values()),
-            list(_private.accumulate_hooks_of(old).values()),
-        )
-        torch.utils.swap_tensors(old, new)
-        for hook in hooks[0]:
-            old.register_hook(hook)
-        for hook in hooks[1]:
-            old.register_post_accumulate_grad_hook(hook)
-    sharding = _spmd.sharding_of(old) if _spmd.is_split(old) else layout.of_weight(old.shape)
-    vars(old)[_ATTRIBUTE] = Placed(sharding, _options.computed_in(old.dtype, wanted))
+    new.grad = None if old.grad is None or old.is_meta else old.grad.to(DEVICE)
+    vars(new).update(vars(old))
+    hooks = list(_private.hooks_of(old).values())
+    accumulate_hooks = list(_private.accumulate_hooks_of(old).values())
+    torch.utils.swap_tensors(old, new)
+    for hook in hooks:
+        old.register_hook(hook)
+    for hook in accumulate_hooks:
+        old.register_post_accumulate_grad_hook(hook)
 
 
-def ready(parameter: Tensor, own: Placed) -> None:
-    """Before a forward. It may have been loaded, copied or unfrozen since the last one."""
+def for_forward(parameter: Tensor) -> Tensor:
+    """It may have been loaded, copied, converted or unfrozen since the last one."""
+    own = placed(parameter)
+    if own is None or own.sharding is None:
+        return parameter
+    _ready(parameter, own)
+    dtype = _options.computed_in(parameter.dtype, own.dtype)
+    return parameter if dtype == parameter.dtype else parameter.to(dtype)
+
+
+def _ready(parameter: Tensor, own: Placed) -> None:
     _spmd.mark(parameter, own.sharding)
     if parameter.requires_grad and not own.is_hooked:
         own.is_hooked = True
