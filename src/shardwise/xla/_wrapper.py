@@ -10,7 +10,7 @@ from shardwise import _private
 from shardwise._api.units import read_units
 from shardwise._options import Precision
 from shardwise.xla import _spmd, _weights
-from shardwise.xla._shard import check, shard_over
+from shardwise.xla._shard import check, is_new, shard_over
 
 
 class SpmdFullyShardedDataParallel(nn.Module):
@@ -46,9 +46,12 @@ class SpmdFullyShardedDataParallel(nn.Module):
             raise ValueError(
                 "auto_wrapper_callable has nothing to wrap. Pass auto_wrap_policy too."
             )
+        if auto_wrapper_callable is not None and not callable(auto_wrapper_callable):
+            raise ValueError("auto_wrapper_callable is not a function that wraps a module.")
         if auto_wrap_policy is not None:
-            chosen = read_units(auto_wrap_policy, module)(module) - {module}
-            _weights.place(module, layout, precision, chosen)
+            chosen = set(filter(is_new, read_units(auto_wrap_policy, module)(module))) - {module}
+            if any(each.is_meta for each in module.parameters()):
+                _weights.move(module, layout, chosen)  # A block alone may not know its init.
             given = {"compute_dtype": compute_dtype, "extra_data_axis": extra_data_axis}
             options = {key: value for key, value in given.items() if value is not None}
 
@@ -79,11 +82,19 @@ class SpmdFullyShardedDataParallel(nn.Module):
         self.training = mode
         return self
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        self.module.apply(fn)
+        return self
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """An outer module calls this, and not the above."""
+        self.module._load_from_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if "shardwise_wrapped" not in vars(self) or name.startswith("__"):
