@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import pickle
 import re
 import runpy
 import sys
@@ -171,6 +172,70 @@ def test_recompute_runs_a_block_again_with_its_dropout_and_buffers():
     assert_same(gradients(True), gradients(False), rtol=1e-4, atol=1e-4)
 
 
+class Routed(Block):
+    """It hands out one loss on the side, and its result in a dataclass."""
+
+    Result = dataclasses.make_dataclass("Result", ["value"])
+
+    def forward(self, x):
+        self.penalty = self.up(x).square().mean()
+        return self.Result(super().forward(x))
+
+
+def test_recompute_loses_no_gradient_and_keeps_autocast():
+    def gradients(model, device):
+        x = torch.ones(8, 8, device=device)
+        loss = sum(each(x).value.mean() + each.penalty for each in model)
+        loss.backward()
+        torch_xla.sync()
+        return [each.grad.cpu() for each in model.parameters()]
+
+    plain = built(lambda: nn.ModuleList([Routed(), Routed()]))
+    model, seen = shard(copy.deepcopy(plain), recompute=True), []
+    assert_same(gradients(model, "xla"), gradients(plain, "cpu"))
+    model[0].down.register_forward_pre_hook(
+        lambda *_: seen.append(torch.is_autocast_enabled("xla"))
+    )
+    with torch.autocast("xla", torch.bfloat16):
+        loss = model[0](torch.ones(8, 8)).value.sum()
+    loss.backward()
+    assert seen == [True, True]
+    assert "opt-barrier" in torch_xla._XLAC._get_xla_tensors_hlo([model[0].up.weight.grad])
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_wrapper_callable_chooses_the_dtype_of_both_runs(device):
+    with torch.device(device):
+        model, seen = Mlp(), []
+    model.blocks[0].up.register_forward_hook(lambda *given: seen.append(given[-1]))
+    Wrapper(
+        model,
+        auto_wrap_policy=lambda module: isinstance(module, Block),
+        auto_wrapper_callable=lambda m, **k: Wrapper(
+            checkpoint_module(m), compute_dtype=torch.bfloat16, **k
+        ),
+    )
+    model(torch.ones(8, 8, requires_grad=True), torch.arange(8) % 7)["loss"].backward()
+    programs = [torch_xla._XLAC._get_xla_tensors_hlo([each]) for each in seen]
+    assert [re.findall(r"(\w+)\[8,12\]\S* dot\(", each)[-1] for each in programs] == ["bf16"] * 2
+
+
+def test_a_policy_keeps_inner_wrappers_which_load_as_their_modules():
+    class Counting(Block):
+        def get_extra_state(self):
+            return 3
+
+        def set_extra_state(self, state):
+            self.count = state
+
+    model, visited = nn.Sequential(Wrapper(Counting(), mesh_of("dcn fsdp")), Block()), []
+    Wrapper(model, auto_wrap_policy=lambda module: isinstance(module, nn.Linear))
+    assert [share(each.up.weight) for each in model] == [0.5, 0.25]
+    model.load_state_dict(model.state_dict())
+    model.apply(visited.append)
+    assert model[0].count == 3 and model[0].module in visited
+
+
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_the_wrapper(checkpoints):
     outputs = []
@@ -234,6 +299,40 @@ def test_models_from_anywhere():
     assert_sharded(twin, optimizer, 4)
 
 
+def test_ignored_weights_go_to_the_device_whole():
+    plain, model = built(Mlp), built(Mlp)
+    model.head.register_buffer("table", torch.ones(4))
+    shard(model, ignore=model.head, precision=sw.Precision(buffer_dtype=torch.bfloat16))
+    assert_same(train(model, adamw(model), [0]), train(plain, adamw(plain), [0]))
+    assert "devices" not in spec(model.head.weight)
+    assert model.head.table.is_xla and model.head.table.dtype == torch.float32
+
+
+def test_use_without_the_forward_and_a_later_conversion():
+    model = shard(Mlp())
+    model.head(torch.ones(8, 8, device="xla")).sum().backward()
+    assert share(model.head.weight.grad) == 0.25
+    model.bfloat16()
+    assert model.blocks[0](torch.ones(8, 8).bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_in_bf16(affine):
+    layers = (nn.Linear(8, 8), nn.BatchNorm1d(8, affine=affine), nn.Linear(8, 8))
+    plain, x = nn.Sequential(*layers), torch.randn(16, 8)
+    model = shard(copy.deepcopy(plain), precision="bf16")
+    output = model(x)
+    output.sum().backward()
+    torch_xla.sync()
+    assert_same(output.cpu().float(), plain(x), rtol=0.05, atol=0.05)
+    assert model[1].running_mean.dtype == torch.float32
+
+
+def test_ties_that_moving_has_lost():
+    with pytest.warns(UserWarning, match=r"tie_weights\(\)"):
+        shard(BUILD["llama"]().to("xla"))
+
+
 class Opaque:
     def __init__(self, value):
         self.value = value
@@ -289,6 +388,10 @@ def test_bad_input(monkeypatch):
             shard(model, **options)
     with pytest.raises(ValueError, match="extra_data_axis='dcn' is not"):
         Wrapper(model, extra_data_axis="dcn")
+    with pytest.raises(ValueError, match="auto_wrapper_callable is not a function"):
+        Wrapper(model, auto_wrap_policy=bool, auto_wrapper_callable=True)
+    with pytest.raises(RuntimeError, match=r"cannot be pickled.*shardwise\.save"):
+        pickle.dumps(shard(Mlp()))
     assert model.head.weight.is_cpu
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "SPMD" not in k})
     with pytest.raises(RuntimeError, match=r"use_spmd\(\)"):
