@@ -10,11 +10,15 @@ RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 
 XLA := LD_LIBRARY_PATH=$(CURDIR)/.venv-xla/lib PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
 	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python
 
-.PHONY: demo test test-xla bench-xla lint bench bench-load bench-plan bench-trainer bench-scale test-gpu
+EXTRAS := PYTHONPATH=$(PYTHONPATH):$(CURDIR)/.venv-bench PATH="$$PATH:$(CURDIR)/.venv-bench/bin"
+TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
+	--local-addr 127.0.0.1 --nproc-per-node $(RANKS)
+
+.PHONY: demo test test-xla test-gpu lint bench bench-all bench-counts bench-link bench-8bit \
+	bench-load bench-plan bench-trainer bench-scale bench-xla
 
 demo: $(ENV)
-	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
-		--local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
+	$(TORCHRUN) examples/finetune.py $(ARGS)
 
 test: $(ENV)
 	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
@@ -33,12 +37,25 @@ lint: $(ENV)
 bench: $(ENV)
 	$(PYTHON) benchmarks/compare.py $(ARGS)
 
+bench-all: .venv-bench/.ready
+	$(EXTRAS) $(PYTHON) benchmarks/compare.py $(or $(ARGS),all) --json build/steps.json
+	$(EXTRAS) $(PYTHON) benchmarks/chart.py build/steps.json build/steps.png
+
+bench-counts: $(ENV)
+	$(PYTHON) benchmarks/counts.py $(ARGS)
+
+bench-link: $(ENV)
+	$(PYTHON) benchmarks/slow_link.py $(ARGS)
+
+bench-8bit: .venv-bench/.ready
+	$(TORCHRUN) benchmarks/eight_bits.py $(ARGS) --json build/eight-bits.json
+	$(EXTRAS) $(PYTHON) benchmarks/chart.py build/eight-bits.json build/eight-bits.png
+
 bench-load: $(ENV)
 	$(PYTHON) benchmarks/loading.py $(ARGS)
 
 bench-trainer: $(ENV)
-	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
-		--nproc-per-node $(RANKS) benchmarks/trainer.py $(ARGS)
+	$(TORCHRUN) benchmarks/trainer.py $(ARGS)
 
 bench-plan: $(ENV)
 	$(PYTHON) benchmarks/planning.py $(ARGS)
@@ -57,6 +74,13 @@ test-gpu: $(ENV)
 
 .venv/.ready: pyproject.toml scripts/setup.sh
 	sh scripts/setup.sh
+	touch $@
+
+# Apart from .venv, since Accelerate behaves differently where it finds DeepSpeed.
+.venv-bench/.ready: $(ENV)
+	$(PYTHON) -m pip install --quiet --upgrade --target .venv-bench --no-deps --no-build-isolation \
+		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo \
+		matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	touch $@
 
 .venv-xla/.ready: scripts/setup-xla.sh

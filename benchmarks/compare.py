@@ -1,115 +1,151 @@
-"""Step time and peak memory of shardwise, FSDP2 and DDP, each in fresh processes."""
+"""Step time and peak memory of shardwise and its peers, each in fresh processes."""
 
 import argparse
+import dataclasses
+import importlib.util
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
+from machine import has_bf16_products
+from peers import PEERS, Options
+from workloads import WORKLOADS
 
 LOSS_TOLERANCE = 0.02
 """Of the first loss. bf16 rounds differently under DDP's autocast."""
+_BOUNDS = ("floor", "wire")
 
 
 def read_settings():
-    gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=gpus or 2)
+    names = ", ".join(WORKLOADS)
+    parser.add_argument("workloads", nargs="*", default=["small batch"], help=f"all, or: {names}")
+    parser.add_argument("--only", nargs="+", choices=PEERS, help="these contenders and FSDP2")
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or None)
+    parser.add_argument("--tokens", type=int, help="for each rank")
+    parser.add_argument("--hidden", type=int, help="a multiple of 192")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--replicate", type=int, default=1, help="ranks along that axis")
     parser.add_argument("--tensor", type=int, default=1, help="ranks along that axis")
     parser.add_argument("--recompute", action="store_true", help="each block, in backward")
     parser.add_argument("--compile", action="store_true", help="each block, with Inductor")
-    parser.add_argument("--tokens", type=int, default=128, help="for each rank")
-    parser.add_argument("--hidden", type=int, default=768, help="a multiple of 24")
-    parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--steps", type=int, default=6, help="timed, after two to warm up")
     parser.add_argument("--rounds", type=int, default=2, help="turns for each contender")
+    parser.add_argument("--json", type=Path, help="add the results to this file, for chart.py")
     parser.add_argument(
         "--matmul",
         choices=["native", "fp32"],
+        default="native" if has_bf16_products() else "fp32",
         help="the CPU kernel for bf16 products; default: fp32 if the CPU has no bf16 instructions",
     )
     settings = parser.parse_args()
-    settings.device = "cuda" if gpus else "cpu"
-    if gpus and settings.matmul == "fp32":
+    if torch.cuda.is_available() and settings.matmul == "fp32":
         parser.error("--matmul fp32 is for CPUs")
-    if settings.matmul is None:
-        native = gpus or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        settings.matmul = "native" if native else "fp32"
+    if settings.workloads == ["all"]:
+        settings.workloads = list(WORKLOADS)
+    if not set(settings.workloads) <= set(WORKLOADS):
+        parser.error(f"the workloads are: all, {names}")
     return settings
 
 
-def measure(contender, transport, settings):
-    with tempfile.TemporaryDirectory() as folder:
+def contenders(only, options):
+    names = [name for name in PEERS if not only or name in ("FSDP2", *only)]
+    if options != Options():
+        names = [name for name in names if name.startswith(("FSDP2", "shardwise"))]
+    if torch.cuda.is_available():
+        names = [name for name in names if name != "shardwise, p2p"]
+    if "ZeRO-3" in names and importlib.util.find_spec("deepspeed") is None:
+        print("ZeRO-3 is left out, since DeepSpeed is not installed: see `make bench-all`.")
+        names.remove("ZeRO-3")
+    return names
+
+
+def measure(contender, workload, options, steps, matmul, prefixes=None, address="127.0.0.1"):
+    """`prefixes` has, for each rank, the command to run it under."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         result = Path(folder, "result.json")
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={settings.ranks}"]
-        command += [Path(__file__).with_name("contender.py"), contender]
-        command += [json.dumps(vars(settings)), result]
-        variables = {**os.environ, "OMP_NUM_THREADS": "1", "SHARDWISE_TRANSPORT": transport}
-        run = subprocess.run(command, env=variables, capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{contender} failed:\n{run.stdout}{run.stderr}")
+        job = {"contender": contender, "steps": steps, "matmul": matmul, "result": str(result)}
+        job |= {"workload": vars(workload), "options": vars(options)}
+        command = [sys.executable, Path(__file__).with_name("contender.py"), json.dumps(job)]
+        shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+        shared |= {"WORLD_SIZE": workload.ranks, "LOCAL_WORLD_SIZE": workload.ranks}
+        ranks = []
+        for rank, prefix in enumerate(prefixes or [[]] * workload.ranks):
+            own = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
+            variables = {name: str(value) for name, value in own.items()}
+            ranks.append(subprocess.Popen(prefix + command, env=variables, stdout=log, stderr=log))
+        try:
+            while None in (codes := [each.poll() for each in ranks]) and not any(codes):
+                time.sleep(0.5)
+        finally:
+            for each in ranks:
+                each.kill()
+        if not result.exists():
+            log.seek(0)
+            sys.exit(f"{contender} failed:\n{log.read()}")
         return json.loads(result.read_text())
 
 
-def report(results, settings):
-    def seconds(name):
-        return min(min(run["seconds"]) for run in results[name])
+def summary(runs):
+    seconds = min(min(run["seconds"]) for run in runs)
+    return {"seconds": seconds, "peak": statistics.median(run["peak"] for run in runs)}
 
-    def peak(name):
-        return statistics.median(run["peak"] for run in results[name])
 
-    print(
-        f"\nLlama of {results['FSDP2'][0]['parameters'] / 1e6:.0f}M, {settings.ranks} "
-        f"{settings.device} ranks, {settings.tokens} tokens each, {settings.matmul} kernels for "
-        f"bf16 products, torch {torch.__version__}.\n"
-        f"Best of {settings.rounds} x {settings.steps} steps; median of the rounds' peaks.\n"
-    )
-    print(f"{'':22}{'step ms':>9}{'of FSDP2':>10}{'peak MiB':>10}{'of FSDP2':>10}  loss")
-    for name, runs in results.items():
-        print(
-            f"{name:22}{seconds(name) * 1e3:9.1f}{seconds(name) / seconds('FSDP2'):10.2f}"
-            f"{peak(name) / 2**20:10.0f}{peak(name) / peak('FSDP2'):10.2f}"
-            f"  {runs[0]['losses'][0]:.3f} -> {runs[0]['losses'][-1]:.3f}"
-        )
+def report(figures):
+    base = figures["FSDP2"]
+    print(f"{'':22}{'step ms':>9}{'of FSDP2':>10}{'peak MiB':>10}{'of FSDP2':>10}")
+    for name, own in figures.items():
+        line = f"{name:22}{own['seconds'] * 1e3:9.1f}{own['seconds'] / base['seconds']:10.2f}"
+        memory = f"{own['peak'] / 2**20:10.0f}{own['peak'] / base['peak']:10.2f}"
+        print(line + ("" if name in _BOUNDS else memory))
+    if set(_BOUNDS) <= set(figures):
+        limit = sum(figures[name]["seconds"] for name in _BOUNDS)
+        for name in (each for each in figures if each.startswith("shardwise")):
+            print(f"{name} takes {figures[name]['seconds'] / limit:.2f} of the floor plus the wire.")
 
 
 def check_losses(results):
     expected = torch.tensor(results["FSDP2"][0]["losses"])
-    runs = [run for name in results if name != "floor" for run in results[name]]
-    gap = (
-        ((torch.tensor([run["losses"] for run in runs]) - expected) / expected[0])
-        .abs()
-        .max()
-        .item()
-    )
+    losses = [run["losses"] for name in results if name not in _BOUNDS for run in results[name]]
+    gap = ((torch.tensor(losses) - expected) / expected[0]).abs().max().item()
     if not gap <= LOSS_TOLERANCE:
-        sys.exit(f"\nThe losses disagree: they differ from FSDP2's by up to {gap:.2%}.")
-    print(f"\nThe losses agree in every step, to {gap:.2%}. (A floor's ranks train apart.)")
+        sys.exit(f"The losses disagree: they differ from FSDP2's by up to {gap:.2%}.")
+    print(f"The losses agree in every step, to {gap:.2%}.\n", flush=True)
 
 
 def main():
     settings = read_settings()
-    contenders = {"FSDP2": ("fsdp2", "")}
-    if settings.device == "cpu":
-        contenders["shardwise, p2p"] = ("shardwise", "p2p")
-    contenders["shardwise, collective"] = ("shardwise", "collective")
-    if settings.replicate == settings.tensor == 1 and not (settings.recompute or settings.compile):
-        contenders |= {"DDP": ("ddp", ""), "floor": ("floor", "")}
-
-    results = {name: [] for name in contenders}
-    for round in range(settings.rounds):
-        for name, contender in contenders.items():
-            result = measure(*contender, settings)
-            results[name].append(result)
-            print(f"round {round + 1}, {name}: {min(result['seconds']) * 1e3:.0f} ms", flush=True)
-    report(results, settings)
-    check_losses(results)
+    given = {name: value for name, value in vars(settings).items() if value is not None}
+    options = Options(**{name: given[name] for name in vars(Options()) if name in given})
+    names = contenders(settings.only, options)
+    for title in settings.workloads:
+        changes = {name: given[name] for name in vars(WORKLOADS[title]) if name in given}
+        workload = dataclasses.replace(WORKLOADS[title], **changes)
+        results = {name: [] for name in names}
+        for name in names * settings.rounds:
+            results[name].append(measure(name, workload, options, settings.steps, settings.matmul))
+        print(
+            f"{title}: {results['FSDP2'][0]['parameters'] / 1e6:.0f}M parameters, {workload.ranks} "
+            f"{'GPU' if torch.cuda.is_available() else 'CPU'} ranks, {workload.tokens} tokens "
+            f"each, {settings.matmul} kernels for bf16 products, torch {torch.__version__}.\n"
+            f"Best of {settings.rounds} x {settings.steps} steps; median of the rounds' peaks."
+        )
+        figures = {name: summary(runs) for name, runs in results.items()}
+        report(figures)
+        check_losses(results)
+        if settings.json:
+            settings.json.parent.mkdir(parents=True, exist_ok=True)
+            before = json.loads(settings.json.read_text()) if settings.json.exists() else {}
+            settings.json.write_text(json.dumps({**before, title: figures}))
 
 
 if __name__ == "__main__":

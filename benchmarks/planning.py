@@ -17,7 +17,8 @@ import diffusers
 import torch
 import torch.distributed as dist
 import transformers
-from contender import adamw, multiply_bf16_in_fp32, peak_bytes, reset_peak
+from machine import has_bf16_products, multiply_bf16_in_fp32, peak_bytes, reset_peak
+from peers import adamw
 from torch._subclasses import FakeTensorMode
 from torch.distributed import fsdp
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
@@ -131,8 +132,7 @@ def one_rank(rank, ranks, folder, name, shard, results):
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
-    is_native = device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    _kernels = None if is_native else multiply_bf16_in_fp32()
+    _kernels = None if has_bf16_products() else multiply_bf16_in_fp32()
 
     def prepared(tiny, shard):
         model, inputs = build(tiny)

@@ -7,7 +7,8 @@ import tempfile
 
 import torch
 import transformers
-from contender import adamw, clock, multiply_bf16_in_fp32
+from machine import clock, has_bf16_products, multiply_bf16_in_fp32
+from peers import adamw
 
 import shardwise
 from shardwise.hf import Trainer
@@ -75,8 +76,7 @@ def main(folder):
         save_strategy="no",
         disable_tqdm=True,
     )
-    is_native = args.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    _kernels = None if is_native else multiply_bf16_in_fp32()
+    _kernels = None if has_bf16_products() else multiply_bf16_in_fp32()
     rows = torch.randint(8192, (args.max_steps * args.world_size, settings.tokens))
     steps = {in_a_loop: [], in_trainer: []}
     for _, (run, seconds) in itertools.product(range(settings.rounds), steps.items()):

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # Another dim replaces dim 0 only if it saves both this share and this many elements of padding.
 # It costs a copy in each gather, and a rank that loads its shard reads nearly all of the tensor.
@@ -15,9 +16,11 @@ WEIGHT_ALIGNMENT = 256
 PIECE_ALIGNMENT = 16
 """Bytes. Enough to view a piece as any dtype, and for vectorised copies."""
 
+SCALE_BYTES = 4
+_BLOCKS = (128, 64, 32)
 
-@dataclass(frozen=True)
-class Split:
+
+class Split(NamedTuple):
     """How one tensor is cut, as `torch.chunk` cuts: the last ranks may get less, or nothing.
 
     With `dim=None`, every rank holds the whole tensor.
@@ -46,6 +49,17 @@ class Split:
     def piece(self) -> int:
         """Elements in the largest shard. Every rank's piece on the wire is padded to this."""
         return math.prod(self.local_shape(0))
+
+    @property
+    def block(self) -> int:
+        """How many elements share a scale in 8 bits. 0: the tensor is not worth rounding.
+
+        A block lies within a row, so the rounded values do not depend on the number of ranks.
+        """
+        row = math.prod(self.shape[1:])
+        if self.dim != 0 or row < min(_BLOCKS):
+            return 0
+        return next((each for each in _BLOCKS if row % each == 0), row)
 
     def span(self, rank: int) -> tuple[int, int]:
         """Start and length of a rank's shard along `dim`."""
@@ -94,7 +108,8 @@ class GatherLayout:
     """Where a unit's weights lie while gathered, in bytes.
 
     Each weight has a home in the unit's buffer. A large weight cut along dim 0 is gathered
-    straight into it. The others are `packed` into one row for each rank, and copied home.
+    straight into it. The others are `packed` into one row for each rank, and copied home. A
+    `rounded` weight is in that row too, as its 8-bit codes and their scales.
     """
 
     splits: tuple[Split, ...]
@@ -102,14 +117,21 @@ class GatherLayout:
     nbytes: int
     packed: dict[int, int]
     """Index of a weight -> start of its piece in a row."""
+    rounded: dict[int, tuple[int, int]]
+    """Index of a weight -> start of its codes in a row, and of its scales."""
     row: int
     weights: int
     """Without padding."""
+    piece: int
+    """All that one rank sends to another."""
 
 
 @functools.lru_cache(maxsize=4096)
 def gather_layout(
-    splits: tuple[Split, ...], itemsizes: tuple[int, ...], pack_below: int
+    splits: tuple[Split, ...],
+    itemsizes: tuple[int, ...],
+    pack_below: int,
+    rounded: tuple[int, ...] = (),
 ) -> GatherLayout:
     """Equal units get the same object, so they also share the views made from it."""
     pieces = [each.piece * size for each, size in zip(splits, itemsizes, strict=True)]
@@ -117,14 +139,27 @@ def gather_layout(
         index
         for index, each in enumerate(splits)
         if each.is_whole or (each.ranks > 1 and (each.dim != 0 or pieces[index] < pack_below))
+        if index not in rounded
     ]
     sizes = [piece * each.ranks for piece, each in zip(pieces, splits, strict=True)]
     for index in packed:
         sizes[index] = splits[index].numel * itemsizes[index]
     homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
-    starts, row = offsets([pieces[index] for index in packed], PIECE_ALIGNMENT)
-    weights = sum(each.numel * size for each, size in zip(splits, itemsizes, strict=True))
-    return GatherLayout(splits, homes, nbytes, dict(zip(packed, starts, strict=True)), row, weights)
+    in_row = [pieces[index] for index in packed]
+    for each in (splits[index] for index in rounded):
+        in_row += [each.piece, each.piece // each.block * SCALE_BYTES]
+    starts, row = offsets(in_row, PIECE_ALIGNMENT)
+    coded = zip(starts[len(packed) :: 2], starts[len(packed) + 1 :: 2], strict=True)
+    return GatherLayout(
+        splits,
+        homes,
+        nbytes,
+        packed=dict(zip(packed, starts, strict=False)),
+        rounded=dict(zip(rounded, coded, strict=True)),
+        row=row,
+        weights=sum(each.numel * size for each, size in zip(splits, itemsizes, strict=True)),
+        piece=row + sum(pieces) - sum(pieces[index] for index in (*packed, *rounded)),
+    )
 
 
 def slice_bytes(nbytes: int, slices: int) -> int:

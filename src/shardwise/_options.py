@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from shardwise._layout import Split
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -21,6 +23,8 @@ class Precision:
         output_dtype: The model's floating-point outputs are cast to this.
         buffer_dtype: Floating-point buffers are cast to this, once.
         cast_forward_inputs: Whether floating-point arguments are cast to `param_dtype`.
+        gather_dtype: `torch.int8` gathers matrices in 8 bits, with a scale for each block of a
+            row. The model then computes with rounded weights, which changes its numbers.
     """
 
     param_dtype: torch.dtype | None = None
@@ -28,6 +32,7 @@ class Precision:
     output_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
+    gather_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype"):
@@ -37,6 +42,11 @@ class Precision:
                     f"precision: {name}={value!r} is not a dtype to compute in. "
                     f"Use None or one of {', '.join(map(str, _FLOATS))}."
                 )
+        if self.gather_dtype not in (None, torch.int8):
+            raise ValueError(
+                f"precision: gather_dtype={self.gather_dtype!r} is not supported. Use torch.int8, "
+                "or None to gather in param_dtype."
+            )
 
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -64,6 +74,11 @@ def read_precision(value: Any) -> Precision:
 def computed_in(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     """Integers and 8-bit floats keep their dtype."""
     return wanted if wanted and stored.is_floating_point and stored.itemsize > 1 else stored
+
+
+def is_rounded(split: Split, dtype: torch.dtype, precision: Precision) -> bool:
+    """Whether a weight that is computed in this dtype travels in 8 bits."""
+    return precision.gather_dtype is not None and dtype in _FLOATS and split.block > 0
 
 
 def summed_in(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:

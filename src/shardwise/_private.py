@@ -76,9 +76,10 @@ COMPILED = "_orig_mod"
 """Where the result of `torch.compile` keeps the module."""
 
 EXTRA_STATE = "_extra_state"
+"""The key of what `get_extra_state` returns."""
+
 IS_PARAMETER = "_is_param"
 """The attribute that makes a tensor subclass count as an `nn.Parameter`."""
-"""The key of what `get_extra_state` returns."""
 
 
 def around_next_iterator(loader: Any, context: Callable[[], Any]) -> None:
@@ -149,6 +150,17 @@ def like(template: Any, part: Tensor) -> DTensor:
     if part.dtype != spec.tensor_meta.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
     return DTensor(part, spec, requires_grad=False)
+
+
+def is_laid_out_as(tensor: Any, template: Any) -> bool:
+    if type(tensor) is not DTensor:
+        return False
+    own, other = tensor._spec, template._spec
+    return own is other or (
+        own.mesh is other.mesh
+        and own.placements == other.placements
+        and own.tensor_meta[:2] == other.tensor_meta[:2]
+    )
 
 
 class _Wait(torch.autograd.Function):

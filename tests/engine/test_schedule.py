@@ -4,10 +4,12 @@ import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule
+from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op
+from shardwise._engine.schedule import Schedule
 from shardwise._wire.votes import Vote
 
 _SECONDS = 10
@@ -24,18 +26,27 @@ class Wire:
 
 
 class Rank:
-    def __init__(self, wire, index):
+    def __init__(self, wire, index, cargoes):
+        self.cargo = cargoes.__getitem__
         self.wire, self.index, self.log = wire, index, wire.issued[index]
-        self.unfinished, self.rounds = set(), []
-        self.schedule = Schedule(self)
+        self.unfinished, self.rounds, self.given = set(), [], []
+        self.changed, self.schedule = {}, Schedule(self)
 
-    def issue(self, op, payload):
+    def issue(self, ops):
         with self.wire.changed:
-            self.log.append((op, payload))
+            self.log.append(ops)
             self.wire.changed.notify_all()
-        if op.verb == GATHER:
-            self.unfinished.add(len(self.log) - 1)
         return len(self.log) - 1
+
+    def gather(self, ops):
+        position = self.issue(ops)
+        self.unfinished.update(shares := [(position, op) for op in ops])
+        return shares
+
+    def reduce(self, ops, payloads):
+        assert all(payload in (op, None) for op, payload in zip(ops, payloads, strict=True))
+        self.given += filter(None, payloads)
+        self.wait(self.issue(ops))
 
     def wait(self, position):
         def all_have_issued():
@@ -44,12 +55,9 @@ class Rank:
         with self.wire.changed:
             assert self.wire.changed.wait_for(all_have_issued, _SECONDS), "deadlock"
 
-    def abandon(self, position):
-        self.unfinished.remove(position)
-        self.wait(position)
-
-    def is_small(self, op):
-        return op.unit == 0
+    def abandon(self, share):
+        self.unfinished.remove(share)
+        self.wait(share[0])
 
     def agree(self, vote, op):
         self.rounds[-1] += 1
@@ -72,21 +80,20 @@ class Rank:
         if action == "restart":
             self.schedule.restart(9)
         elif not isinstance(action, Op):
+            self.changed[action] = len(self.log)
             self.schedule.discard(action)
         elif action.verb == REDUCE:
-            position = self.schedule.need(action, "gradient")
-            assert self.log[position] == (action, "gradient")
-            self.wait(position)
+            self.schedule.need(action, action)
         else:
-            position = self.schedule.need(action)
-            assert self.log[position][0] == action
+            share = self.schedule.need(action)
+            assert share[1] == action and share[0] >= self.changed.get(action.unit, 0), "stale"
             self.schedule.prefetch(depth)
-            self.abandon(position)
+            self.abandon(share)
 
 
-def simulate(passes, depth):
+def simulate(passes, depth, cargoes=(Cargo(1),) * 9):
     wire = Wire(len(passes[0][1]))
-    ranks = [Rank(wire, index) for index in range(len(wire.issued))]
+    ranks = [Rank(wire, index, cargoes) for index in range(len(wire.issued))]
     with ThreadPoolExecutor(len(ranks)) as threads:
         list(threads.map(lambda rank: rank.run(passes, depth), ranks))
     return ranks
@@ -98,6 +105,8 @@ ops = st.builds(Op, st.just(GATHER), unit_ids) | st.builds(
 )
 actions = st.one_of(ops, ops, ops, unit_ids, st.just("restart"))
 depths = st.integers(0, 3)
+cargo = st.builds(Cargo, st.sampled_from([0, 1, 2, 40]), st.just(5), st.sampled_from("aab"))
+cargoes = st.lists(cargo, min_size=5, max_size=5)
 
 
 @st.composite
@@ -107,26 +116,43 @@ def jobs(draw):
     return draw(st.lists(st.tuples(st.integers(0, 1), programs), min_size=1, max_size=5))
 
 
-@given(jobs(), depths)
-def test_ranks_issue_the_same_operations_and_lose_no_gradient(passes, depth):
-    ranks = simulate(passes, depth)
+@given(jobs(), depths, cargoes)
+def test_ranks_issue_the_same_messages_and_lose_no_gradient(passes, depth, cargoes):
+    passes = [each for each in passes for _ in range(2)]  # So that plans are also followed.
+    ranks = simulate(passes, depth, cargoes)
     for rank in ranks:
-        assert [op for op, _ in rank.log] == [op for op, _ in ranks[0].log]
+        assert rank.log == ranks[0].log
         wanted = [each for _, programs in passes for each in programs[rank.index]]
         reduces = [each for each in wanted if isinstance(each, Op) and each.verb == REDUCE]
-        assert [op for op, payload in rank.log if payload] == reduces
+        assert sorted(rank.given) == sorted(reduces)
+    for message in (each for each in ranks[0].log if len(each) > 1):
+        assert len({op.unit for op in message}) == len(message)
+        assert len({(op.verb, cargoes[op.unit].route) for op in message}) == 1
+        assert sum(cargoes[op.unit].nbytes for op in message) <= 5
 
 
-@given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths)
-def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth):
+@given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths, cargoes)
+def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth, cargoes):
     passes = [(0, [each] * 2) for each in (earlier, program, program)]
-    (rank, _), (before, _) = simulate(passes, depth), simulate(passes[:2], depth)
+    (rank, _), (before, _) = simulate(passes, depth, cargoes), simulate(passes[:2], depth, cargoes)
     assert rank.rounds[-1] == 1
-    assert sorted(op for op, _ in rank.log[len(before.log) :]) == sorted(program)
+    assert sorted(op for ops in rank.log[len(before.log) :] for op in ops) == sorted(program)
 
 
-def test_in_backward_the_next_gather_goes_before_the_reduce():
-    backward = [op for unit in (3, 2, 1) for op in (Op(GATHER, unit), Op(REDUCE, unit, 1))]
-    (rank,) = simulate([(1, [backward])] * 2, depth=1)
-    order = [(op.verb, op.unit) for op, _ in rank.log[6:]]
-    assert order == [(GATHER, 3), (GATHER, 2), (REDUCE, 3), (GATHER, 1), (REDUCE, 2), (REDUCE, 1)]
+@pytest.mark.parametrize(
+    ("limit", "expected"), [(0, "G4 G3 R4 G2 R3 G1 R2 R1"), (2, "G43 G21 R43 R21")]
+)
+def test_in_backward_the_next_gather_goes_before_the_reduce(limit, expected):
+    backward = [op for unit in (4, 3, 2, 1) for op in (Op(GATHER, unit), Op(REDUCE, unit, 1))]
+    (rank,) = simulate([(1, [backward])] * 2, 1, [Cargo(1, limit)] * 5)
+    names = ("GR"[ops[0].verb] + "".join(str(op.unit) for op in ops) for ops in rank.log[8:])
+    assert " ".join(names) == expected
+
+
+@pytest.mark.parametrize(("sizes", "issued"), [([99] * 5, 2), ([99, 9, 9, 9, 9, 99], 4)])
+def test_prefetch_goes_by_bytes(sizes, issued):
+    forward = [Op(GATHER, unit) for unit in range(len(sizes))]
+    (rank,) = simulate([(0, [forward])], 1, list(map(Cargo, sizes)))
+    rank.schedule.begin(0, reverse=False)
+    rank.act(forward[0], 1)
+    assert len(rank.log) - len(forward) == issued

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private, fsdp
-from shardwise._engine.schedule import GATHER
+from shardwise._engine.messages import GATHER
 from tests.fsdp.test_fully_shard import by_blocks
 from tests.harness.models import Net, runtime_of
 from tests.harness.oracle import assert_same, built, check, full, is_sharded, plain_step, ranks

@@ -48,7 +48,7 @@ class Strict(Collective):
     def reduce(self, block, inbox):
         before, shadow = block.clone(), torch.empty_like(inbox)
         works, _ = super().reduce(before, shadow)
-        return [_Work(works, [(block, before)], [(inbox, shadow)])], [inbox[0]]
+        return [_Work(works, [(block, before)], [(inbox, shadow)])], list(inbox)
 
     def sum(self, tensor):
         shadow = tensor.clone()

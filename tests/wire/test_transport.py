@@ -21,10 +21,11 @@ def test_gather_and_reduce():
     link.wait(transport.gather(blocks), "a test")
     assert_same(blocks, expected)
 
-    block = expected[1].float() * (rank() + 1)
-    works, rows = transport.reduce(block, torch.empty(transport.inbox_rows(), 16))
-    link.wait(works, "a test")
-    assert_same(sum(rows), expected[1][rank()].float() * sum(range(ranks() + 1)))
+    for narrow in (False, True):
+        block = expected[1].float() * (rank() + 1)
+        works, rows = transport.reduce(block, torch.empty(transport.inbox_rows(narrow=narrow), 16))
+        link.wait(works, "a test")
+        assert_same(sum(rows), expected[1][rank()].float() * sum(range(ranks() + 1)))
 
 
 class Stalled:

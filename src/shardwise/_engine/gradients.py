@@ -22,9 +22,6 @@ class Contribution(NamedTuple):
     """Whether the result may go straight into `.grad`, without autograd seeing it."""
 
 
-NOTHING = Contribution({}, direct=False)
-
-
 def has_hooks(weight: Weight) -> bool:
     return bool(_private.hooks_of(weight.shard) or _private.accumulate_hooks_of(weight.shard))
 
@@ -104,22 +101,24 @@ class Gradients:
         self._unshared: weakref.WeakSet[Weight] = weakref.WeakSet()
         self.is_flushing = False
 
-    def start(self, unit: Unit, mask: int, wide: bool, given: Contribution) -> None:
+    def start(self, weights: list[Weight], wide: bool, given: list[Contribution]) -> None:
+        settings = weights[0].unit.settings
         sending = [each for each, _ in self._in_flight if each.has_buffers]
-        allowed = sending[max(len(sending) - unit.settings.reduces_in_flight + 1, 0) :]
+        allowed = sending[max(len(sending) - settings.reduces_in_flight + 1, 0) :]
         self._advance(lambda each: each not in allowed)
-        weights, local = unit.selected(mask), {}
-        across = unit.settings.sync_replicas or self.is_flushing or any(map(has_hooks, weights))
+        hooked, local = set(filter(has_hooks, weights)), {}
+        across = settings.sync_replicas or self.is_flushing or bool(hooked)
         for weight in weights if across and self._unshared else ():
             self._unshared.discard(weight)
             if (shard := unreduced.unshared_of(weight)) is not None:
-                local[weight] = shard.to(unit.grid.link.device) / unit.grid.replicate.ranks
+                local[weight] = shard.to(weight.grid.link.device) / weight.grid.replicate.ranks
                 weight.shard.grad = None
-        used = mask if unit.settings.zero_unused else mask_of({*given.grads, *local})
-        reduce = Reduce(weights, given.grads, local, wide=wide, across=across)
-        direct = {weight for weight in given.grads if given.direct and not has_hooks(weight)}
-        self._in_flight.append((reduce, direct))
-        self._used[unit] = self._used.get(unit, 0) | used
+        grads = {weight: grad for each in given for weight, grad in each.grads.items()}
+        reduce = Reduce(weights, grads, local, wide=wide, across=across)
+        direct = {weight for each in given if each.direct for weight in each.grads}
+        self._in_flight.append((reduce, direct - hooked))
+        for weight in weights if settings.zero_unused else (*grads, *local):
+            self._used[weight.unit] = self._used.get(weight.unit, 0) | 1 << weight.index
 
     def land_alone(self) -> None:
         """Finish the reduces for which the other ranks have started all that they have to."""

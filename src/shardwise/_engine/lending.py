@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.gather import Gather, leaves
+from shardwise._engine.gather import Gather
+from shardwise._engine.origins import leaves
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
 

@@ -147,7 +147,7 @@ def _contribute(
         if with_graph:
             for weight, grad in grads.items():
                 current.graphs.setdefault(weight, []).append(grad)
-        passes.reduce(unit, mask, grads, direct=direct)
+        passes.contribute(unit, mask, grads, direct=direct)
 
 
 def _refuse_unshared(unit: Unit) -> None:

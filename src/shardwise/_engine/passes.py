@@ -11,11 +11,12 @@ from shardwise import _private
 from shardwise._engine import meetings
 from shardwise._engine.edits import write_back
 from shardwise._engine.full import Edits
-from shardwise._engine.gather import Gather
-from shardwise._engine.gradients import NOTHING, Contribution, Gradients, deliver
+from shardwise._engine.gather import Share
+from shardwise._engine.gradients import Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
+from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op
 from shardwise._engine.residence import Residence
-from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule, is_small
+from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
 from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
@@ -58,7 +59,6 @@ class Passes:
         self._settled: Pass | None = None
         self._forwards: tuple[int, ...] = ()
         self._backwards = 0
-        self._largest = 0
         self._lock = threading.RLock()
         """Autograd runs a backward on one thread for each device."""
 
@@ -69,21 +69,23 @@ class Passes:
 
     # The schedule's driver
 
-    def issue(self, op: Op, payload: Contribution | None) -> Gather | None:
-        unit = self._unit(op.unit)
+    def gather(self, ops: list[Op]) -> list[Share]:
+        units = [self._unit(op.unit) for op in ops]
         self.observe()
-        if op.verb == GATHER:
-            return self.residence.slices.gather(unit)
+        return self.residence.slices.gather(units).shares(units)
+
+    def reduce(self, ops: list[Op], payloads: list[Contribution | None]) -> None:
+        weights = [weight for op in ops for weight in self._unit(op.unit).selected(op.mask)]
+        self.observe()
         if not self.schedule.has_gathers_left:
             self.link.pool.release()
-        self.gradients.start(unit, op.mask, op.wide, payload or NOTHING)
-        return None
+        self.gradients.start(weights, ops[0].wide, [each for each in payloads if each])
 
-    def abandon(self, gather: Gather) -> None:
-        gather.abandon()
+    def abandon(self, share: Share) -> None:
+        share.gather.abandon()
 
-    def is_small(self, op: Op) -> bool:
-        return is_small(self._unit(op.unit).numel, self._largest)
+    def cargo(self, unit: int) -> Cargo:
+        return self._unit(unit).cargo()
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
@@ -127,9 +129,8 @@ class Passes:
         if "kind" not in verdict.lowest or error is not None:
             return None
         kind, reverse = verdict.lowest["kind"]
-        self.schedule.begin(kind, reverse=reverse)
-        self._largest = max((unit.numel for unit in units.values()), default=0)
         self.current = Pass(phase, kind, units, is_served=("phase", LEAVE) in verdict.lowest)
+        self.schedule.begin(kind, reverse=reverse)
         self.residence.backward = phase == BACKWARD
         self.gradients.is_flushing = phase not in (FORWARD, BACKWARD, LEAVE)
         usable = ~verdict.union["lacking"] if reverse else 0
@@ -160,7 +161,7 @@ class Passes:
 
     # Gradients
 
-    def reduce(
+    def contribute(
         self, unit: Unit, mask: int, grads: Mapping[Weight, Tensor], *, direct: bool
     ) -> None:
         """Contribute full gradients, with any of the unit's that were waiting for a reduce."""
@@ -186,12 +187,12 @@ class Passes:
         takes_all = self.gradients.is_flushing
         for unit in self.gradients.deferring_units():
             if takes_all or unit.settings.sync:
-                self.reduce(unit, 0, {}, direct=True)
+                self.contribute(unit, 0, {}, direct=True)
         for unit in dict.fromkeys(weight.unit for weight in self.gradients.unshared()):
             # A reduce that another rank has asked for meanwhile may have taken them.
             mask = mask_of(weight for weight in self.gradients.unshared() if weight.unit is unit)
             if mask and (takes_all or (unit.settings.sync and unit.settings.sync_replicas)):
-                self.reduce(unit, mask, {}, direct=True)
+                self.contribute(unit, mask, {}, direct=True)
 
     def leave_join(self, error: BaseException | None) -> None:
         """Serve the ranks that still have work."""
@@ -256,6 +257,7 @@ class Passes:
                 own = error = failure
         try:
             if error is not None:
+                self.schedule.disown()
                 self.gradients.disown()
             verdict = self.schedule.end(lambda: self._report(current, edits, error))
             for host in {unit.settings.host for unit in current.units.values()}:
@@ -287,6 +289,11 @@ class Passes:
             raise RuntimeError(
                 f"{edits.refused.name}: a leaf Variable that requires grad is being used in an "
                 "in-place operation. Edit it under torch.no_grad()."
+            )
+        for weight in (each for each in edits if each.is_rounded):
+            raise RuntimeError(
+                f"{weight.name} is edited in the forward, which would store its 8-bit values. "
+                "Edit it between steps, or leave out gather_dtype."
             )
         if current.accumulates:
             self._reduce_waiting()

@@ -1,4 +1,4 @@
-"""Turning one unit's full gradients into shards of their mean."""
+"""Turning full gradients into shards of their mean."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.unit import Settings, Weight
+from shardwise._engine.unit import Settings, Weight, name_of
+from shardwise._files.stored import row_major
 from shardwise._layout import ReduceLayout, reduce_layout
 from shardwise._wire import pieces
 
-_BLOCK = 1 << 18
+_BLOCK = 1 << 16
 
 
 class _Views(NamedTuple):
@@ -25,7 +26,8 @@ def _views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> _Views:
     ranks = layout.splits[0].ranks
     block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
     # Padding is summed and never read. Old bytes there could be denormals, which are slow.
-    block.zero_()
+    if block.numel() != sum(each.numel for each in layout.splits):
+        block.zero_()
     parts = [
         pieces.row_parts(block[:, start : start + split.piece], split)
         for split, start in zip(layout.splits, layout.starts, strict=True)
@@ -37,7 +39,7 @@ class _Lane:
     """The gradients of a reduce that share their dtypes, in one message."""
 
     def __init__(
-        self, weights: list[Weight], grads: Mapping[Weight, Tensor], wire: torch.dtype
+        self, weights: list[Weight], grads: Mapping[Weight, Tensor], wire: torch.dtype, narrow: bool
     ) -> None:
         self.weights = weights
         self.settings: Settings = weights[0].unit.settings
@@ -56,7 +58,7 @@ class _Lane:
                     part.zero_()
         if targets:
             _private.copy_all(targets, sources)
-        rows = transport.inbox_rows() if transport.ranks > 1 else 0
+        rows = transport.inbox_rows(narrow=narrow) if transport.ranks > 1 else 0
         self.lease = transport.pool.take(rows * row_bytes)
         self.inbox = self.lease.data[: rows * row_bytes].view(wire).view(rows, layout.row)
         self.addends = [self.block[0]]
@@ -67,21 +69,22 @@ class _Lane:
 
     def _total(self, dtype: torch.dtype, divisor: float) -> Tensor:
         """The mean, in new memory: it becomes the gradient."""
-        first, *others = self.addends
+        first = self.addends[0]
         wide = torch.promote_types(torch.promote_types(first.dtype, dtype), torch.float32)
-        if first.dtype == wide:
-            if not others:
-                return torch.div(first, divisor).to(dtype)
-            total = torch.add(first, others.pop(0))
-        else:
-            total = first.to(wide)
-        # Adding across dtypes makes a wide copy on CPU, which in blocks stays in the cache.
-        is_blocked = others and first.dtype != wide and total.is_cpu
-        for addend in others:
-            parts = (each.split(_BLOCK) if is_blocked else [each] for each in (total, addend))
-            for into, part in zip(*parts, strict=True):
+        if first.dtype == wide and len(self.addends) == 1:
+            return torch.div(first, divisor).to(dtype)
+        if len(self.inbox) == len(self.addends) and not first.is_cpu:
+            return self.inbox.sum(0, dtype=wide).div_(divisor).to(dtype)
+        # On a CPU, a block and the wide copy that adding it makes stay in the cache.
+        total, step = torch.empty_like(first, dtype=wide), _BLOCK if first.is_cpu else 1 << 62
+        for into, start, *others in zip(
+            *(each.split(step) for each in (total, *self.addends)), strict=True
+        ):
+            into.copy_(start)
+            for part in others:
                 into.add_(part)
-        return total.div_(divisor).to(dtype)
+            into.div_(divisor)
+        return total.to(dtype)
 
     def total(self) -> Tensor:
         """This rank's shards of the mean, or of its replica's share in that."""
@@ -94,10 +97,16 @@ class _Lane:
         return self._total(dtype, self.settings.divisor or first.grid.data_ranks)
 
 
+@functools.lru_cache(maxsize=4096)
+def _places(layout: ReduceLayout, rank: int) -> list[tuple[Any, ...]]:
+    shapes = (split.local_shape(rank) for split in layout.splits)
+    return [(shape, row_major(shape), at) for shape, at in zip(shapes, layout.starts, strict=True)]
+
+
 def shards_in(total: Tensor, weights: list[Weight]) -> Iterator[tuple[Weight, Tensor]]:
     layout = reduce_layout(tuple(weight.split for weight in weights))
-    for weight, start in zip(weights, layout.starts, strict=True):
-        yield weight, pieces.shard_in(total[start:], weight.split, weight.grid.shard.rank)
+    for weight, place in zip(weights, _places(layout, weights[0].grid.shard.rank), strict=True):
+        yield weight, total.as_strided(*place)
 
 
 class Reduce:
@@ -116,25 +125,25 @@ class Reduce:
         wide: bool,
         across: bool,
     ) -> None:
-        unit = weights[0].unit
+        unit, name = weights[0].unit, name_of(weights)
         self._settings, self._link, self._local = unit.settings, unit.grid.link, local
-        self._what = f"the gradients of {unit.name}"
+        self._what = f"the gradients of {name}"
         self.is_partial = not across and unit.settings.replicas is not None
         """Whether the result is only this replica's share."""
-        groups: dict[tuple[torch.dtype, torch.dtype], list[Weight]] = {}
+        groups: dict[tuple[torch.dtype, bool, torch.dtype], list[Weight]] = {}
         for weight in weights:
-            stored = weight.grad_dtype
-            dtype = torch.promote_types(stored, weight.dtype) if wide else weight.dtype
-            wire = unit.settings.reducer.wire_dtype(dtype, weight.reduce_dtype)
-            groups.setdefault((wire, stored), []).append(weight)
+            stored, dtype, total = weight.grad_dtype, weight.dtype, weight.reduce_dtype
+            dtype = torch.promote_types(stored, dtype) if wide else dtype
+            wire = unit.settings.reducer.wire_dtype(dtype, total)
+            groups.setdefault((wire, wire != total, stored), []).append(weight)
         self._groups = list(groups.values())
         self._totals: list[Tensor] = []
         self._works: list[Any] = []
         self._downloads: list[tuple[Tensor, Any]] = []
         self._next: Callable[[], None] | None = self._sum
-        self._label = f"shardwise: reduce {unit.name}"
+        self._label = f"shardwise: reduce {name}"
         with _private.profiled(self._label):
-            self._lanes = [_Lane(group, grads, wire) for (wire, _), group in groups.items()]
+            self._lanes = [_Lane(group, grads, *key[:2]) for key, group in groups.items()]
             if unit.settings.reducer.ranks > 1:
                 with self._link.watch.waiting(self._what):
                     self._works = [w for e in self._lanes if e.layout.row for w in e.start()]

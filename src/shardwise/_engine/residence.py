@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._engine.full import Edits, FullWeight
-from shardwise._engine.schedule import GATHER, Op, Schedule
+from shardwise._engine.messages import GATHER, Op
+from shardwise._engine.schedule import Schedule
 from shardwise._engine.slices import Slices
 from shardwise._engine.unit import Unit
 
@@ -48,7 +49,7 @@ class Residence:
         self._schedule = schedule
         self._residents: dict[Unit, Resident] = {}
         self._last: Unit | None = None
-        self._handed_out: dict[Unit, weakref.WeakValueDictionary[int, Tensor]] = {}
+        self._handed_out: dict[Unit, list[weakref.ref[Tensor]]] = {}
         self.edits = Edits()
         self.slices = Slices()
         self.backward = False
@@ -66,17 +67,17 @@ class Residence:
     def fetch(self, unit: Unit) -> Resident:
         if unit is self._last and not self._residents[unit].kept:
             return self._residents[unit]
-        for other in [each for each in self._residents if each is not unit and self._idle(each)]:
-            self._evict(other)
         resident = self._residents.get(unit)
         if resident is not None and not resident.checked:
             # Edits through `.data` move no version, so a new forward gathers afresh.
             resident.checked = (self.backward or resident.kept) and resident.versions == _versions(
                 unit
             )
+        is_here = resident is not None and resident.checked
+        self._make_room(unit, is_here=is_here)
         settings = unit.settings
         depth = settings.backward_prefetch if self.backward else settings.forward_prefetch
-        if resident is not None and resident.checked:
+        if resident is not None and is_here:
             resident.kept = False
             self._schedule.prefetch(depth)
         else:
@@ -91,6 +92,15 @@ class Residence:
             resident = self._residents[unit] = Resident(fulls, _versions(unit))
         self._last, self.place = unit, unit.name
         return resident
+
+    def _make_room(self, unit: Unit, *, is_here: bool) -> None:
+        """Forward's last units stay to be backward's first, since no gather wants their buffers."""
+        if not self.backward and self._schedule.is_among_last(Op(GATHER, unit.id)):
+            return
+        for other, resident in list(self._residents.items()):
+            is_awaited = self.backward and is_here and not resident.checked
+            if other is not unit and not is_awaited and self._idle(other):
+                self._evict(other)
 
     def keep(self, unit: Unit, fulls: list[Tensor]) -> None:
         """Take weights that were gathered ahead of the forward that will use them."""
@@ -121,9 +131,10 @@ class Residence:
 
     def note_edits(self, units: Iterable[Unit]) -> None:
         for unit in units:
-            earlier = self._handed_out.get(unit)
-            for full in (*(earlier.values() if earlier else ()), *(self.visit_of(unit) or ())):
-                if isinstance(full, FullWeight):
+            earlier = self._handed_out.get(unit, [])
+            earlier[:] = [each for each in earlier if each() is not None]
+            for full in (*(each() for each in earlier), *(self.visit_of(unit) or ())):
+                if type(full) is FullWeight:
                     full.report()
 
     def all_edits(self) -> Edits:
@@ -159,8 +170,8 @@ class Residence:
     def _evict(self, unit: Unit) -> None:
         self.note_edits([unit])
         # The model may still hold one of the weights, and edit it later.
-        held = self._handed_out.setdefault(unit, weakref.WeakValueDictionary())
-        held.update({id(full): full for full in self.visit_of(unit) or ()})
+        if visit := self.visit_of(unit):
+            self._handed_out.setdefault(unit, []).extend(map(weakref.ref, visit))
         self._residents.pop(unit, None)
         if unit is self._last:
             self._last = None

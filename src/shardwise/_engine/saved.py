@@ -8,12 +8,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardwise import _private
-from shardwise._engine.gather import Origin, leaves, origin_of
+from shardwise._engine.origins import Origin, leaves, origin_of, over
 from shardwise._engine.residence import Claim, Residence
 from shardwise._engine.unit import Unit
 
@@ -40,9 +39,8 @@ class _Note:
                     "Step the optimizer, or edit the weight, after backward."
                 )
             full = passes.residence.redeem(self.claim)[weight.index]
-            base = list(leaves(full))[self.leaf]
-            view = torch.empty(0, dtype=self.dtype, device=base.device)
-            return view.set_(base.untyped_storage(), *self.geometry)
+            storage = leaves(full)[self.leaf].untyped_storage()
+            return over(storage, self.dtype, *self.geometry)
 
 
 class _Wrapper(tuple[Any, ...]):

@@ -9,61 +9,32 @@ what it has issued itself, so the rank that has issued least can always go on.
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
+from shardwise._engine.messages import GATHER, Cargo, Op, messages, window
 from shardwise._wire.votes import Vote
-
-GATHER, REDUCE = 0, 1
 
 # What a rank wants from a round. The lowest wins.
 _NEED, _RESTART, _END = range(3)
 
 _MAX_PLANS = 256
 _MAX_AHEAD = 8
-_SMALL_SHARE = 16
-
-
-class Op(NamedTuple):
-    verb: int
-    unit: int
-    mask: int = 0
-    """Which of the unit's weights a reduce carries."""
-    wide: bool = False
-    """Whether a reduce carries gradients that are wider than the computation's dtype."""
 
 
 class Driver(Protocol):
     """What the schedule acts through."""
 
-    def issue(self, op: Op, payload: Any) -> Any:
-        """Start an operation. A reduce without a payload contributes zeros."""
+    def gather(self, ops: list[Op]) -> list[Any]:
+        """Start one message of gathers. Returns something for each."""
+
+    def reduce(self, ops: list[Op], payloads: list[Any]) -> None:
+        """Start one message of reduces. One whose payload is `None` contributes zeros."""
 
     def abandon(self, gather: Any) -> None:
         """This rank has no use for a gather that it started."""
 
-    def is_small(self, op: Op) -> bool:
-        """Whether a gather is too small to count as a prefetch."""
+    def cargo(self, unit: int) -> Cargo: ...
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         """One round. `op` is what this rank is waiting for, if anything."""
-
-
-def is_small(numel: int, largest: int) -> bool:
-    return numel * _SMALL_SHARE < largest
-
-
-def issue_order(plan: list[Op]) -> list[int]:
-    """Indices of a plan, with each gather moved ahead of the reduces just before it.
-
-    The wire is first come, first served, and the next unit's compute waits for its gather.
-    """
-    order: list[int] = []
-    reduces: list[int] = []
-    for index, op in enumerate(plan):
-        if op.verb == GATHER:
-            order += [index, *reduces]
-            reduces = []
-        else:
-            reduces.append(index)
-    return order + reduces
 
 
 class Schedule:
@@ -81,44 +52,64 @@ class Schedule:
     def _load(self, kind: int) -> None:
         self._kind = kind
         self._ops = list(self._plans.get(kind, ()))
-        self._order = issue_order(self._ops)
-        self._position = {index: position for position, index in enumerate(self._order)}
+        cargoes = [self._driver.cargo(op.unit) for op in self._ops]
+        self._order = messages(self._ops, cargoes)
+        self._position = {index: at for at, message in enumerate(self._order) for index in message}
+        self._gathers = {  # Their bytes, by position.
+            at: sum(cargoes[index].nbytes for index in message)
+            for at, message in enumerate(self._order)
+            if self._ops[message[0]].verb == GATHER
+        }
+        self._window = window(list(self._gathers.values()))
+        self._last_gather = max(self._gathers, default=-1)
         self._issued = 0  # How much of `_order` is on the wire.
         self._cursor = 0  # This rank is past everything in `_ops` before this.
         self._needed = 0  # A bit for each of `_ops` that this rank had a use for.
         self._ahead: dict[int, Any] = {}  # Gathers that have started and are not yet claimed.
+        self._payloads: dict[int, Any] = {}  # Of reduces that wait for the rest of their message.
 
     def need(self, op: Op, payload: Any = None) -> Any:
-        """Bring the schedule up to `op`, and return what the driver made of it."""
+        """Bring the schedule up to `op`. Returns what the driver made of a gather."""
         index = self._find(op)
         if index is None:
             return self._ask(op, payload)
-        self._cursor = index + 1
+        self._cursor = index
         self._needed |= 1 << index
         self._abandon(lambda earlier: earlier < index)
-        if index in self._ahead:
-            return self._ahead.pop(index)
-        while self._issued < self._position[index]:
-            self._issue_next()
-        result = self._driver.issue(op, payload)
-        self._issued += 1
-        return result
+        position = self._position[index]
+        if op.verb != GATHER:
+            self._payloads[index] = payload
+        if op.verb == GATHER or index == self._order[position][-1]:
+            while self._issued <= position:
+                self._issue_next()
+        self._cursor = index + 1
+        return self._ahead.pop(index, None)
 
     def prefetch(self, depth: int) -> None:
-        """Issue the gathers that come next, until `depth` of them are under way."""
-        while (
-            self._issued < len(self._order)
-            and self._ops[self._order[self._issued]].verb == GATHER
-            and len(self._ahead) < max(depth, _MAX_AHEAD)
-            and sum(not self._driver.is_small(self._ops[index]) for index in self._ahead) < depth
-        ):
+        """Issue the gathers that come next, until `depth` messages are under way.
+
+        One that is smaller than the window counts for its share of that.
+        """
+        while self._issued in self._gathers:
+            started = {self._position[index] for index in self._ahead}
+            unused = [at for at in started if self._order[at][0] >= self._cursor]
+            under_way = sum(min(self._gathers.get(at, 0) / self._window, 1) for at in unused)
+            if under_way >= depth or len(unused) >= max(depth, _MAX_AHEAD):
+                return
             self._issue_next()
 
     @property
     def has_gathers_left(self) -> bool:
         """Whether the plan has any that are not yet issued."""
-        rest = range(self._issued, len(self._order))
-        return any(self._ops[self._order[position]].verb == GATHER for position in rest)
+        return self._issued <= self._last_gather
+
+    def is_among_last(self, op: Op) -> bool:
+        """Whether a gather has started, and so have all others of the plan."""
+        return not self.has_gathers_left and any(self._ops[each] == op for each in self._ahead)
+
+    def disown(self) -> None:
+        """After an error, this rank contributes only zeros."""
+        self._payloads.clear()
 
     def discard(self, unit: int) -> None:
         """Give up prefetched copies of a unit whose shards have changed."""
@@ -143,7 +134,7 @@ class Schedule:
             self._plans[kind] = [op for op in plan if op.unit not in units]
 
     def _find(self, op: Op) -> int | None:
-        for index in range(self._cursor, len(self._order)):
+        for index in range(self._cursor, len(self._ops)):
             if self._ops[index] == op and (
                 index in self._ahead or self._position[index] >= self._issued
             ):
@@ -151,14 +142,15 @@ class Schedule:
         return None
 
     def _issue_next(self) -> None:
-        index = self._order[self._issued]
-        op = self._ops[index]
-        result = self._driver.issue(op, None)
+        message = self._order[self._issued]
+        ops = [self._ops[index] for index in message]
+        if ops[0].verb != GATHER:
+            self._driver.reduce(ops, [self._payloads.pop(index, None) for index in message])
+            self._issued += 1
+            return
+        self._ahead.update(zip(message, self._driver.gather(ops), strict=True))
         self._issued += 1
-        if op.verb == GATHER and index >= self._cursor:
-            self._ahead[index] = result
-        elif op.verb == GATHER:
-            self._driver.abandon(result)
+        self._abandon(lambda index: index < self._cursor)
 
     def _abandon(self, unwanted: Callable[[int], bool]) -> None:
         for index in [index for index in self._ahead if unwanted(index)]:
@@ -173,7 +165,7 @@ class Schedule:
 
     def _append(self, op: Op) -> None:
         self._position[len(self._ops)] = len(self._order)
-        self._order.append(len(self._ops))
+        self._order.append([len(self._ops)])
         self._needed |= 1 << len(self._ops)
         self._ops.append(op)
 

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine.grid import Cut, Grid
+from shardwise._engine.messages import Cargo, shared_limit
 from shardwise._layout import Split
-from shardwise._options import Precision, computed_in, summed_in
+from shardwise._options import Precision, computed_in, is_rounded, summed_in
 from shardwise._wire.host import Host
 from shardwise._wire.transport import Transport
 
@@ -44,6 +45,14 @@ class Settings:
     divisor: float | None = None
     after_reduce: Callable[[Tensor], None] | None = None
     zero_unused: bool = False
+
+    def route(self) -> Hashable:
+        """Equal for units that one gather or one reduce can serve. `None` if it must be alone."""
+        if self.neighbours is not None or self.after_reduce is not None:
+            return None
+        wires = (self.gatherer, self.reducer, self.replicas)
+        sums = (self.sync_replicas, self.reduces_in_flight, self.divisor, self.zero_unused)
+        return (*(each and each.route for each in wires), self.pack_below, self.host, *sums)
 
 
 class Slots(dict[str, Any]):
@@ -138,6 +147,12 @@ class Weight:
         return computed_in(self.local.dtype, wanted)
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether it travels in 8 bits."""
+        precision = self.unit.settings.precision
+        return not self.extension and is_rounded(self.split, self.dtype, precision)
+
+    @property
     def grad_dtype(self) -> torch.dtype:
         return getattr(self.shard, "grad_dtype", None) or self.local.dtype
 
@@ -200,6 +215,14 @@ class Unit:
     def grid(self) -> Grid:
         return self.weights[0].grid
 
+    def cargo(self) -> Cargo:
+        nbytes = self.numel * self.weights[0].dtype.itemsize // self.grid.tensor.ranks
+        limit = shared_limit(self.settings.pack_below, self.grid.shard.ranks)
+        route = self.settings.route() if nbytes < limit else None
+        if route is None or any(weight.extension for weight in self.weights):
+            return Cargo(nbytes)
+        return Cargo(nbytes, limit, route)
+
     def trainable(self) -> list[Weight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]
 
@@ -211,6 +234,12 @@ class Unit:
         new.numel = self.numel
         new.weights = [copy.deepcopy(weight, memo) for weight in self.weights]
         return new
+
+
+def name_of(weights: list[Weight]) -> str:
+    """Of the units that share a message."""
+    first, last = weights[0].unit, weights[-1].unit
+    return first.name if first is last else f"{first.name} to {last.name}"
 
 
 def mask_of(weights: Iterable[Weight]) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.gather import leaves
+from shardwise._engine.origins import leaves
 from shardwise._engine.unit import Unit
 from shardwise._text import size
 from shardwise._wire.link import Link

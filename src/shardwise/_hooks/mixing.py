@@ -23,19 +23,28 @@ from shardwise._engine.grid import is_partial
 from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place
 from shardwise._engine.unit import weight_of
 from shardwise._engine.unreduced import is_unreduced
-from shardwise._hooks import operations, wholes
+from shardwise._hooks import lists, operations, wholes
 from shardwise._hooks.meshes import Use, use_of
 
 _PHASE = "a computation with a sharded tensor outside the model"
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_plain: Any = Tensor
+_OFTEN_ASKED = {
+    *(getattr(_plain, name).__get__ for name in ("grad", "is_sparse", "dtype", "device")),
+    *(_plain.grad.__set__, _plain.requires_grad.__get__, torch.is_complex),
+}
+"""By optimizers, of each parameter in each step."""
 
 
 def _torch_function(
     cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    if any(kind is not DTensor and kind is not Tensor for kind in types):
+    if types != (DTensor,) and any(kind is not DTensor and kind is not Tensor for kind in types):
         return NotImplemented
     kwargs = kwargs or {}
+    if func in _OFTEN_ASKED:
+        with _private.no_subclass_torch_function():
+            return func(*args, **kwargs)
     if func in _RUN_AUTOGRAD:
         # Switching torch functions off would last for the whole backward.
         with removed():
@@ -48,6 +57,10 @@ def _torch_function(
             _forget_copies(args)  # An edit through the result would go unseen.
         if name in ("to", "type_as") and not isinstance(args[0], DTensor):
             args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
+        if name.startswith(("_fused_", "_foreach_")):
+            result = lists.on_shards(func, name, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if name.startswith("_fused_"):  # A group may have ignored parameters too.
             with _private.plain_as_replicated():
                 return func(*args, **kwargs)

@@ -80,7 +80,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         if runtime.link.ranks > 1:
             _warn_of_plain(others)
         runtime.pause(True)
-        waiting = any(unreduced.part_of(weight) is not None for weight in own)
+        with _private.no_torch_function():
+            waiting = any(unreduced.part_of(weight) is not None for weight in own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
 
@@ -101,7 +102,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     found = (weight_of(each) for group in optimizer.param_groups for each in group["params"])
     weights = [weight for weight in found if weight is not None]
     # Fused optimizers leave a DTensor's version as it was.
-    changed = [weight for weight in weights if weight.shard.grad is not None]
+    with _private.no_torch_function():
+        changed = [weight for weight in weights if weight.shard.grad is not None]
     torch.autograd.graph.increment_version([weight.shard for weight in changed])
     for unit in dict.fromkeys(weight.unit for weight in changed):
         unit.runtime.invalidate(unit)

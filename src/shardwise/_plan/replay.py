@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise import _options
+from shardwise._engine.messages import REDUCE, Cargo, Op, shared_limit
 from shardwise._engine.residence import Residence
-from shardwise._engine.schedule import GATHER, REDUCE, Op, Schedule, is_small
+from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Settings
 from shardwise._engine.usage import Parts
 from shardwise._layout import gather_layout, reduce_layout, slice_bytes
@@ -28,8 +29,8 @@ from shardwise._wire import transport
 from shardwise._wire.pool import Lease, Pool
 from shardwise._wire.votes import Vote
 
-_STEPS = 2
-"""The first learns the schedule."""
+_STEPS = 3
+"""The first learns the schedule, and the second which units stay from forward to backward."""
 COMPUTE, GATHERS, REDUCES, REPLICAS, TENSOR, HOST = LANES = (
     *("compute", "gathers", "reduces"),
     *("replicas", "tensor axis", "host"),
@@ -72,10 +73,11 @@ class _Lane(NamedTuple):
     """Their sum."""
     stored: int
     padding: int
+    inbox: int
 
 
 class UnitLayout:
-    """Stands for the engine's `Unit`."""
+    """Stands for the engine's `Unit`, or for several that share a message."""
 
     def __init__(self, unit: PlannedUnit, settings: Settings, has_inner: bool) -> None:
         self.id, self.name, self.settings, self.has_inner = unit.id, unit.name, settings, has_inner
@@ -84,21 +86,25 @@ class UnitLayout:
         self.splits = splits = {weight: weight.split(ranks) for weight in own}
         self.numel = sum(each.parameter.numel() for each in own)
         sizes = tuple(each.dtype.itemsize for each in own)
-        self.layout = layout = gather_layout(tuple(splits.values()), sizes, settings.pack_below)
-        self.gathered = layout.weights
-        direct = (each for index, each in enumerate(own) if index not in layout.packed)
-        self.piece = layout.row + sum(splits[each].piece * each.dtype.itemsize for each in direct)
+        rounds = (_options.is_rounded(splits[e], e.dtype, settings.precision) for e in own)
+        rounded = tuple(index for index, each in enumerate(rounds) if each)
+        self.layout = gather_layout(tuple(splits.values()), sizes, settings.pack_below, rounded)
+        self.gathered, self.weighs = self.layout.weights, self.numel * own[0].dtype.itemsize
         self.shards = sum(splits[each].piece * each.parameter.itemsize for each in own)
         groups = collections.defaultdict(list)
         for weight in (each for each in own if each.parameter.requires_grad):
             wire = settings.reducer.wire_dtype(weight.dtype, weight.reduce_dtype)
-            groups[wire, weight.parameter.dtype].append(weight)
+            groups[wire, wire != weight.reduce_dtype, weight.parameter.dtype].append(weight)
         self.lanes = [self._lane(group, *dtypes) for dtypes, group in groups.items()]
 
-    def _lane(self, group: list[PlannedWeight], wire: torch.dtype, stored: torch.dtype) -> _Lane:
+    def _lane(
+        self, group: list[PlannedWeight], wire: torch.dtype, narrow: bool, stored: torch.dtype
+    ) -> _Lane:
         row = reduce_layout(tuple(self.splits[each] for each in group)).row
         wide = max(wire.itemsize, stored.itemsize, 4)
-        return _Lane(row * wire.itemsize, row * wide, row * stored.itemsize, self.padding(group))
+        reducer, sent = self.settings.reducer, row * wire.itemsize
+        inbox = reducer.inbox_rows(narrow=narrow) * sent if reducer.ranks > 1 else 0
+        return _Lane(sent, row * wide, row * stored.itemsize, self.padding(group), inbox)
 
     def padding(self, weights: Any) -> int:
         """What the first rank holds beyond an even share."""
@@ -120,6 +126,7 @@ class _Gather:
     def finish(self) -> list[Lease]:
         self.replay.wait_until(self.end)
         self.replay.keep_slice(self.unit)
+        del self.leases[1:]
         return self.leases[:1]
 
 
@@ -143,7 +150,7 @@ class Replay:
         backend = "gloo" if device == "cpu" else "nccl"
         kind = transport.choose(_options.transport_name(), backend, torch.device(device))
         group: Any = types.SimpleNamespace(rank=lambda: 0, size=lambda: choice.shard)
-        self._wire = wire = kind(group, self.pool)
+        wire = kind(group, self.pool)
         settings = Settings(
             outline.precision, choice.reshard_to > 0, wire, wire, _options.pack_below()
         )
@@ -152,7 +159,7 @@ class Replay:
             UnitLayout(unit, settings, len(heads.intersection(unit.head.modules())) > 1)
             for unit in outline.units
         ]
-        self._largest = max(unit.numel for unit in self.units)
+        self._planned, self._shared = outline.units, {(u.id,): u for u in self.units}
         self._schedule = Schedule(self)
         self._residence: Any = Residence(self._schedule)
         self._whole = outline.whole_bytes
@@ -250,15 +257,28 @@ class Replay:
 
     # The schedule's driver
 
-    def issue(self, op: Op, payload: Any) -> Any:
-        unit = self.units[op.unit]
-        return self._gather(unit) if op.verb == GATHER else self._reduce(unit)
+    def gather(self, ops: list[Op]) -> list[_Gather]:
+        return [self._gather(self._together(ops))] * len(ops)
+
+    def reduce(self, ops: list[Op], payloads: Any) -> None:
+        self._reduce(self._together(ops))
+
+    def _together(self, ops: list[Op]) -> UnitLayout:
+        ids = tuple(op.unit for op in ops)
+        if ids not in self._shared:
+            first, *_, last = units = [self._planned[each] for each in ids]
+            weights = [weight for unit in units for weight in unit.weights]
+            joined = PlannedUnit(first.id, f"{first.name} to {last.name}", first.head, weights)
+            self._shared[ids] = UnitLayout(joined, self.units[first.id].settings, False)
+        return self._shared[ids]
 
     def abandon(self, gather: _Gather) -> None:
         gather.finish()
 
-    def is_small(self, op: Op) -> bool:
-        return is_small(self.units[op.unit].numel, self._largest)
+    def cargo(self, unit: int) -> Cargo:
+        own, choice = self.units[unit], self._choice
+        limit = 0 if self._near else shared_limit(own.settings.pack_below, choice.shard)
+        return Cargo(own.weighs // choice.tensor, limit)
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         return vote
@@ -275,7 +295,7 @@ class Replay:
             return _Gather(self, unit, leases, end)
         leases.append(self.pool.take(unit.layout.row * ranks))
         ready = self._copy(unit.shards, unit.name)
-        end = self._send(GATHERS, unit.piece * (ranks - 1), ranks, stride, unit.name, ready)
+        end = self._send(GATHERS, unit.layout.piece * (ranks - 1), ranks, stride, unit.name, ready)
         return _Gather(self, unit, leases, end)
 
     def keep_slice(self, unit: UnitLayout) -> None:
@@ -289,8 +309,7 @@ class Replay:
         self._advance()
         ranks, leases = self._choice.shard, []
         for lane in unit.lanes:
-            rows = self._wire.inbox_rows() if ranks > 1 else 0
-            leases += [self.pool.take(ranks * lane.row), self.pool.take(rows * lane.row)]
+            leases += [self.pool.take(ranks * lane.row), self.pool.take(lane.inbox)]
         row = sum(lane.row for lane in unit.lanes)
         packing = (unit.gathered + ranks * row) / self._cluster.memory_gbps / 1e9
         self._compute(packing)

@@ -4,7 +4,7 @@ A block is a [ranks, n] tensor whose row r comes from rank r (gather) or goes to
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._wire.pool import Pool
 
+_OWNER_SUMS_UP_TO = 8
+"""Ranks. Beyond one host's worth, an all-to-all crosses the network more often than a ring does."""
+
 
 class Transport:
     def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
@@ -22,15 +25,27 @@ class Transport:
         self.rank = group.rank()
         self.ranks = group.size()
 
+    @property
+    def route(self) -> Hashable:
+        """Equal for transports that do the same."""
+        return type(self), self.group.group_name, id(self.pool)
+
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         """Fill the other ranks' rows of each block, in place."""
         raise NotImplementedError
 
     def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
         """What gradients travel in, so that their sum is as exact as one made in `total`."""
-        raise NotImplementedError
+        # Where the owner does the sum, nothing is gained by widening before the wire.
+        return gradient if self.owner_sums and gradient.itemsize < total.itemsize else total
 
-    def inbox_rows(self) -> int:
+    @property
+    def owner_sums(self) -> bool:
+        """Whether gradients can reach their owner as they are."""
+        return True
+
+    def inbox_rows(self, *, narrow: bool) -> int:
+        """`narrow`: whether the gradients travel in fewer bits than their sum needs."""
         raise NotImplementedError
 
     def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
@@ -53,7 +68,7 @@ class Transport:
 
 
 class Collective(Transport):
-    """All-gather and reduce-scatter: what NCCL is built for."""
+    """All-gather, reduce-scatter and all-to-all: what NCCL is built for."""
 
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         pairs = [(block.view(-1), block[self.rank]) for block in blocks]
@@ -66,13 +81,18 @@ class Collective(Transport):
         # coalesced one has a name long enough to be on the heap, which the race can corrupt.
         return dist.get_backend(self.group) != "gloo"
 
-    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
-        return total
+    @property
+    def owner_sums(self) -> bool:
+        return self.ranks <= _OWNER_SUMS_UP_TO
 
-    def inbox_rows(self) -> int:
-        return 1
+    def inbox_rows(self, *, narrow: bool) -> int:
+        return self.ranks if narrow else 1
 
     def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+        if len(inbox) > 1:
+            received, sent = inbox.view(torch.uint8), block.view(torch.uint8)
+            work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
+            return [work], list(inbox)
         total, parts = inbox[0], block.view(-1)
         if block.is_complex():
             total, parts = torch.view_as_real(total), torch.view_as_real(parts)
@@ -107,11 +127,7 @@ class PointToPoint(Transport):
             ]
         )
 
-    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
-        # The owner does the sum, so nothing is gained by widening before the wire.
-        return gradient if gradient.itemsize < total.itemsize else total
-
-    def inbox_rows(self) -> int:
+    def inbox_rows(self, *, narrow: bool) -> int:
         return self.ranks - 1
 
     def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:

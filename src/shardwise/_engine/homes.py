@@ -1,0 +1,151 @@
+"""The buffers of one gather: where shards go before it, and where full weights lie after it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._engine.origins import Origin, mark, over
+from shardwise._engine.unit import Weight
+from shardwise._files.stored import row_major
+from shardwise._layout import SCALE_BYTES, GatherLayout, gather_layout, slice_bytes
+from shardwise._wire import pieces, rounding
+from shardwise._wire.pool import Lease, Pool
+
+
+class _Views(NamedTuple):
+    blocks: list[Tensor]
+    """What travels."""
+    own: dict[int, Tensor]
+    """Where this rank's shards go, by the index of their weight."""
+    parts: list[Tensor]
+    """One side of the copies that bring packed weights home."""
+    coded: list[Any]
+    """Likewise for rounded weights: their codes and scales, or their homes."""
+
+
+def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+    views = _Views([], {}, [], [])
+    for index, (split, home) in enumerate(zip(layout.splits, layout.homes, strict=True)):
+        dtype = dtypes[index]
+        if index not in layout.packed:
+            block = data[home:][: split.ranks * split.piece * dtype.itemsize].view(split.ranks, -1)
+            if index in layout.rounded:
+                views.coded.append(block.view(dtype).view(split.ranks, -1, split.block))
+            else:
+                views.blocks.append(block)
+                views.own[index] = pieces.shard_in(block[rank].view(dtype), split, rank)
+            continue
+        full = data[home:][: split.numel * dtype.itemsize].view(dtype).view(split.shape)
+        views.parts.extend([full] if split.is_whole else pieces.full_parts(full, split))
+    return views
+
+
+def _packed_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+    ranks = layout.splits[0].ranks
+    block = data[: ranks * layout.row].view(ranks, layout.row)
+    views = _Views([block] if layout.row else [], {}, [], [])
+    for index, start in layout.packed.items():
+        split, dtype = layout.splits[index], dtypes[index]
+        if not split.numel:
+            views.own[index] = data.new_empty(split.shape, dtype=dtype)
+            views.parts.append(views.own[index])
+            continue
+        rows = block[:, start : start + split.piece * dtype.itemsize].view(dtype)
+        views.own[index] = pieces.shard_in(rows[rank], split, rank)
+        parts = pieces.row_parts(rows, split)
+        views.parts.extend([parts[0][0]] if split.dim is None else parts)
+    for index, (start, after) in layout.rounded.items():
+        split = layout.splits[index]
+        codes = block[:, start : start + split.piece].view(torch.int8)
+        scales = block[:, after : after + split.piece // split.block * SCALE_BYTES]
+        views.coded.append(
+            (codes.view(ranks, -1, split.block), scales.view(torch.float32).unsqueeze(2))
+        )
+    return views
+
+
+class Slice(NamedTuple):
+    """What one rank keeps of a gathered unit, when that is resharded to a few neighbours."""
+
+    lease: Lease
+    dtypes: tuple[torch.dtype, ...]
+    versions: list[int]
+
+
+class Homes:
+    """`exact` gives the shards' own dtypes and values."""
+
+    def __init__(self, weights: list[Weight], pool: Pool, *, exact: bool) -> None:
+        self.weights, self._pool = weights, pool
+        self.dtypes = tuple(each.local.dtype if exact else each.dtype for each in weights)
+        settings = weights[0].unit.settings
+        self._layout = layout = gather_layout(
+            tuple(weight.split for weight in weights),
+            tuple(dtype.itemsize for dtype in self.dtypes),
+            settings.pack_below,
+            () if exact else tuple(i for i, weight in enumerate(weights) if weight.is_rounded),
+        )
+        self._slices = 1 if settings.neighbours is None else settings.neighbours.ranks
+        nbytes = self._slices * slice_bytes(layout.nbytes, self._slices)
+        self._lease = pool.take(nbytes, layout.weights)
+        self._staging: Lease | None = None
+
+    def _sliced(self) -> Tensor:
+        each = slice_bytes(self._layout.nbytes, self._slices)
+        return self._lease.data[: self._slices * each].view(self._slices, each)
+
+    def _views(self, lease: Lease, make: Any) -> _Views:
+        key = (self._layout, self.dtypes, self.weights[0].grid.shard.rank)
+        return lease.views((make, *key), lambda data: make(data, *key))
+
+    def stage(self) -> None:
+        self._staging = self._pool.take(self._layout.row * self.weights[0].split.ranks)
+
+    def from_shards(self, *, non_blocking: bool) -> list[Tensor]:
+        """Put this rank's rows in place, once staged. Returns the blocks that travel."""
+        assert self._staging is not None
+        weights, layout, rank = self.weights, self._layout, self.weights[0].grid.shard.rank
+        home = self._views(self._lease, _home_views)
+        packed = self._views(self._staging, _packed_views)
+        shards = [weights[index].local for index in (*home.own, *packed.own)]
+        targets = [*home.own.values(), *packed.own.values()]
+        _private.copy_all(targets, shards, non_blocking=non_blocking)
+        for index, (codes, scales) in zip(layout.rounded, packed.coded, strict=True):
+            rounding.encode(weights[index].local, codes[rank], scales[rank])
+        return packed.blocks + home.blocks
+
+    def from_slices(self, own: Slice, rank: int) -> list[Tensor]:
+        block = self._sliced()
+        block[rank].copy_(own.lease.data[: block.shape[1]])
+        return [block] if block.numel() else []
+
+    def slice(self, rank: int) -> Lease:
+        own = self._sliced()[rank]
+        lease = self._pool.take(own.numel(), own.numel())
+        lease.data[: own.numel()].copy_(own)
+        return lease
+
+    def unpack(self) -> None:
+        """After the wait."""
+        self._lease.follow()
+        staging, self._staging = self._staging, None
+        if staging is not None:
+            staging.follow()
+            home, packed = self._views(self._lease, _home_views), self._views(staging, _packed_views)
+            _private.copy_all(home.parts, packed.parts)
+            for coded, out in zip(packed.coded, home.coded, strict=True):
+                rounding.decode(*coded, out)
+
+    def fulls(self, indices: range, versions: list[int]) -> list[Tensor]:
+        data, fulls = self._lease.data, []
+        storage, base = data.untyped_storage(), data.storage_offset()
+        for index in indices:
+            weight, dtype = self.weights[index], self.dtypes[index]
+            split, start = weight.split, base + self._layout.homes[index]
+            # A storage of its own, over the same memory, tells this weight from its neighbours.
+            own = storage[start : start + split.numel * dtype.itemsize]
+            mark(own, Origin(weight, 0, versions[index], self._lease))
+            fulls.append(over(own, dtype, 0, split.shape, row_major(split.shape)))
+        return fulls
