@@ -18,7 +18,9 @@ COLOURS = {
 
 def steps(results):
     figure, both = pyplot.subplots(1, 2, figsize=(10, 1 + len(results)), sharey=True)
-    for axes, key, title in zip(both, ("seconds", "peak"), ("Step time", "Peak memory"), strict=True):
+    for axes, key, title in zip(
+        both, ("seconds", "peak"), ("Step time", "Peak memory"), strict=True
+    ):
         for place, (name, colour) in enumerate(COLOURS.items()):
             rows = {row: each for row, each in enumerate(results.values()) if name in each}
             ratios = [each[name][key] / each["FSDP2"][key] for each in rows.values()]

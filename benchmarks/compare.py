@@ -110,7 +110,9 @@ def report(figures):
     if set(_BOUNDS) <= set(figures):
         limit = sum(figures[name]["seconds"] for name in _BOUNDS)
         for name in (each for each in figures if each.startswith("shardwise")):
-            print(f"{name} takes {figures[name]['seconds'] / limit:.2f} of the floor plus the wire.")
+            print(
+                f"{name} takes {figures[name]['seconds'] / limit:.2f} of the floor plus the wire."
+            )
 
 
 def check_losses(results):

@@ -30,31 +30,35 @@ _COPIED = {
 }
 
 
-def tap(library, name, note):
-    """Show `note` the arguments of each call of an operator, wherever that is made."""
+def tap(library, name, note, running):
+    """Show `note` the arguments of each call of an operator, except inside another tapped one."""
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(getattr(torch.ops, library.ns), packet), overload or "default")
 
     def tapped(keys, *args, **kwargs):
-        note(*args)
+        if not running:
+            note(*args)
         if name == "copy_":  # Python gets a number where the source was made from one.
             args = (args[0], torch.as_tensor(args[1]), *args[2:])
-        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+        running.append(name)
+        result = operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+        running.pop()
+        return result
 
     library.impl(name, tapped, "BackendSelect", with_keyset=True)
 
 
 def bytes_of(step):
-    counts, others = collections.Counter(), dist.get_world_size() - 1
+    counts, others, running = collections.Counter(), dist.get_world_size() - 1, []
 
     def add(key, size, factor, *args):
         counts[key] += size(*args) * factor
 
     c10d, aten = (torch.library.Library(name, "IMPL") for name in ("c10d", "aten"))
     for name, size in _SENT_TO_EACH.items():
-        tap(c10d, name, functools.partial(add, "bytes on the wire", size, others))
+        tap(c10d, name, functools.partial(add, "bytes on the wire", size, others), running)
     for name, size in _COPIED.items():
-        tap(aten, name, functools.partial(add, "bytes copied", size, 1))
+        tap(aten, name, functools.partial(add, "bytes copied", size, 1), running)
     step()
     c10d._destroy()
     aten._destroy()
@@ -72,6 +76,7 @@ def calls_of(step):
         elif kind == "c10d":
             assert name in _SENT_TO_EACH, f"the bytes of {name} are not counted"
             counts["collectives"] += 1
+            busy_until = event.end_ns()
         elif kind == "aten" and event.start_ns() >= busy_until:  # Not those inside another.
             counts["operator calls"] += 1
             busy_until = event.end_ns()
@@ -82,8 +87,8 @@ def count(contender, workload):
     device = torch.device("cpu")
     train = PEERS[contender](model_of(workload), device, Options())
     step = functools.partial(train, batches_of(workload, 0, device))
-    step()
-    step()
+    for _ in range(3):
+        step()
     return {**bytes_of(step), **calls_of(step)}
 
 

@@ -102,6 +102,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
+add_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_add_  # type: ignore[assignment]
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 
 
@@ -349,19 +350,23 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
+def saved_by(node: Node) -> list[tuple[Any, Any]]:
     """A node's `SavedTensor`s, each with what it holds. No unpack hook runs."""
+    found: list[tuple[Any, Any]] = []
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         try:
             saved = getattr(node, name)
-            many = isinstance(saved, (tuple, list))
-            if _SAVED_SHOW_DATA:
-                data = [getattr(one, "data", None) for one in (saved if many else [saved])]
+            if not isinstance(saved, (tuple, list)):
+                shows = _SAVED_SHOW_DATA
+                data = getattr(saved, "data", None) if shows else _unpack_unhooked(node, name)
+                found.append((saved, data))
+            elif _SAVED_SHOW_DATA:
+                found += [(one, getattr(one, "data", None)) for one in saved]
             else:
-                data = _unpack_unhooked(node, name) if many else [_unpack_unhooked(node, name)]
+                found += zip(saved, _unpack_unhooked(node, name), strict=True)
         except RuntimeError:  # They are freed already, or have hooks.
             continue
-        yield from zip(saved if many else [saved], data, strict=True)
+    return found
 
 
 # An older torch shows a saved tensor only by unpacking it, which under checkpointing's hooks would

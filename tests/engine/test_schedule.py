@@ -91,7 +91,7 @@ class Rank:
             self.abandon(share)
 
 
-def simulate(passes, depth, cargoes=(Cargo(1),) * 9):
+def simulate(passes, depth, cargoes):
     wire = Wire(len(passes[0][1]))
     ranks = [Rank(wire, index, cargoes) for index in range(len(wire.issued))]
     with ThreadPoolExecutor(len(ranks)) as threads:

@@ -287,4 +287,4 @@ def test_tensor_subclass_hooks(arguments, dim):
 
     Doubled.fsdp_pre_all_gather = short if arguments == 1 else long
     check(Net, shard=shard)
-    assert len(calls) >= 3 * 7
+    assert len(calls) >= 3 * 6

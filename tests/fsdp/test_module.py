@@ -23,12 +23,13 @@ def check_with(prepare, program=plain_step):
 def issued(model, action):
     """The operations that an action puts on the wire."""
     passes, ops = runtime_of(model).passes, []
-    issue = passes.issue
-    passes.issue = lambda op, payload: ops.append(op) or issue(op, payload)
+    gather, reduce = passes.gather, passes.reduce
+    passes.gather = lambda own: ops.extend(own) or gather(own)
+    passes.reduce = lambda own, payloads: ops.extend(own) or reduce(own, payloads)
     try:
         action()
     finally:
-        del passes.issue
+        del passes.gather, passes.reduce
     return ops
 
 
@@ -100,9 +101,10 @@ def test_gradient_sync_without_recursion():
     assert model.head.weight.grad is None
 
 
+@pytest.mark.ranks(2, transports=("p2p",))
 def test_keeping_weights_saves_gathers():
     model = by_blocks(Net())
-    assert gathers_in_a_steady_step(model) == 5 + 4
+    assert gathers_in_a_steady_step(model) == 5 + 2  # The root and the last two blocks stay.
     model.set_reshard_after_forward(False)
     assert gathers_in_a_steady_step(model) == 5
     model.set_reshard_after_backward(False)
@@ -113,14 +115,16 @@ def test_kept_weights_are_not_used_after_a_step():
     check_with(lambda model: model.set_reshard_after_backward(False))
 
 
+@pytest.mark.ranks(2, transports=("p2p",))
 def test_deeper_prefetch():
-    model, seen = by_blocks(Net()), []
+    model, seen = by_blocks(Net(depth=6)), []
+    plain_step(model, 0, 0)
     plain_step(model, 0, 0)
     ahead = runtime_of(model).passes.schedule
     model.blocks[0].register_forward_hook(lambda *_: seen.append(len(ahead._ahead)))
     model.blocks[2].up.register_full_backward_hook(lambda *_: seen.append(len(ahead._ahead)))
     plain_step(model, 0, 0)
-    model.blocks[0].set_modules_to_forward_prefetch(list(model.blocks[1:]))
+    model.blocks[0].set_modules_to_forward_prefetch(list(model.blocks[1:4]))
     model.blocks[2].set_modules_to_backward_prefetch([model.blocks[2]])
     plain_step(model, 0, 0)
     assert seen == [1, 1, 3, 0]

@@ -63,6 +63,7 @@ def test_the_peak_is_that_of_a_real_step(case):
     model = sw.shard(build(), **options)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     step(model, optimizer, batch)
+    step(model, optimizer, batch)
     states = (each for state in optimizer.state.values() for each in state.values() if each.dim())
     held = sum(each.to_local().nbytes for each in (*model.parameters(), *states))
     peak = held + allocated_at_most(lambda: step(model, optimizer, batch, microbatches))
@@ -74,6 +75,7 @@ def test_the_peak_is_that_of_a_real_step(case):
     ("sizes", "options"),
     [
         ((1, 4, 1), BF16),
+        ((1, 4, 1), {"precision": sw.Precision(torch.bfloat16, gather_dtype=torch.int8)}),
         ((1, 4, 1), {"reshard_after_forward": 2, "units": 1500}),
         ((2, 2, 1), {**BF16, "recompute": True}),
         ((1, 2, 2), {"tensor_plan": "auto"}),
@@ -84,7 +86,8 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
     batch = dict.fromkeys(("input_ids", "labels"), torch.ones(2, 7, dtype=torch.long))
     planned = sw.plan(tiny("llama"), ranks=4, inputs=batch, mesh=sizes, **options)
     model = sw.shard(tiny("llama"), mesh=mesh(*sizes), **options)
-    model(**batch).loss.backward()
+    for _ in range(2):
+        model(**batch).loss.backward()
     runtime, kind = (
         sites.site(model).runtime,
         transport.TRANSPORTS[os.environ["SHARDWISE_TRANSPORT"]],

@@ -379,6 +379,7 @@ def test_bad_input(monkeypatch):
         ({"mesh": no_axis}, 'needs an axis named "fsdp"'),
         ({"offload": True}, "offload has no meaning on XLA"),
         ({"precision": sw.Precision(reduce_dtype=torch.float32)}, "reduce_dtype has no meaning"),
+        ({"precision": sw.Precision(gather_dtype=torch.int8)}, "gather_dtype has no meaning"),
         ({"units": "Blok"}, "no module of class"),
         ({"init": print}, "meta device"),
     ]

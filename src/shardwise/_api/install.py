@@ -17,9 +17,9 @@ from shardwise._api import consensus, inventory, reading
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
 from shardwise._engine import unreduced
-from shardwise._engine.origins import leaves
 from shardwise._engine.grid import from_local
 from shardwise._engine.lazy import Retired
+from shardwise._engine.origins import leaves
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Settings, Slots, Unit, Weight
 from shardwise._files import unread

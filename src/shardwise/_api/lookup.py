@@ -25,7 +25,7 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
     if not units and sites.site_of(model) is None:
         raise ValueError(
             f"{caller}() needs a sharded model, and this {type(model).__name__} is not one. "
-            "Call shardwise.shard(model) first."
+            "Call shardwise.shard(model) first. One from shardwise.xla has no use for it."
         )
     return units
 

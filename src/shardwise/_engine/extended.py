@@ -57,5 +57,5 @@ class Extended:
                 )
             full = torch.as_strided(full, weight.split.shape, row_major(weight.split.shape))
         for index, leaf in enumerate(leaves(full)):
-            mark(leaf.untyped_storage(), Origin(weight, index, version, None))
+            mark(leaf, Origin(weight, index, version, None))
         return full

@@ -1,17 +1,19 @@
 """The buffers of one gather: where shards go before it, and where full weights lie after it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.origins import Origin, mark, over
+from shardwise._engine.origins import Origin, alias, mark
 from shardwise._engine.unit import Weight
-from shardwise._files.stored import row_major
 from shardwise._layout import SCALE_BYTES, GatherLayout, gather_layout, slice_bytes
 from shardwise._wire import pieces, rounding
 from shardwise._wire.pool import Lease, Pool
+
+T = TypeVar("T")
 
 
 class _Views(NamedTuple):
@@ -25,8 +27,15 @@ class _Views(NamedTuple):
     """Likewise for rounded weights: their codes and scales, or their homes."""
 
 
+def _fulls(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> list[Tensor]:
+    return [
+        data[home : home + split.numel * dtype.itemsize].view(dtype).view(split.shape)
+        for split, home, dtype in zip(layout.splits, layout.homes, dtypes, strict=True)
+    ]
+
+
 def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
-    views = _Views([], {}, [], [])
+    views, fulls = _Views([], {}, [], []), _fulls(data, layout, dtypes, rank)
     for index, (split, home) in enumerate(zip(layout.splits, layout.homes, strict=True)):
         dtype = dtypes[index]
         if index not in layout.packed:
@@ -37,7 +46,7 @@ def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _
                 views.blocks.append(block)
                 views.own[index] = pieces.shard_in(block[rank].view(dtype), split, rank)
             continue
-        full = data[home:][: split.numel * dtype.itemsize].view(dtype).view(split.shape)
+        full = fulls[index]
         views.parts.extend([full] if split.is_whole else pieces.full_parts(full, split))
     return views
 
@@ -96,7 +105,7 @@ class Homes:
         each = slice_bytes(self._layout.nbytes, self._slices)
         return self._lease.data[: self._slices * each].view(self._slices, each)
 
-    def _views(self, lease: Lease, make: Any) -> _Views:
+    def _views(self, lease: Lease, make: Callable[..., T]) -> T:
         key = (self._layout, self.dtypes, self.weights[0].grid.shard.rank)
         return lease.views((make, *key), lambda data: make(data, *key))
 
@@ -133,19 +142,17 @@ class Homes:
         staging, self._staging = self._staging, None
         if staging is not None:
             staging.follow()
-            home, packed = self._views(self._lease, _home_views), self._views(staging, _packed_views)
+            home, packed = (
+                self._views(self._lease, _home_views),
+                self._views(staging, _packed_views),
+            )
             _private.copy_all(home.parts, packed.parts)
             for coded, out in zip(packed.coded, home.coded, strict=True):
                 rounding.decode(*coded, out)
 
     def fulls(self, indices: range, versions: list[int]) -> list[Tensor]:
-        data, fulls = self._lease.data, []
-        storage, base = data.untyped_storage(), data.storage_offset()
-        for index in indices:
-            weight, dtype = self.weights[index], self.dtypes[index]
-            split, start = weight.split, base + self._layout.homes[index]
-            # A storage of its own, over the same memory, tells this weight from its neighbours.
-            own = storage[start : start + split.numel * dtype.itemsize]
-            mark(own, Origin(weight, 0, versions[index], self._lease))
-            fulls.append(over(own, dtype, 0, split.shape, row_major(split.shape)))
+        views = self._views(self._lease, _fulls)
+        fulls = [alias(views[index]) for index in indices]
+        for index, full in zip(indices, fulls, strict=True):
+            mark(full, Origin(self.weights[index], 0, versions[index], self._lease))
         return fulls

@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from shardwise import _private
 from shardwise._engine.unit import Weight
 from shardwise._wire.pool import Lease
+
+_EXCHANGED = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Origin(NamedTuple):
@@ -22,13 +25,17 @@ class Origin(NamedTuple):
     lease: Lease | None
 
 
-def over(storage: Any, dtype: torch.dtype, *geometry: Any) -> Tensor:
-    """A tensor with this offset, shape and strides in a storage."""
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
+def alias(view: Tensor) -> Tensor:
+    """The same memory under a storage of its own, which tells a weight from its neighbours."""
+    if view.dtype in _EXCHANGED and view.numel():
+        return dlpack.from_dlpack(dlpack.to_dlpack(view))  # The quickest way, for these dtypes.
+    start = view.storage_offset() * view.itemsize
+    own = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0).set_(own).view(view.shape)
 
 
-def mark(storage: Any, origin: Origin) -> None:
-    storage.shardwise_origin = origin
+def mark(tensor: Tensor, origin: Origin) -> None:
+    tensor.untyped_storage().shardwise_origin = origin  # type: ignore[attr-defined]
 
 
 def origin_of(tensor: Tensor) -> Origin | None:

@@ -242,7 +242,7 @@ class Passes:
             self.current = None
             self.residence.end_pass(backward_follows=current.with_grad and error is None)
             self.link.pool.age()
-            if current.phase != FORWARD:
+            if current.phase != FORWARD and not watch.broken:  # Else messages may be under way.
                 self.link.pool.release()
             self._changed()
         if current.phase != BACKWARD:

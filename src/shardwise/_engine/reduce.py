@@ -13,7 +13,7 @@ from shardwise._files.stored import row_major
 from shardwise._layout import ReduceLayout, reduce_layout
 from shardwise._wire import pieces
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 20
 
 
 class _Views(NamedTuple):
@@ -25,14 +25,22 @@ class _Views(NamedTuple):
 def _views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> _Views:
     ranks = layout.splits[0].ranks
     block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
-    # Padding is summed and never read. Old bytes there could be denormals, which are slow.
-    if block.numel() != sum(each.numel for each in layout.splits):
-        block.zero_()
     parts = [
         pieces.row_parts(block[:, start : start + split.piece], split)
         for split, start in zip(layout.splits, layout.starts, strict=True)
     ]
     return _Views(block, parts)
+
+
+@functools.cache
+def _widest(*dtypes: torch.dtype) -> torch.dtype:
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def _add_on_cpu(total: Tensor, addends: list[Tensor]) -> None:
+    """Adding across dtypes makes a wide copy there, which blocks keep small."""
+    blocks, *parts = (e.split(_BLOCK) if len(e) > _BLOCK else (e,) for e in (total, *addends))
+    _private.add_all(blocks * len(parts), [block for part in parts for block in part])
 
 
 class _Lane:
@@ -48,6 +56,8 @@ class _Lane:
         row_bytes = layout.row * wire.itemsize
         self.outbox = transport.pool.take(transport.ranks * row_bytes)
         self.block, parts = self.outbox.views((layout, wire), lambda d: _views(d, layout, wire))
+        if self.settings.after_reduce is not None:
+            self.block.zero_()  # Only that hook reads the padding.
         targets, sources = [], []
         for weight, own in zip(weights, parts, strict=True):
             if weight in grads:
@@ -60,8 +70,11 @@ class _Lane:
             _private.copy_all(targets, sources)
         rows = transport.inbox_rows(narrow=narrow) if transport.ranks > 1 else 0
         self.lease = transport.pool.take(rows * row_bytes)
-        self.inbox = self.lease.data[: rows * row_bytes].view(wire).view(rows, layout.row)
-        self.addends = [self.block[0]]
+        self.inbox = self.lease.views(
+            (rows, layout.row, wire),
+            lambda data: data[: rows * row_bytes].view(wire).view(rows, layout.row),
+        )
+        self.addends = [] if rows and layout.row else [self.block[0]]
 
     def start(self) -> list[Any]:
         works, self.addends = self.settings.reducer.reduce(self.block, self.inbox)
@@ -69,22 +82,19 @@ class _Lane:
 
     def _total(self, dtype: torch.dtype, divisor: float) -> Tensor:
         """The mean, in new memory: it becomes the gradient."""
-        first = self.addends[0]
-        wide = torch.promote_types(torch.promote_types(first.dtype, dtype), torch.float32)
-        if first.dtype == wide and len(self.addends) == 1:
-            return torch.div(first, divisor).to(dtype)
-        if len(self.inbox) == len(self.addends) and not first.is_cpu:
-            return self.inbox.sum(0, dtype=wide).div_(divisor).to(dtype)
-        # On a CPU, a block and the wide copy that adding it makes stay in the cache.
-        total, step = torch.empty_like(first, dtype=wide), _BLOCK if first.is_cpu else 1 << 62
-        for into, start, *others in zip(
-            *(each.split(step) for each in (total, *self.addends)), strict=True
-        ):
-            into.copy_(start)
-            for part in others:
-                into.add_(part)
-            into.div_(divisor)
-        return total.to(dtype)
+        first, *others = self.addends
+        wide = _widest(first.dtype, dtype, torch.float32)
+        if first.dtype == wide and not others:
+            total = torch.div(first, divisor)
+        elif first.is_cpu:
+            total = first.to(wide, copy=True)
+            if others:
+                _add_on_cpu(total, others)
+            total.div_(divisor)
+        else:
+            rows = self.inbox if len(self.inbox) > len(others) else torch.stack(self.addends)
+            total = rows.sum(0, dtype=wide).div_(divisor)
+        return total if wide == dtype else total.to(dtype)
 
     def total(self) -> Tensor:
         """This rank's shards of the mean, or of its replica's share in that."""
@@ -93,7 +103,7 @@ class _Lane:
         first = self.weights[0]
         dtype = first.grad_dtype
         if self.settings.replicas is not None:
-            dtype = functools.reduce(torch.promote_types, (w.reduce_dtype for w in self.weights))
+            dtype = _widest(*{weight.reduce_dtype for weight in self.weights})
         return self._total(dtype, self.settings.divisor or first.grid.data_ranks)
 
 
@@ -133,7 +143,7 @@ class Reduce:
         groups: dict[tuple[torch.dtype, bool, torch.dtype], list[Weight]] = {}
         for weight in weights:
             stored, dtype, total = weight.grad_dtype, weight.dtype, weight.reduce_dtype
-            dtype = torch.promote_types(stored, dtype) if wide else dtype
+            dtype = _widest(stored, dtype) if wide else dtype
             wire = unit.settings.reducer.wire_dtype(dtype, total)
             groups.setdefault((wire, wire != total, stored), []).append(weight)
         self._groups = list(groups.values())
@@ -198,7 +208,9 @@ class Reduce:
     def _finish_on_device(self) -> None:
         settings = self._settings
         for index, group in enumerate(self._groups):
-            total = self._totals[index] = self._totals[index].to(group[0].grad_dtype)
+            total = self._totals[index]
+            if total.dtype != group[0].grad_dtype:
+                total = self._totals[index] = total.to(group[0].grad_dtype)
             if settings.after_reduce is not None:
                 settings.after_reduce(total)
             if settings.host is not None:

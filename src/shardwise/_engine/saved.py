@@ -8,11 +8,12 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardwise import _private
-from shardwise._engine.origins import Origin, leaves, origin_of, over
+from shardwise._engine.origins import Origin, leaves, origin_of
 from shardwise._engine.residence import Claim, Residence
 from shardwise._engine.unit import Unit
 
@@ -39,8 +40,12 @@ class _Note:
                     "Step the optimizer, or edit the weight, after backward."
                 )
             full = passes.residence.redeem(self.claim)[weight.index]
-            storage = leaves(full)[self.leaf].untyped_storage()
-            return over(storage, self.dtype, *self.geometry)
+            base, (offset, shape, strides) = leaves(full)[self.leaf], self.geometry
+            if base.dtype != self.dtype or base.is_conj() or base.is_neg():
+                view = torch.empty(0, dtype=self.dtype, device=base.device)
+                return view.set_(base.untyped_storage(), *self.geometry)
+            is_same = self.geometry == (base.storage_offset(), base.shape, base.stride())
+            return base if is_same else base.as_strided(shape, strides, offset)
 
 
 class _Wrapper(tuple[Any, ...]):
@@ -76,7 +81,7 @@ class Walk:
                 continue
             seen.add(number)
             for saved, data in _private.saved_by(node):
-                if isinstance(data, Tensor) and any(map(self._origin, leaves(data))):
+                if any(map(self._origin, leaves(data))):
                     with contextlib.suppress(RuntimeError):  # The user's own hooks came first.
                         saved.register_hooks(self._pack, _unpack)
             stack += [next for next, _ in node.next_functions if next is not None]

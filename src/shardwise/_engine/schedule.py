@@ -7,7 +7,7 @@ what it has issued itself, so the rank that has issued least can always go on.
 """
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from shardwise._engine.messages import GATHER, Cargo, Op, messages, window
 from shardwise._wire.votes import Vote

@@ -18,7 +18,9 @@ _MEAN = Partial("avg")
 
 
 def is_unreduced(grad: Tensor | None) -> bool:
-    return isinstance(grad, DTensor) and grad.placements[-1] == _MEAN
+    # Comparing placements of different classes is slow.
+    last = grad.placements[-1] if isinstance(grad, DTensor) else None
+    return type(last) is Partial and last == _MEAN
 
 
 def unshared_of(weight: Weight) -> Tensor | None:

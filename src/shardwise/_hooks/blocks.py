@@ -54,6 +54,9 @@ def choose(
         site.recomputes = is_recomputed(index, recompute)
         if options is not None and not site.is_compiled_by_user:
             site.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
+    adapted = {each for each in inner if sites.site(each).recomputes or sites.site(each).compiled}
+    for module in modules:
+        sites.site(module).encloses_adapted = bool(adapted) and _encloses(module, adapted)
     if (recompute or options is not None) and not chosen and any(root in new for root in roots):
         warnings.warn(
             "recompute and compile have no block to act on, since all are sharded already. "
@@ -104,9 +107,8 @@ def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
 def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not torch.is_grad_enabled() or not fills_cache(module, args, kwargs):
         return kwargs
-    inner = (each for m in module.modules() if (each := sites.site_of(m)) and each.is_block)
     is_compiled = compiling.outer.callback is not None and module.training
-    if is_compiled or any(e.recomputes or e.compiled for e in inner):
+    if is_compiled or sites.site(module).encloses_adapted:
         return {**kwargs, "use_cache": False}
     return kwargs
 

@@ -49,6 +49,8 @@ class Site:
     """The model's `TensorGroup`, if its mesh has a tensor axis."""
     is_block: bool = False
     encloses_blocks: bool = False
+    encloses_adapted: bool = False
+    """Whether any of those blocks is recomputed or compiled."""
     recomputes: bool = False
     is_compiled_by_user: bool = False
     compiled: Callable[..., Any] | None = None

@@ -7,8 +7,9 @@ from torch import nn
 
 from shardwise._api.units import read_units
 from shardwise._plan.choice import Choice
+from shardwise._plan.loads import UnitLayout
 from shardwise._plan.outline import Outline
-from shardwise._plan.replay import Step, UnitLayout
+from shardwise._plan.replay import Step
 from shardwise._plan.trace import Trace
 from shardwise._text import size
 
@@ -72,7 +73,7 @@ def _of_units(
         yield f"{text} Make smaller units, by class{f' or with units={count:_}' * bool(count)}."
     elif is_odd:
         cures = ["a tensor axis splits it"] * (choice.tensor == 1)
-        if weight.reduce_dtype.itemsize > weight.dtype.itemsize:
+        if unit.settings.reducer.wire_dtype(weight.dtype, weight.reduce_dtype) != weight.dtype:
             cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")
         yield f"{text} That is mostly {weight.name}: {'; '.join(cures)}."

@@ -11,8 +11,9 @@ from shardwise._options import Precision, read_precision
 from shardwise._plan.advice import advice
 from shardwise._plan.choice import Choice
 from shardwise._plan.fit import Fit
+from shardwise._plan.loads import UnitLayout
 from shardwise._plan.planner import Outcome, Planner
-from shardwise._plan.replay import LANES, UnitLayout
+from shardwise._plan.replay import LANES
 
 
 def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict[str, Any]:

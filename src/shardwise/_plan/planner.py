@@ -9,9 +9,10 @@ from torch import Tensor
 
 from shardwise._plan.choice import Choice
 from shardwise._plan.clusters import Cluster
+from shardwise._plan.loads import UnitLayout
 from shardwise._plan.optimizer import Stepping, stepping
 from shardwise._plan.outline import Outline
-from shardwise._plan.replay import Replay, Step, UnitLayout
+from shardwise._plan.replay import Replay, Step
 from shardwise._plan.trace import Trace, trace
 
 

@@ -66,13 +66,22 @@ class Pool:
     def __init__(self, device: torch.device, allocate: Callable[[int], Tensor] | None = None):
         self.device = device
         self.allocations = 0
-        self._allocate = allocate or self._empty
+        self._allocate = allocate
         self._all: list[_Buffer] = []
         self._free: list[_Buffer] = []
+        self._hollow: list[_Buffer] = []
+        """Released buffers. They have no memory, and keep their views for when they get some."""
         self._passes = 0
 
-    def _empty(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+    def _new(self, nbytes: int) -> _Buffer:
+        if self._allocate is not None:
+            return _Buffer(self._allocate(nbytes))
+        buffer = next((each for each in self._hollow[::-1] if each.nbytes == nbytes), None)
+        if buffer is None:
+            return _Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
+        buffer.data.untyped_storage().resize_(nbytes)
+        self._hollow.remove(buffer)
+        return buffer
 
     @property
     def nbytes(self) -> int:
@@ -91,7 +100,7 @@ class Pool:
             buffer = min(fitting, key=lambda each: each.nbytes)
             self._free.remove(buffer)
         else:
-            buffer = _Buffer(self._allocate(nbytes))
+            buffer = self._new(nbytes)
             self._all.append(buffer)
             self.allocations += 1
         buffer.weights, buffer.padding = weights, weights and nbytes - weights
@@ -103,12 +112,18 @@ class Pool:
     def release(self) -> None:
         """Give the free buffers back, so that gradients and activations can have their memory."""
         while self._free:
-            self._all.remove(self._free.pop())
+            self._all.remove(buffer := self._free.pop())
+            if self._allocate is None and buffer.data.untyped_storage().resizable():
+                buffer.data.untyped_storage().resize_(0)
+                buffer.stream = None
+                self._hollow.append(buffer)
 
     def age(self) -> None:
         """Count a pass, and let go of buffers that have long been idle."""
         self._passes += 1
+        oldest = self._passes - _MAX_IDLE_PASSES
+        self._hollow = [each for each in self._hollow if each.last_used >= oldest]
         for buffer in list(self._free):
-            if self._passes - buffer.last_used > _MAX_IDLE_PASSES:
+            if buffer.last_used < oldest:
                 self._free.remove(buffer)
                 self._all.remove(buffer)

@@ -71,10 +71,16 @@ class Collective(Transport):
     """All-gather, reduce-scatter and all-to-all: what NCCL is built for."""
 
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
-        pairs = [(block.view(-1), block[self.rank]) for block in blocks]
+        pairs = list(map(self._in_place, blocks))
         if self._coalesces():
             return _private.all_gather_together(pairs, self.group)
         return [_private.all_gather(*pair, self.group) for pair in pairs]
+
+    def _in_place(self, block: Tensor) -> tuple[Tensor, Tensor]:
+        """An all-gather's output and input. A block lasts from step to step, and keeps them."""
+        if "in_place" not in vars(block):
+            vars(block)["in_place"] = (block.view(-1), block[self.rank])
+        return vars(block)["in_place"]
 
     def _coalesces(self) -> bool:
         # Gloo's threads store the name of a finished operation without a lock, and only a

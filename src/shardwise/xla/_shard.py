@@ -70,6 +70,8 @@ def read_precision(given: Any) -> Precision:
             "reduce_dtype has no meaning on XLA: the compiler decides what gradients are summed "
             "in. Leave it out."
         )
+    if precision.gather_dtype is not None:
+        raise ValueError("gather_dtype has no meaning on XLA: the compiler gathers. Leave it out.")
     return precision
 
 

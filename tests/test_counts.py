@@ -1,0 +1,25 @@
+"""What a step sends, copies, allocates and calls, against FSDP2. Nothing here is timed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_no_count_is_above_fsdp2s():
+    command = [sys.executable, ROOT / "benchmarks" / "counts.py", "--json", "--ranks", "2", "512"]
+    variables = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "CUDA_VISIBLE_DEVICES": ""}
+    sizes = ["--hidden", "192", "--layers", "6", "--tokens", "2"]
+    run = subprocess.run([*command, *sizes], env=variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    two, many = map(json.loads, run.stdout.splitlines())
+    for counts in (two, many):
+        assert len(counts["shardwise"]) == 5
+        for name, ours in counts["shardwise"].items():
+            assert 0 < ours <= counts["FSDP2"][name], (name, counts)
+    # Gradients travel in bf16 among few ranks, and small units share messages among many.
+    assert two["shardwise"]["bytes on the wire"] < 0.72 * two["FSDP2"]["bytes on the wire"]
+    assert many["shardwise"]["collectives"] <= 3
