@@ -1,6 +1,7 @@
 """From a model's folder to its config and its class."""
 
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,8 @@ def read_configs(
                 **where, **options, **settings, return_unused_kwargs=True
             )
         except Exception as error:
-            text = str(error).replace(folder, str(Path(label).parent))
+            # On one line, since the command escapes line breaks.
+            text = re.sub(r"\s*\n\s*", " ", str(error)).replace(folder, str(Path(label).parent))
             raise BadFileError(f"transformers cannot use {label}: {text}") from error
         if unknown := sorted(settings.keys() & unused.keys()):
             raise ValueError(
