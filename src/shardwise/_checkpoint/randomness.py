@@ -3,33 +3,20 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import DataLoader
 
 from shardwise._checkpoint import on_xla
-
-
-class Generator(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    seed: Callable[[int], object]
-
-
-def _of_torch(get: Any, set: Any, seed: Any) -> Generator:
-    return Generator(
-        lambda: get().numpy().tobytes(),
-        lambda state: set(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        seed,
-    )
+from shardwise._hooks.generators import Generator, of_torch
 
 
 def adapted(value: Any) -> Generator | None:
     if isinstance(value, torch.Generator):
-        return _of_torch(value.get_state, value.set_state, value.manual_seed)
+        return of_torch(value.get_state, value.set_state, value.manual_seed)
     if value is random or isinstance(value, random.Random):
         return Generator(value.getstate, value.setstate, value.seed)
     if value is numpy.random or isinstance(value, numpy.random.RandomState):
@@ -57,7 +44,7 @@ def of_process(devices: set[torch.device]) -> dict[str, Generator]:
     for device in devices:
         module: Any = torch.get_device_module(device.type)
         if device.type != "cpu" and hasattr(module, "get_rng_state"):
-            generators[device.type] = _of_torch(
+            generators[device.type] = of_torch(
                 lambda module=module, device=device: module.get_rng_state(device),
                 lambda state, module=module, device=device: module.set_rng_state(state, device),
                 module.manual_seed,

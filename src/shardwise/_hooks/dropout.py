@@ -15,23 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine.grid import Grid
+from shardwise._hooks import generators
 from shardwise._layout import Split
-
-
-def generators(device: torch.device) -> list[torch.Generator]:
-    """The host's, and last the one that the device draws from."""
-    if device.type == "cpu":
-        return [torch.default_generator]
-    module: Any = torch.get_device_module(device.type)
-    return [torch.default_generator, module.default_generators[device.index]]
-
-
-def state_of(generator: torch.Generator) -> bytes:
-    return generator.get_state().numpy().tobytes()
-
-
-def set_state(generator: torch.Generator, state: bytes) -> None:
-    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 class _Region:
@@ -50,10 +35,10 @@ class _Region:
         self._passed += output.size(-1) != module.out_features
         if self._passed == self._columns and self._states is None:
             with _private.hidden():
-                generator = generators(self._grid.link.device)[-1]
-                shared = state_of(generator)
-                generator.manual_seed(zlib.crc32(shared, 1 + self._grid.tensor.rank))
-                self._states = shared, state_of(generator)
+                generator = generators.defaults(self._grid.link.device)[-1]
+                shared = generator.get()
+                generator.seed(zlib.crc32(shared, 1 + self._grid.tensor.rank))
+                self._states = shared, generator.get()
 
     def leave(self, *_: Any) -> None:
         if torch.compiler.is_compiling() or self._states is None:
@@ -61,9 +46,9 @@ class _Region:
         (shared, own), self._states = self._states, None
         with _private.hidden():
             device = self._grid.link.device
-            generator = generators(device)[-1]
-            has_drawn = self._is_blind or state_of(generator) != own
-            set_state(generator, shared)
+            generator = generators.defaults(device)[-1]
+            has_drawn = self._is_blind or generator.get() != own
+            generator.set(shared)
             if has_drawn:
                 torch.rand(1, device=device)  # So that the next region gets another seed.
 

@@ -14,7 +14,7 @@ from shardwise import _private
 from shardwise._engine.copies import sample
 from shardwise._engine.grid import Grid
 from shardwise._engine.unit import Slots, Weight
-from shardwise._hooks import dropout, sites, uneven
+from shardwise._hooks import dropout, generators, sites, uneven
 from shardwise._wire.votes import Vote
 
 _SAMPLES = 64
@@ -42,15 +42,15 @@ class TensorGroup:
         if axis.ranks == 1:
             return
         with _private.hidden():
-            generators = dropout.generators(self.grid.link.device)
-            vote = Vote({"state": (axis.rank, [dropout.state_of(e) for e in generators])}, {})
+            own = generators.defaults(self.grid.link.device)
+            vote = Vote({"state": (axis.rank, [each.get() for each in own])}, {})
             # Only once for each kind of call, since it waits for the device.
             if self.checks_batches and kind is not None and kind not in self.checked:
                 for index, value in enumerate(_fingerprint(arguments())):
                     vote.lowest.update({(index, 1): value, (index, -1): -value})
             verdict = axis.rounds.agree(vote, "the others along the tensor axis").lowest
-            for generator, state in zip(generators, verdict.pop("state")[1], strict=True):
-                dropout.set_state(generator, state)
+            for generator, state in zip(own, verdict.pop("state")[1], strict=True):
+                generator.set(state)
         spans = [(low, -verdict[key[0], -1]) for key, low in verdict.items() if key[1] == 1]
         if any(
             high - low > (0.01 * max(abs(low), 1) if type(low) is float else 0)
