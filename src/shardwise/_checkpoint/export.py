@@ -46,7 +46,7 @@ def export(
 
 
 def _export(path: Any, model: nn.Module, dtype: Any) -> None:
-    team = team_of(model, _PHASE, writes=True)
+    team = team_of(model, _PHASE, writes=True, allows_gathered=True)
     with team.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)
         state = _tensors_of(model)

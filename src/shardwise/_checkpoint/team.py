@@ -107,7 +107,7 @@ def read_path(path: Any, caller: str) -> Path:
     return Path(path).expanduser()
 
 
-def team_of(model: nn.Module, phase: str, *, writes: bool) -> Team:
+def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool = False) -> Team:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
     on_xla.settle(model, phase)
@@ -117,7 +117,7 @@ def team_of(model: nn.Module, phase: str, *, writes: bool) -> Team:
         raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")
     for unit in units:
         unit.runtime.unsharded.end(unit)
-    if phase != "export()" and any(w.stand_in is not None for u in units for w in u.weights):
+    if not allows_gathered and any(w.stand_in is not None for u in units for w in u.weights):
         raise RuntimeError(
             f"{phase} cannot be called inside shardwise.gathered(), where the model has copies of "
             "its weights. Call it after leaving."
