@@ -80,19 +80,22 @@ def _table_of(module: nn.Module, name: str) -> dict[str, Any]:
     return parameters if name in parameters else _private.buffers_of(module)
 
 
+def _refuse_sharded(module: nn.Module, name: str) -> None:
+    if sites.site_of(module) is not None:
+        raise ValueError(
+            f"tensor_plan: {name} is sharded already. Pass the plan when you shard that part."
+        )
+
+
 def _check_free(
     owner: nn.Module, key: str, name: str, ignored: Collection[int], cuts: Cuts
 ) -> None:
+    _refuse_sharded(owner, name)
     tensor = _table_of(owner, key)[key]
-    problem = None
-    if sites.site_of(owner) is not None:
-        problem = "is sharded already. Pass the plan when you shard that part"
-    elif isinstance(tensor, DTensor) or (owner, key) in cuts:
-        problem = "is split already. Give it one style"
-    elif id(tensor) in ignored:
-        problem = "is also in `ignore`. Take it out of one of them"
-    if problem:
-        raise ValueError(f"tensor_plan: {name} {problem}.")
+    if isinstance(tensor, DTensor) or (owner, key) in cuts:
+        raise ValueError(f"tensor_plan: {name} is split already. Give it one style.")
+    if id(tensor) in ignored:
+        raise ValueError(f"tensor_plan: {name} is also in `ignore`. Take it out of one of them.")
 
 
 def _remember(module: nn.Module, undo: contextlib.ExitStack) -> None:
@@ -116,12 +119,10 @@ def _split(module: nn.Module, name: str, style: Any, group: TensorGroup) -> Cuts
             f"tensor_plan: {name} has max_norm or sparse gradients, and torch cannot split such an "
             "embedding. Leave it out of the plan."
         )
+    for each in module.modules():
+        _refuse_sharded(each, name)
     parts_of = (_private.parameters_of, _private.buffers_of)
     owned = [(each, table_of(each)) for each in module.modules() for table_of in parts_of]
-    if any(sites.site_of(each) is not None for each, _ in owned):
-        raise ValueError(
-            f"tensor_plan: {name} is sharded already. Pass the plan when you shard that part."
-        )
     hooks = [_private.pre_hooks_of(module), _private.post_hooks_of(module)]
     before = [set(each) for each in hooks]
     real = [(table, dict(table)) for _, table in owned]
