@@ -15,6 +15,7 @@ from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
 from shardwise._options import divisors
+from shardwise._wire.link import Axis, Link
 
 _ORDER = ("replicate", "tensor", "shard")
 
@@ -117,8 +118,9 @@ class Given:
             )
         return roles
 
-    def grid(self, *, has_plan: bool = False, offload: bool = False) -> Grid:
-        mesh, table, link = self.mesh, self.table, self.runtime().link
+    def _roles_in_use(self, link: Link, *, has_plan: bool) -> dict[str, int]:
+        """Without a replicate axis of one rank, or a tensor axis along which nothing is split."""
+        mesh, table = self.mesh, self.table
         roles = self._roles(has_plan=has_plan)
         if has_plan and "tensor" not in roles:
             raise ValueError(
@@ -135,36 +137,41 @@ class Given:
             del roles["tensor"]
         if "replicate" in roles and table.size(roles["replicate"]) == 1:
             del roles["replicate"]
+        return roles
 
+    def grid(self, *, has_plan: bool = False, offload: bool = False) -> Grid:
+        mesh, link = self.mesh, self.runtime().link
+        roles = self._roles_in_use(link, has_plan=has_plan)
         lines = {
             role: _line(mesh, axis) if axis < mesh.ndim else _line(self.split, 0)  # type: ignore[arg-type]
             for role, axis in roles.items()
         }
         axes = {role: link.axis(lines.get(role, [dist.get_rank()])) for role in _ORDER}
-        along = None
-        if "tensor" in roles:
-            along = self.split or _one_axis(mesh, roles["tensor"])
-        kind = "cpu" if offload else mesh.device_type
-        kept = [role for role in _ORDER if role in roles or role == "shard"]
-        order = [roles[role] for role in kept if role in roles]
-        is_plain = kind == mesh.device_type and along is None and "shard" in roles
-        if is_plain and order == list(range(mesh.ndim)):
-            own = mesh
-        elif is_plain and len(order) == 1:
-            own = _one_axis(mesh, order[0])
-        else:
-            groups = [
-                along.get_group()
-                if role == "tensor" and along is not None
-                else mesh.get_group(roles[role])
-                if role in roles
-                else axes[role].group()
-                for role in kept
-            ]
-            rest = [axis for axis in range(table.dim()) if axis not in order]
-            ranks = table.permute(*order, *rest).reshape([axes[role].ranks for role in kept])
-            own = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=tuple(kept))
+        along = (self.split or _one_axis(mesh, roles["tensor"])) if "tensor" in roles else None
+        own = self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type)
         return Grid(link, axes["replicate"], axes["shard"], axes["tensor"], own, along)
+
+    def _mesh_of_shards(
+        self, roles: dict[str, int], axes: dict[str, Axis], along: DeviceMesh | None, kind: str
+    ) -> DeviceMesh:
+        """The user's own mesh, or an axis of it, where that has the roles in the grid's order."""
+        mesh, table = self.mesh, self.table
+        order = [roles[role] for role in _ORDER if role in roles]
+        if kind == mesh.device_type and along is None and "shard" in roles:
+            if order == list(range(mesh.ndim)):
+                return mesh
+            if len(order) == 1:
+                return _one_axis(mesh, order[0])
+
+        def group_of(role: str) -> dist.ProcessGroup:
+            if role == "tensor" and along is not None:
+                return along.get_group()
+            return mesh.get_group(roles[role]) if role in roles else axes[role].group()
+
+        kept = tuple(role for role in _ORDER if role in roles or role == "shard")
+        rest = [axis for axis in range(table.dim()) if axis not in order]
+        ranks = table.permute(*order, *rest).reshape([axes[role].ranks for role in kept])
+        return DeviceMesh.from_group(list(map(group_of, kept)), kind, ranks, mesh_dim_names=kept)
 
 
 def _described(mesh: DeviceMesh) -> str:

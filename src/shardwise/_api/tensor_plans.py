@@ -88,7 +88,8 @@ def read(plan: Any, modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
     return found
 
 
-def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
+def _own_words(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """For each name that the model's own plan matches, transformers' word for its style."""
     prefix = next((name for name, each in modules.items() if hasattr(type(each), "tp_plan")), None)
     plan: Any = {} if prefix is None else modules[prefix].tp_plan or {}
     words: dict[str, str] = {}
@@ -97,28 +98,34 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
         names = _matching(pattern, modules)
         words |= dict.fromkeys(names, word)
         # An entry may also name a parameter, which no style here can split.
-        for owner in () if names else _matching(_parent(pattern), modules):
-            if _private.parameters_of(modules[owner]).get(pattern.rpartition(".")[2]) is not None:
-                words[f"{owner}.{pattern.rpartition('.')[2]}"] = "a parameter"
+        owners, _, key = pattern.rpartition(".")
+        for owner in () if names else _matching(owners, modules):
+            if _private.parameters_of(modules[owner]).get(key) is not None:
+                words[f"{owner}.{key}"] = "a parameter"
+    return words
 
-    def is_known(name: str) -> bool:
-        if words[name] == SUMMED or words[name] not in _STYLES:
-            return words[name] == SUMMED and name in modules
-        kind = type(modules[name])
-        return issubclass(kind, nn.Embedding) or kind.forward is nn.Linear.forward
 
+def _can_apply(word: str, module: nn.Module | None) -> bool:
+    if module is None or word not in _STYLES:
+        return False
+    is_linear = type(module).forward is nn.Linear.forward
+    return word == SUMMED or is_linear or isinstance(module, nn.Embedding)
+
+
+def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
+    words = _own_words(modules)
+    known = [name for name, word in words.items() if _can_apply(word, modules.get(name))]
     # Modules under one parent hand each other split tensors, so all are split or none.
-    whole = {_parent(name) for name in words if words[name] != "replicate" and not is_known(name)}
-    left = {name for name in words if any(name.startswith(f"{each}.") for each in whole)}
+    whole = {_parent(name) for name in words.keys() - known if words[name] != "replicate"}
+    left = {name for name in known if any(name.startswith(f"{each}.") for each in whole)}
     # A weight beside them that the plan does not name may be applied to those split tensors.
     for parent in {_parent(name) for name, word in words.items() if word in _SPLITTING}:
         # Gemma 3n's plan splits the features over which its sparsity takes a mean.
         is_sparse = getattr(modules[parent], "activation_sparsity", 0)
         if is_sparse or _has_other_weights(parent, modules[parent], words):
-            own = {name for name in words if _parent(name) == parent}
-            whole, left = whole | {parent}, left | own
-    found = [(k, _STYLES[v]) for k, v in words.items() if k not in left and v != "replicate"]
-    found = [(name, style) for name, style in found if is_known(name)]
+            whole.add(parent)
+            left.update(name for name in known if _parent(name) == parent)
+    found = [(name, _STYLES[words[name]]) for name in known if name not in left]
     if not found:
         raise ValueError(
             f'tensor_plan="auto" needs a transformers model with a plan for its linear layers, and '
