@@ -16,7 +16,7 @@ from shardwise._engine.full import FullWeight
 from shardwise._engine.unit import Slots, weight_of
 from shardwise._hooks import mixing, sites
 from shardwise._hooks.slots import at_rest
-from shardwise._hooks.values import PROJECTIONS, matched
+from shardwise._hooks.values import PROJECTIONS, match_input
 
 _HOOK = -1
 
@@ -97,10 +97,6 @@ def _plain(value: Any) -> Any:
     return _private.waited(value)
 
 
-def _match_input(module: Any, args: Any) -> Any:
-    return (matched(args[0], module.weight), *args[1:]) if args else None
-
-
 @contextlib.contextmanager
 def _bare(block: nn.Module) -> Iterator[None]:
     """The block as an ordinary module with full weights."""
@@ -116,7 +112,7 @@ def _bare(block: nn.Module) -> Iterator[None]:
             new[_private.PARAMETERS] = {name: table[name] for name in table}
         changes.append((own, old, new))
         if site.precision.param_dtype and isinstance(module, PROJECTIONS):
-            changes.append((_private.pre_hooks_of(module), {}, {_HOOK: _match_input}))
+            changes.append((_private.pre_hooks_of(module), {}, {_HOOK: match_input}))
     site = sites.site(block)
     visits = (site.runtime.passes.residence.visit_of(unit) or () for unit in site.units)
     fulls = [each for visit in visits for each in visit if type(each) is FullWeight]

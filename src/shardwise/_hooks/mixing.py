@@ -25,6 +25,7 @@ from shardwise._engine.unit import weight_of
 from shardwise._engine.unreduced import is_unreduced
 from shardwise._hooks import lists, operations, wholes
 from shardwise._hooks.meshes import Use, use_of
+from shardwise._hooks.values import operands
 
 _PHASE = "a computation with a sharded tensor outside the model"
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -66,7 +67,7 @@ def _torch_function(
                 return func(*args, **kwargs)
         if (access and name not in COMPUTED_PROPERTIES) or operations.is_local(name):
             return func(*args, **kwargs)
-        tensors = _tensors_in((*args, *kwargs.values()))
+        tensors = operands((*args, *kwargs.values()))
         use = next(filter(None, map(use_of, tensors)), None)
         if use is None or any(each.is_meta for each in tensors):
             return func(*args, **kwargs)
@@ -75,16 +76,6 @@ def _torch_function(
         initialises = getattr(func, "__module__", None) == "torch.nn.init"
         with torch.no_grad() if initialises else contextlib.nullcontext():
             return _compute(use, func, name, (args, kwargs), tensors)
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors_in(value)
-    return found
 
 
 def _forget_copies(tensors: Any) -> None:
@@ -101,9 +92,9 @@ def _meet(use: Use) -> None:
 
 def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors: list[Any]) -> Any:
     args, kwargs = given
-    targets = _tensors_in([kwargs.get("out")])
+    targets = operands([kwargs.get("out")])
     if is_in_place(name):
-        targets = _tensors_in(args[:1]) or tensors[:1]
+        targets = operands(args[:1]) or tensors[:1]
         _forget_copies(targets)
     plain = [each for each in tensors if not isinstance(each, DTensor)]
     shared = [each for each in tensors if isinstance(each, DTensor) and not wholes.is_own(each)]
@@ -159,7 +150,7 @@ def _is_sharded(tensor: Any) -> bool:
 
 def _alike(args: Any) -> bool:
     """Whether the lists of a foreach operation pair up tensors of one layout, that are no views."""
-    lists = [each for each in args if isinstance(each, (list, tuple)) and _tensors_in(each[:1])]
+    lists = [each for each in args if isinstance(each, (list, tuple)) and operands(each[:1])]
     return all(
         each.placements == row[0].placements and each.shape == row[0].shape
         for row in zip(*lists, strict=True)

@@ -29,7 +29,7 @@ def matched(value: Any, weight: Tensor) -> Any:
     return value if torch.is_autocast_enabled(value.device.type) else value.to(weight.dtype)
 
 
-def _match_input(module: Any, args: Any) -> Any:
+def match_input(module: Any, args: Any) -> Any:
     return (matched(args[0], module.weight), *args[1:]) if args else args
 
 
@@ -37,7 +37,7 @@ def match_inputs(modules: Iterable[nn.Module]) -> None:
     """For modules that the engine does not wrap."""
     for module in modules:
         if isinstance(module, PROJECTIONS):
-            module.register_forward_pre_hook(_match_input)
+            module.register_forward_pre_hook(match_input)
 
 
 def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
@@ -60,6 +60,17 @@ def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
                 stack += [
                     (each, min(depth - 1, 2)) for each in getattr(value, "__dict__", {}).values()
                 ]
+
+
+def operands(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments or results, in order. Those nest only in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += operands(value)
+    return found
 
 
 def _fields(value: Any) -> dict[str, Any]:

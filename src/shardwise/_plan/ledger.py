@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from shardwise import _private
+from shardwise._hooks.values import operands
 
 _REAL_INDICES, _REAL_FLOATS = 1 << 22, 1 << 10
 """The most elements in a result that is really computed."""
@@ -122,9 +123,9 @@ class Ledger:
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        given = _tensors_in((*args, *kwargs.values()))
+        given = operands((*args, *kwargs.values()))
         result = self._result(func, args, kwargs, given)
-        made = _tensors_in([result])
+        made = operands([result])
         for tensor in given:
             if tensor.layout == torch.strided and self.block_of(tensor) is None:
                 self._watch(tensor, 0)
@@ -153,7 +154,7 @@ class Ledger:
             if not is_known:
                 raise
             return func(*args, **kwargs)
-        if is_known and all(map(_is_small, _tensors_in([result]) or given)):
+        if is_known and all(map(_is_small, operands([result]) or given)):
             return func(*args, **kwargs)
         if _private.mutates(func) and real and real[0] is args[0]:
             (self.block_of(args[0]) or self._watch(args[0], 0)).is_stale = True
@@ -163,16 +164,6 @@ class Ledger:
     def _is_stale(self, tensor: Tensor) -> bool:
         block = self.block_of(tensor)
         return tensor.is_meta or (block is not None and block.is_stale)
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors_in(value)
-    return found
 
 
 def _hollow(value: Any) -> Any:
