@@ -200,8 +200,7 @@ def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
 def _replaced_weight(entry: Entry) -> Weight | None:
     """The weight whose only place a new parameter of the same shape has taken."""
     module, name = entry.places[0]
-    table = _private.parameters_of(module)
-    weight = table.weights.get(name) if isinstance(table, Slots) else None
+    weight = sites.weights_of(module).get(name)
     if weight is None or (weight.shape, weight.split) != (entry.tensor.shape, entry.split):
         return None
     return None if any(True for _ in weight.own_slots()) else weight

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardwise import _private
 from shardwise._api.units import Chooser
 from shardwise._engine.grid import Cut, Grid
-from shardwise._engine.unit import Slots, Weight, weight_of
+from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.tensor_groups import TensorGroup
@@ -153,8 +153,7 @@ def of_one_process(
 def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: Recipe) -> Cut | None:
     if isinstance(value, DTensor) and value.device_mesh == recipe.grid.tensor_mesh:
         return Cut.of(value)
-    table = _private.parameters_of(module)
-    earlier = table.weights.get(name) if isinstance(table, Slots) else None
+    earlier = sites.weights_of(module).get(name)
     return recipe.cuts.get((module, name)) if earlier is None else earlier.cut
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from shardwise import _private
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Slots, Unit, Weight
+from shardwise._engine.unit import Unit, Weight
 from shardwise._hooks import growth, sites
 
 
@@ -32,12 +31,8 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
 
 def weights_under(model: nn.Module, caller: str) -> list[Weight]:
     sharded_units(model, caller)
-    tables = (_private.parameters_of(module) for module in model.modules())
-    return list(
-        dict.fromkeys(
-            w for table in tables if isinstance(table, Slots) for w in table.weights.values()
-        )
-    )
+    weights = (each for module in model.modules() for each in sites.weights_of(module).values())
+    return list(dict.fromkeys(weights))
 
 
 def runtimes_of(units: Iterable[Unit]) -> list[Runtime]:

@@ -101,6 +101,12 @@ def root_of(module: nn.Module) -> nn.Module:
     return module if root is None else root
 
 
+def weights_of(module: nn.Module) -> dict[str, Weight]:
+    """Its own, by name."""
+    table = _private.parameters_of(module)
+    return table.weights if isinstance(table, Slots) else {}
+
+
 def units_under(model: nn.Module) -> list[Unit]:
     """Also for a model that only contains sharded ones."""
     found = (each for module in model.modules() if (each := site_of(module)) is not None)
@@ -118,8 +124,7 @@ def survey(root: nn.Module) -> None:
         here, seen[module] = site(module), []
         here.place, here.root = len(seen), reference
         owned = here.owned if here.is_head else owned
-        slots = _private.parameters_of(module)
-        weights = dict.fromkeys(slots.weights.values() if isinstance(slots, Slots) else ())
+        weights = dict.fromkeys(weights_of(module).values())
         for child in _private.children_of(module).values():
             if child is not None:
                 weights.update(dict.fromkeys(visit(child, owned)))

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.copies import sample
 from shardwise._engine.grid import Grid
-from shardwise._engine.unit import Slots, Weight
 from shardwise._hooks import dropout, generators, sites, uneven
 from shardwise._wire.votes import Vote
 
@@ -89,11 +88,6 @@ class Switched:
         return None if self.group.is_off else self.hook(*given)
 
 
-def _weights_of(module: nn.Module) -> dict[str, Weight]:
-    table = _private.parameters_of(module)
-    return table.weights if isinstance(table, Slots) else {}
-
-
 def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
     """What follows from how the weights are cut, whoever has cut them."""
     if group.grid.tensor.ranks == 1:
@@ -122,7 +116,7 @@ def _finish_sum(module: nn.Module, args: Any, output: Any) -> None:
 
 def _dim_of(module: nn.Module) -> int | None:
     """Along which a linear layer's weight is cut."""
-    weight = _weights_of(module).get("weight") if isinstance(module, nn.Linear) else None
+    weight = sites.weights_of(module).get("weight") if isinstance(module, nn.Linear) else None
     return weight.cut.dim if weight and weight.cut else None
 
 
