@@ -8,14 +8,15 @@ import contextlib
 import copy
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from shardwise import _private
 from shardwise._checkpoint import hf_private, hf_saving, parts, randomness
 from shardwise._checkpoint.restore import matched_names
 from shardwise._files import checks, deferred
@@ -72,6 +73,18 @@ def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options
                 f"{label} has tensors that transformers cannot convert for this model, perhaps "
                 "because one expert is missing or has another shape. Its report names them."
             ) from error
+
+
+def replace_deferred(model: nn.Module, make: Callable[[Deferred], Tensor]) -> None:
+    """Each gets one successor, so ties hold. The old ones are kept meanwhile, for their ids."""
+    done: dict[int, tuple[Tensor, Tensor]] = {}
+    for module in model.modules():
+        for table in (_private.parameters_of(module), _private.buffers_of(module)):
+            for name, old in table.items():
+                if isinstance(old, Deferred):
+                    if id(old) not in done:
+                        done[id(old)] = (old, make(old))
+                    table[name] = done[id(old)][1]
 
 
 def check_shapes(report: dict[str, Any], label: str, cure: str) -> None:

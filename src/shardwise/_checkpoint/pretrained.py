@@ -173,26 +173,22 @@ def _to_meta(model: nn.Module, ignored: list[str]) -> dict[int, Stored]:
     """Put a meta tensor in each deferred one's place, and return their origins by id."""
     whole: set[int] = set()
     for each in _named(model, ignored):
-        whole.update(
-            map(
-                id, [each] if isinstance(each, Tensor) else each.state_dict(keep_vars=True).values()
-            )
-        )
-    origins, done = {}, dict[int, tuple[Tensor, Tensor]]()
-    for module in model.modules():
-        for table in (_private.parameters_of(module), _private.buffers_of(module)):
-            for name, old in table.items():
-                if isinstance(old, Deferred) and id(old) not in done:
-                    if id(old) in whole or isinstance(old.stored, Held):
-                        new = old.stored.get()
-                    else:
-                        new = torch.empty(old.shape, dtype=old.dtype, device="meta")
-                    if isinstance(old, nn.Parameter):
-                        new = nn.Parameter(new, old.requires_grad)
-                    hf_private.mark_as_loaded(new)
-                    origins[id(new)], done[id(old)] = old.stored, (old, new)
-                if isinstance(old, Deferred):
-                    table[name] = done[id(old)][1]
+        own = [each] if isinstance(each, Tensor) else each.state_dict(keep_vars=True).values()
+        whole.update(map(id, own))
+    origins: dict[int, Stored] = {}
+
+    def in_place_of(old: Deferred) -> Tensor:
+        if id(old) in whole or isinstance(old.stored, Held):
+            new = old.stored.get()
+        else:
+            new = torch.empty(old.shape, dtype=old.dtype, device="meta")
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        hf_private.mark_as_loaded(new)
+        origins[id(new)] = old.stored
+        return new
+
+    hf_loading.replace_deferred(model, in_place_of)
     return origins
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import PreTrainedModel
 
 from shardwise import _private
-from shardwise._checkpoint import hf_saving
+from shardwise._checkpoint import hf_loading, hf_saving
 from shardwise._files import sources, unread
 from shardwise._files.deferred import Deferred
 from shardwise._files.folder import Folder
@@ -56,17 +56,6 @@ def _tensors_in(files: list[str]) -> dict[str, Any] | None:
         return None  # Transformers may read them, or else it says what is wrong.
     is_plain = all(isinstance(each, Stored) for each in found.values())
     return hf_saving.as_deferred(found) if is_plain else None
-
-
-def _settle(model: nn.Module) -> None:
-    done: dict[int, tuple[Tensor, Tensor]] = {}
-    for module in model.modules():
-        for table in (_private.parameters_of(module), _private.buffers_of(module)):
-            for name, old in table.items():
-                if isinstance(old, Deferred):
-                    if id(old) not in done:
-                        done[id(old)] = (old, _in_place_of(old))
-                    table[name] = done[id(old)][1]
 
 
 def _in_place_of(old: Deferred) -> Tensor:
@@ -114,7 +103,7 @@ def install() -> None:
         with variables(**{SWITCH: "false"}):
             report = finish(model, *args, **kwargs)
         if vars(model).pop(_LATER, False):
-            _settle(model)
+            hf_loading.replace_deferred(model, _in_place_of)
         return report
 
     PreTrainedModel._load_pretrained_model = staticmethod(load_later)  # type: ignore[method-assign]
