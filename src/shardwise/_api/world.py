@@ -123,7 +123,7 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
         if key not in _meshes:
             _meshes[key] = DeviceMesh.from_group(*key, mesh_dim_names=("shard",))
         return _meshes[key]
-    if given is dist.GroupMember.NON_GROUP_MEMBER or given == dist.GroupMember.NON_GROUP_MEMBER:
+    if given == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(
             f"mesh: rank {rank} is not in this process group. Give each rank a group that it is in."
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from shardwise._checkpoint.team import Team
 from shardwise._files import checks, sources
 from shardwise._files.folder import Folder
 
+NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 

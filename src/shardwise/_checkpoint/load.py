@@ -17,7 +17,7 @@ from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import Shared
 from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
-from shardwise._files import checks, sources, stored
+from shardwise._files import checks, dcp, sources, stored
 from shardwise._files.checks import MismatchError
 from shardwise._files.sources import Source
 from shardwise._files.trees import StateOf
@@ -95,7 +95,7 @@ def _open(team: Team, path: Path) -> Shared[Source]:
     return Shared(
         team,
         lambda: sources.split_path(path),
-        lambda file: path.parent if file or path.name == ".metadata" else path,
+        lambda file: path.parent if file or path.name == dcp.METADATA else path,
         sources.open_any,
     )
 

@@ -57,6 +57,7 @@ class Restorer:
         self, optimizer: Optimizer, names: Names, saved: Any, label: str, *, strict: bool
     ) -> None:
         self._optimizer, self._label = optimizer, label
+        self._is_torchs = type(optimizer).__module__.startswith("torch.optim.")
         self._groups = _named_groups(optimizer, names)
         self.parameters = {name: each for group in self._groups for name, each in group}
         groups = saved.get("param_groups") if isinstance(saved, dict) else None
@@ -113,8 +114,7 @@ class Restorer:
         for group, saved in zip(self._optimizer.param_groups, self._settings, strict=True):
             lacking = sorted(self._optimizer.defaults.keys() - (saved or group).keys())
             surplus = (saved or {}).keys() - group.keys() - {"initial_lr"}
-            is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
-            if (len(lacking) > 1 and surplus) or (is_torchs and surplus & _TELLING):
+            if (len(lacking) > 1 and surplus) or (self._is_torchs and surplus & _TELLING):
                 names = checks.some(sorted({*lacking, *surplus}))
                 raise MismatchError(
                     f"{self._label} is from another kind of optimizer than "
@@ -123,12 +123,11 @@ class Restorer:
                 )
 
     def _check_shapes(self) -> None:
-        is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
         for name, parameter in self.parameters.items():
             state = self.state.get(name, {})
             if not isinstance(state, dict):
                 raise MismatchError(f"{self._label} has no dict for the state of {name}.")
-            for key in sorted(_ELEMENTWISE & state.keys()) if is_torchs else ():
+            for key in sorted(_ELEMENTWISE & state.keys()) if self._is_torchs else ():
                 value = state[key]
                 if isinstance(value, Stored) and value.shape != parameter.shape:
                     raise MismatchError(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _private
-from shardwise._engine.grid import is_copy
+from shardwise._engine.grid import is_copy, is_partial
 from shardwise._files import boxes
 from shardwise._files.boxes import Box
 from shardwise._hooks.slots import at_rest
@@ -31,7 +31,7 @@ def settled(tensor: Tensor) -> Tensor:
     """Without sums that are still to be made, and off XLA. All ranks of its mesh call this."""
     if tensor.device.type == "xla":
         return tensor.detach().cpu()
-    if not isinstance(tensor, DTensor) or not any(each.is_partial() for each in tensor.placements):
+    if not isinstance(tensor, DTensor) or not is_partial(tensor):
         return tensor
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
     with _private.hidden():

@@ -33,7 +33,6 @@ _SHARD_OPTIONS = (
     *("tensor_plan", "recompute", "offload", "compile"),
 )
 _FLAGS = ("trust_remote_code", "ignore_mismatched_sizes")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def from_pretrained(
@@ -114,7 +113,7 @@ def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
     with team.together():
         if team.is_first and own.exists():
             raise NotADirectoryError(f"{own} is a file. Pass the folder that has config.json.")
-        if team.is_first and not _HUB_NAME.fullmatch(name):
+        if team.is_first and not hub.NAME.fullmatch(name):
             raise FileNotFoundError(f"There is no folder {own}. Check the path.")
     return hub.download(team, team.share(name), options) or own
 

@@ -17,7 +17,7 @@ from shardwise import _private
 from shardwise._checkpoint import optimizers, parts, randomness
 from shardwise._checkpoint.snapshot import is_stateful
 from shardwise._checkpoint.team import unwrapped
-from shardwise._engine.grid import from_local
+from shardwise._engine.grid import from_local, is_partial
 from shardwise._files import boxes, checks, trees
 from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
@@ -257,13 +257,9 @@ def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
 
 
 def _fits(tensor: Any, stored: Stored) -> bool:
-    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (
-        stored.shape,
-        stored.dtype,
-    ):
+    if not isinstance(tensor, Tensor) or (isinstance(tensor, DTensor) and is_partial(tensor)):
         return False
-    placements = tensor.placements if isinstance(tensor, DTensor) else ()
-    return bool(stored.shape) and not any(each.is_partial() for each in placements)
+    return bool(stored.shape) and (tensor.shape, tensor.dtype) == (stored.shape, stored.dtype)
 
 
 def _in_place(tensor: Tensor, stored: Stored) -> bool:

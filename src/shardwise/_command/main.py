@@ -14,13 +14,6 @@ _EXIT_CODES = "Exit codes: 0 for success, 1 for a missing or damaged file, 2 for
 _PATH = "a checkpoint's folder, safetensors (a file or a folder), or a file from torch.save"
 
 
-def _dtype(text: str) -> object:
-    try:
-        return read_dtype(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "shardwise", description="Plan jobs, and work with checkpoints."
@@ -43,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     exporting = command("export", "Convert a checkpoint's model to safetensors, in one process.")
     exporting.add_argument("path", metavar="CHECKPOINT", help=_PATH)
     exporting.add_argument("out", metavar="OUT", help="a folder, or a file named *.safetensors")
-    exporting.add_argument("--dtype", type=_dtype, help="such as bfloat16; default: as saved")
+    exporting.add_argument(
+        "--dtype", type=plan.checked(read_dtype), help="such as bfloat16; default: as saved"
+    )
     exporting.set_defaults(run=export.run)
     return parser
 

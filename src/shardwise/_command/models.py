@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise._checkpoint import hf_configs, hf_private
+from shardwise._checkpoint import hf_configs, hf_private, hub
 from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._command import diffusion
 from shardwise._files.checks import BadFileError
@@ -58,7 +58,7 @@ def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
         if (found := next(filter(Path.exists, files), None)) is None:
             raise FileNotFoundError(f"{files[0]} is missing. Pass a model's folder or its config.")
         return found
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not hub.NAME.fullmatch(name):
         raise FileNotFoundError(f"There is no folder {path}. Check the path.")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError

@@ -22,14 +22,14 @@ MAX_TOKENS = 1 << 24
 """In a microbatch."""
 
 
-def _checked(read: Any) -> Any:
-    def checked(text: str) -> Any:
+def checked(read: Any) -> Any:
+    def parse(text: str) -> Any:
         try:
             return read(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return checked
+    return parse
 
 
 def _count(most: int) -> Any:
@@ -43,7 +43,7 @@ def _count(most: int) -> Any:
             raise ValueError(f"{text!r:.40} is impossible. Use a whole number from 1 to {most:,}.")
         return value
 
-    return _checked(read)
+    return checked(read)
 
 
 def _flag_or(number: Any, meaning: str) -> Any:
@@ -54,7 +54,7 @@ def _flag_or(number: Any, meaning: str) -> Any:
             return words[text.lower()] if text.lower() in words else number(text)
         raise ValueError(f"{text!r:.40} is not understood. Use true, false, or {meaning}.")
 
-    return _checked(read)
+    return checked(read)
 
 
 def _precision(text: str) -> str | None:
@@ -82,16 +82,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-tokens", type=tokens, help=f"of a diffusion model's prompt; default: {models.TEXT}")
     add("--microbatches", type=_count(MAX_MICROBATCHES), default=1, help="accumulated for a step")
     add("--device", type=str.lower, choices=("cpu", "cuda"), help="default: this machine's")
-    add("--fit", type=_checked(read_size), metavar="SIZE", help="search for settings, as for 80GB")
+    add("--fit", type=checked(read_size), metavar="SIZE", help="search for settings, as for 80GB")
     add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
 
     add = parser.add_argument_group("as in shardwise.shard").add_argument
-    add("--precision", type=_checked(_precision), help="bf16, fp16 or fp32; default: --dtype")
-    add("--reduce-dtype", type=_checked(read_dtype), help="for the sum of gradients")
-    add(
-        "--dtype", type=_checked(read_dtype), default=torch.float32, help="of shards; default: fp32"
-    )
-    add("--units", type=_checked(_units), default="auto", help="auto, classes, or a size: 100M")
+    add("--precision", type=checked(_precision), help="bf16, fp16 or fp32; default: --dtype")
+    add("--reduce-dtype", type=checked(read_dtype), help="for the sum of gradients")
+    add("--dtype", type=checked(read_dtype), default=torch.float32, help="of shards; default: fp32")
+    add("--units", type=checked(_units), default="auto", help="auto, classes, or a size: 100M")
     add("--replicate", type=ranks, help="ranks along that axis of the mesh")
     add("--shard", type=ranks, help="likewise; default: the ranks that are left")
     add("--tensor", type=ranks, help="likewise, with the model's own plan")
