@@ -214,6 +214,10 @@ def empty_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
 
 
+CONVERT = torch.ops.aten._to_copy.default
+"""The operator behind `Tensor.to`."""
+
+
 def mutates(operator: Any) -> bool:
     return operator._schema.is_mutable
 

@@ -174,7 +174,7 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if func in _UNCHANGED:
             return Deferred(args[0].stored, args[0].pin)
-        if func is _aten._to_copy.default or func is _aten.clone.default:
+        if func is _private.CONVERT or func is _aten.clone.default:
             return Deferred(Cast(args[0].stored, kwargs.get("dtype") or args[0].dtype))
         if func is _aten.equal.default:
             return _equal(*map(stored_of, args))
