@@ -156,7 +156,8 @@ def like(template: Any, part: Tensor) -> DTensor:
 def is_laid_out_as(tensor: Any, template: Any) -> bool:
     if type(tensor) is not DTensor:
         return False
-    own, other = tensor._spec, template._spec
+    own: Any = tensor._spec
+    other = template._spec
     return own is other or (
         own.mesh is other.mesh
         and own.placements == other.placements
