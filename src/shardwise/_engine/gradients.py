@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,23 @@ from shardwise._engine.reduce import Reduce
 from shardwise._engine.unit import Unit, Weight, mask_of
 
 
-class Contribution(NamedTuple):
+class Contribution:
     """This rank's full gradients for one reduce."""
 
-    grads: Mapping[Weight, Tensor]
-    direct: bool
-    """Whether the result may go straight into `.grad`, without autograd seeing it."""
+    def __init__(self, grads: Mapping[Weight, Tensor], direct: bool) -> None:
+        self.grads = grads
+        self.direct = direct
+        """Whether the result may go straight into `.grad`, without autograd seeing it."""
+        self._versions = list(map(_private.version, grads.values()))
+
+    def check_unedited(self) -> None:
+        """They wait for the rest of their message, and autograd may give others the same tensor."""
+        for (weight, grad), version in zip(self.grads.items(), self._versions, strict=True):
+            if _private.version(grad) != version:
+                raise RuntimeError(
+                    f"The gradient of {weight.name} was edited in place before it was reduced. "
+                    "A hook, or a custom Function's backward, must edit a copy of what it is given."
+                )
 
 
 def has_hooks(weight: Weight) -> bool:
@@ -102,6 +113,8 @@ class Gradients:
         self.is_flushing = False
 
     def start(self, weights: list[Weight], wide: bool, given: list[Contribution]) -> None:
+        for contribution in given:
+            contribution.check_unedited()
         settings = weights[0].unit.settings
         sending = [each for each, _ in self._in_flight if each.has_buffers]
         allowed = sending[max(len(sending) - settings.reduces_in_flight + 1, 0) :]

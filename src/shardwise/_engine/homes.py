@@ -151,6 +151,7 @@ class Homes:
                 rounding.decode(*coded, out)
 
     def fulls(self, indices: range, versions: list[int]) -> list[Tensor]:
+        self._lease.follow()  # The unit that waited for the message may run on another stream.
         views = self._views(self._lease, _fulls)
         fulls = [alias(views[index]) for index in indices]
         for index, full in zip(indices, fulls, strict=True):

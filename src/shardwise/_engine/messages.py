@@ -1,6 +1,6 @@
 """Which operations of a plan travel together, and in what order. No torch in here."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 GATHER, REDUCE = 0, 1
@@ -20,7 +20,7 @@ class Op(NamedTuple):
 
 
 class Cargo(NamedTuple):
-    """What a unit puts on the wire. All ranks say the same."""
+    """What a unit puts on the wire."""
 
     nbytes: int
     limit: int = 0
@@ -32,6 +32,14 @@ class Cargo(NamedTuple):
 def shared_limit(pack_below: int, ranks: int) -> int:
     """Up to this size, a message's time is mostly latency and the host's work."""
     return _SHARED_PIECES * pack_below * min(ranks, _SHARED_RANKS)
+
+
+def digest(cargoes: Mapping[int, Cargo]) -> int:
+    """Equal on ranks that would form the same messages. A route means nothing to another rank."""
+    first: dict[Hashable, int] = {}
+    return hash(
+        tuple((id, c.nbytes, c.limit, first.setdefault(c.route, id)) for id, c in cargoes.items())
+    )
 
 
 def messages(plan: Sequence[Op], cargoes: Sequence[Cargo]) -> list[list[int]]:

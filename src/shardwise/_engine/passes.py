@@ -14,7 +14,7 @@ from shardwise._engine.full import Edits
 from shardwise._engine.gather import Share
 from shardwise._engine.gradients import Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
-from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op
+from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op, digest
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
@@ -30,6 +30,7 @@ class Pass:
     phase: str
     kind: int
     units: dict[int, Unit]
+    cargoes: dict[int, Cargo]
     task: int = _private.NO_TASK
     """Autograd's id for a backward."""
     is_served: bool = False
@@ -85,7 +86,8 @@ class Passes:
         share.gather.abandon()
 
     def cargo(self, unit: int) -> Cargo:
-        return self._unit(unit).cargo()
+        assert self.current is not None
+        return self.current.cargoes[self._unit(unit).id]
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
@@ -122,6 +124,10 @@ class Passes:
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
         vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
         vote.union["lacking"] = ~self.residence.slices.held()
+        alive = self.meetings.roster.alive()
+        cargoes = {id: unit.cargo() for id, unit in alive.items() if unit.weights}
+        own = digest(cargoes)
+        vote.lowest.update({"least cargo": own, "most cargo": -own})
         place = f", in {self.residence.place}" if phase in (FORWARD, BACKWARD) else ""
         verdict, units, dead = self.meetings.meet(phase, vote, error, place)
         if dead:
@@ -129,7 +135,11 @@ class Passes:
         if "kind" not in verdict.lowest or error is not None:
             return None
         kind, reverse = verdict.lowest["kind"]
-        self.current = Pass(phase, kind, units, is_served=("phase", LEAVE) in verdict.lowest)
+        if verdict.lowest["least cargo"] != -verdict.lowest["most cargo"]:
+            # A rank has settings of its own, such as a hook. Units that travel alone still pair up.
+            cargoes = {id: Cargo(cargo.nbytes) for id, cargo in cargoes.items()}
+        is_served = ("phase", LEAVE) in verdict.lowest
+        self.current = Pass(phase, kind, units, cargoes, is_served=is_served)
         self.schedule.begin(kind, reverse=reverse)
         self.residence.backward = phase == BACKWARD
         self.gradients.is_flushing = phase not in (FORWARD, BACKWARD, LEAVE)

@@ -24,9 +24,10 @@ def on_shards(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> An
     if not first or not all(type(each) is DTensor for each in first) or not _are_plain(first):
         return NotImplemented
     own = [_local(each, first) for each in args]
-    if any(each is NotImplemented for each in own) or any(map(_is_spread, kwargs.values())):
+    named = {key: _local(each, first) for key, each in kwargs.items()}
+    if any(each is NotImplemented for each in (*own, *named.values())):
         return NotImplemented
-    results = func(*own, **kwargs)
+    results = func(*own, **named)
     if not is_in_place(name):
         return tuple(map(_private.like, first, results))
     torch.autograd.graph.increment_version(first)

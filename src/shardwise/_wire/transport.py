@@ -79,7 +79,8 @@ class Collective(Transport):
     def _in_place(self, block: Tensor) -> tuple[Tensor, Tensor]:
         """An all-gather's output and input. A block lasts from step to step, and keeps them."""
         if "in_place" not in vars(block):
-            vars(block)["in_place"] = (block.view(-1), block[self.rank])
+            rows = block.data  # A view of the block itself could keep it alive, in a cycle.
+            vars(block)["in_place"] = (rows.view(-1), rows[self.rank])
         return vars(block)["in_place"]
 
     def _coalesces(self) -> bool:
