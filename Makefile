@@ -4,6 +4,8 @@
 PYTHON ?= .venv/bin/python
 ENV := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+# The environments are installed without bytecode, which Python then writes for what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
 
 # Without the last of these, torch_xla looks for a cloud's metadata server.

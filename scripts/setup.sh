@@ -11,12 +11,12 @@ if sees_gpu python3; then
     python3 -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
         > "$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 else
-    .venv/bin/python -m pip install --quiet torch==2.13.0
+    .venv/bin/python -m pip install --quiet --no-compile torch==2.13.0
     if has_gpu && ! sees_gpu .venv/bin/python; then
         .venv/bin/python -m pip install --quiet --upgrade torch
     fi
 fi
-.venv/bin/python -m pip install --quiet --editable '.[dev]'
+.venv/bin/python -m pip install --quiet --no-compile --editable '.[dev]'
 
 if has_gpu && ! sees_gpu .venv/bin/python; then
     echo "This machine has a GPU that torch cannot use. Install a torch that suits its driver" \

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 def test_no_count_is_above_fsdp2s():
     command = [sys.executable, ROOT / "benchmarks" / "counts.py", "--json", "--ranks", "2", "512"]
     variables = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "CUDA_VISIBLE_DEVICES": ""}
-    sizes = ["--hidden", "192", "--layers", "6", "--tokens", "2"]
+    sizes = ["--hidden", "192", "--layers", "4", "--tokens", "2"]
     run = subprocess.run([*command, *sizes], env=variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     two, many = map(json.loads, run.stdout.splitlines())

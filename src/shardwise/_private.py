@@ -140,6 +140,10 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, outside autograd."""
     return tensor._local_tensor

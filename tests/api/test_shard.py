@@ -101,7 +101,7 @@ def test_a_group_of_some_ranks():
 @pytest.mark.ranks(2)
 def test_a_steady_step_needs_four_rounds_and_buffers_for_a_few_units():
     allocations = []
-    for depth in (4, 12):
+    for depth in (16, 32):
         model = sw.shard(Net(depth), precision="bf16", units=Block)
         link, rounds = runtime_of(model).link, []
         for _ in range(2):
@@ -114,7 +114,7 @@ def test_a_steady_step_needs_four_rounds_and_buffers_for_a_few_units():
             del link.agree
         allocations.append(link.pool.allocations - before)
         assert len(rounds) == 4 and not link.pool._free
-    assert allocations[0] == allocations[1] <= 12
+    assert allocations[0] == allocations[1] <= 16
 
 
 DIFFERENCES = {

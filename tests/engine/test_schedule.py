@@ -43,9 +43,13 @@ class Rank:
         self.unfinished.update(shares := [(position, op) for op in ops])
         return shares
 
-    def reduce(self, ops, payloads):
-        assert all(payload in (op, None) for op, payload in zip(ops, payloads, strict=True))
-        self.given += filter(None, payloads)
+    def pack(self, ops, parcel, payload):
+        assert payload in ops
+        return [*(parcel or ()), payload]
+
+    def reduce(self, ops, parcel, payload):
+        assert payload in (ops[-1], None) and set(parcel or ()) <= set(ops[:-1])
+        self.given += filter(None, [*(parcel or ()), payload])
         self.wait(self.issue(ops))
 
     def wait(self, position):

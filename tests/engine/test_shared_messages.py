@@ -13,7 +13,7 @@ from shardwise._wire.pool import Pool
 from shardwise._wire.transport import Collective
 from shardwise.fsdp import fully_shard
 from tests.harness.models import Net
-from tests.harness.oracle import assert_same, built, check, rank
+from tests.harness.oracle import assert_same, built, check, plain_step, rank
 
 
 @pytest.mark.ranks(2, transports=("strict",))
@@ -41,13 +41,18 @@ def test_a_block_that_serves_once_is_freed():
 
 
 @pytest.mark.ranks(2, transports=("p2p",))
-def test_a_list_operation_with_a_list_as_a_keyword():
+def test_operations_that_go_straight_to_the_shards():
     model, plain = built(Net), built(Net)
     sw.shard(model)
     with torch.no_grad():
         for each in (model, plain):
             own = list(each.parameters())
             torch._foreach_add_(own, other=[weight.clone() for weight in own])
+            nn.functional.silu(own[0], inplace=True)
+            own[1] //= 0.1
+            own[2] %= 0.3
+            own[3].copy_(own[3].add(own[3], alpha=2).sign())
+            assert torch.equal(own[0], own[0]) and not torch.equal(own[2], own[3])
         assert_same(list(model.parameters()), list(plain.parameters()))
 
 
@@ -73,7 +78,16 @@ class Shifts(nn.Module):
 
 
 @pytest.mark.ranks(2, transports=("strict",))
-def test_a_gradient_that_is_edited_while_it_waits_is_refused():
-    with pytest.raises(RuntimeError, match="edited in place before it was reduced"):
-        check(lambda: Net(block=Shifts), units=Shifts)
+def test_a_gradient_that_a_later_node_edits():
+    check(lambda: Net(block=Shifts), units=Shifts)
+
+
+@pytest.mark.ranks(2, transports=("p2p",))
+def test_unreduced_gradients_of_a_model_that_only_one_rank_has_yet_to_collect():
+    old = sw.shard(Net())
+    with sw.no_sync(old):
+        plain_step(old, 0, 0)
+    if rank():
+        del old
+        gc.collect()
     check(Net)

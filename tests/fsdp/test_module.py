@@ -25,7 +25,7 @@ def issued(model, action):
     passes, ops = runtime_of(model).passes, []
     gather, reduce = passes.gather, passes.reduce
     passes.gather = lambda own: ops.extend(own) or gather(own)
-    passes.reduce = lambda own, payloads: ops.extend(own) or reduce(own, payloads)
+    passes.reduce = lambda own, *rest: ops.extend(own) or reduce(own, *rest)
     try:
         action()
     finally:

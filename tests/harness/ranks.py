@@ -49,7 +49,7 @@ def _serve(rank, size, folder, pipe):
         before = dict(os.environ)
         os.environ.update(variables)
         # So that a few of the test models' blocks share a message on one transport, and not on all.
-        messages._SHARED_PIECES = 16 if variables["SHARDWISE_TRANSPORT"] == "strict" else pieces
+        messages._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
         try:
             torch.manual_seed(0)
             getattr(importlib.import_module(module), name)(**kwargs)

@@ -124,9 +124,11 @@ def test_recomputing_changes_no_bit_under_mixed_precision():
     assert_same(*grads, rtol=0, atol=0)
 
 
+@pytest.mark.ranks(2, transports=("p2p",))
 @pytest.mark.parametrize(("share", "freed"), [(False, 0), (0.5, 2), (True, 4)])
 def test_recomputing_frees_activations_and_gathers_no_more(share, freed):
     model, seen = sw.shard(Net(), recompute=share), []
+    plain_step(model, 0, 0)
     plain_step(model, 0, 0)
     for block in model.blocks:
         block.down.register_forward_pre_hook(
@@ -137,7 +139,7 @@ def test_recomputing_frees_activations_and_gathers_no_more(share, freed):
         loss = model(torch.randn(3, 6)).sum()
         assert sum(each() is None for each in seen) == freed
         loss.backward()
-    assert gathers.call_count == 5 + 4
+    assert gathers.call_count == 5 + 2  # The root and the last two blocks stay.
 
 
 def test_generating_with_a_cache():

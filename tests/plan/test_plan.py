@@ -39,11 +39,13 @@ def test_sizes_that_follow_from_the_model():
     assert found["parts"]["shards"] == 8 * block * 4 // 8
     assert found["parts"]["optimizer_state"] == 2 * found["parts"]["shards"] + 4
     assert sum(found["parts"].values()) == found["peak_bytes"]
-    # The last block is still gathered in backward, and the first is not needed again.
+    # The last two blocks are still gathered in backward, and the first is not needed again.
     assert found["wire_bytes"] == {
-        "gathers": 14 * block * 2 * 7 // 8,
-        "reduces": 8 * block * 4 * 7 // 8,
+        "gathers": 13 * block * 2 * 7 // 8,
+        "reduces": 8 * block * 2 * 7 // 8,
     }
+    wider = planned(precision="bf16", ranks=16).to_dict()  # Beyond 8 ranks, reduces are in fp32.
+    assert wider["wire_bytes"]["reduces"] == 8 * block * 4 * 15 // 16
     assert [each["gathered_bytes"] for each in found["units"]] == [2 * block] * 8
     offloaded = planned(precision="bf16", offload=True)
     assert offloaded.parts["shards"] == 0

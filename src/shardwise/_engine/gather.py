@@ -68,11 +68,11 @@ class Gather:
             with self._link.watch.waiting(self._what):
                 self._works += transport.gather(blocks)
 
-    def shares(self, units: list[Unit]) -> "list[Share]":
+    def portions(self, units: list[Unit]) -> "list[Portion]":
         if len(units) == 1:
-            return [Share(self, None)]
+            return [Portion(self, None)]
         ends = itertools.accumulate((len(unit.weights) for unit in units), initial=0)
-        return [Share(self, range(*pair)) for pair in itertools.pairwise(ends)]
+        return [Portion(self, range(*pair)) for pair in itertools.pairwise(ends)]
 
     def wait(self) -> None:
         works, self._works = self._works, []
@@ -108,7 +108,7 @@ class Gather:
         return fulls
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     """One unit's part in a gather."""
 
     gather: Gather

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +14,12 @@ from shardwise._engine.reduce import Reduce
 from shardwise._engine.unit import Unit, Weight, mask_of
 
 
-class Contribution:
+class Contribution(NamedTuple):
     """This rank's full gradients for one reduce."""
 
-    def __init__(self, grads: Mapping[Weight, Tensor], direct: bool) -> None:
-        self.grads = grads
-        self.direct = direct
-        """Whether the result may go straight into `.grad`, without autograd seeing it."""
-        self._versions = list(map(_private.version, grads.values()))
-
-    def check_unedited(self) -> None:
-        """They wait for the rest of their message, and autograd may give others the same tensor."""
-        for (weight, grad), version in zip(self.grads.items(), self._versions, strict=True):
-            if _private.version(grad) != version:
-                raise RuntimeError(
-                    f"The gradient of {weight.name} was edited in place before it was reduced. "
-                    "A hook, or a custom Function's backward, must edit a copy of what it is given."
-                )
+    grads: Mapping[Weight, Tensor]
+    direct: bool
+    """Whether the result may go straight into `.grad`, without autograd seeing it."""
 
 
 def has_hooks(weight: Weight) -> bool:
@@ -112,13 +101,14 @@ class Gradients:
         self._unshared: weakref.WeakSet[Weight] = weakref.WeakSet()
         self.is_flushing = False
 
-    def start(self, weights: list[Weight], wide: bool, given: list[Contribution]) -> None:
-        for contribution in given:
-            contribution.check_unedited()
-        settings = weights[0].unit.settings
+    def make_way(self, unit: Unit) -> None:
+        """Before a reduce is packed, so that it can have the buffers of the last one."""
         sending = [each for each, _ in self._in_flight if each.has_buffers]
-        allowed = sending[max(len(sending) - settings.reduces_in_flight + 1, 0) :]
+        allowed = sending[max(len(sending) - unit.settings.reduces_in_flight + 1, 0) :]
         self._advance(lambda each: each not in allowed)
+
+    def start(self, reduce: Reduce) -> None:
+        weights, settings = reduce.weights, reduce.weights[0].unit.settings
         hooked, local = set(filter(has_hooks, weights)), {}
         across = settings.sync_replicas or self.is_flushing or bool(hooked)
         for weight in weights if across and self._unshared else ():
@@ -126,11 +116,10 @@ class Gradients:
             if (shard := unreduced.unshared_of(weight)) is not None:
                 local[weight] = shard.to(weight.grid.link.device) / weight.grid.replicate.ranks
                 weight.shard.grad = None
-        grads = {weight: grad for each in given for weight, grad in each.grads.items()}
-        reduce = Reduce(weights, grads, local, wide=wide, across=across)
-        direct = {weight for each in given if each.direct for weight in each.grads}
+        reduce.start(local, across=across)
+        direct = {weight for weight, is_direct in reduce.given.items() if is_direct}
         self._in_flight.append((reduce, direct - hooked))
-        for weight in weights if settings.zero_unused else (*grads, *local):
+        for weight in weights if settings.zero_unused else (*reduce.given, *local):
             self._used[weight.unit] = self._used.get(weight.unit, 0) | 1 << weight.index
 
     def land_alone(self) -> None:

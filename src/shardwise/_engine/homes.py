@@ -147,8 +147,8 @@ class Homes:
                 self._views(staging, _packed_views),
             )
             _private.copy_all(home.parts, packed.parts)
-            for coded, out in zip(packed.coded, home.coded, strict=True):
-                rounding.decode(*coded, out)
+            for (codes, scales), out in zip(packed.coded, home.coded, strict=True):
+                rounding.decode(codes, scales, out)
 
     def fulls(self, indices: range, versions: list[int]) -> list[Tensor]:
         self._lease.follow()  # The unit that waited for the message may run on another stream.

@@ -11,10 +11,11 @@ from shardwise import _private
 from shardwise._engine import meetings
 from shardwise._engine.edits import write_back
 from shardwise._engine.full import Edits
-from shardwise._engine.gather import Share
+from shardwise._engine.gather import Portion
 from shardwise._engine.gradients import Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op, digest
+from shardwise._engine.reduce import Reduce
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
@@ -70,20 +71,28 @@ class Passes:
 
     # The schedule's driver
 
-    def gather(self, ops: list[Op]) -> list[Share]:
+    def gather(self, ops: list[Op]) -> list[Portion]:
         units = [self._unit(op.unit) for op in ops]
         self.observe()
-        return self.residence.slices.gather(units).shares(units)
+        return self.residence.slices.gather(units).portions(units)
 
-    def reduce(self, ops: list[Op], payloads: list[Contribution | None]) -> None:
-        weights = [weight for op in ops for weight in self._unit(op.unit).selected(op.mask)]
+    def pack(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> Reduce:
+        if parcel is None:
+            weights = [weight for op in ops for weight in self._unit(op.unit).selected(op.mask)]
+            parcel = Reduce(weights, wide=ops[0].wide)
+        if given is not None:
+            parcel.put(given.grads, direct=given.direct)
+        return parcel
+
+    def reduce(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> None:
         self.observe()
         if not self.schedule.has_gathers_left:
             self.link.pool.release()
-        self.gradients.start(weights, ops[0].wide, [each for each in payloads if each])
+        self.gradients.make_way(self._unit(ops[0].unit))
+        self.gradients.start(self.pack(ops, parcel, given))
 
-    def abandon(self, share: Share) -> None:
-        share.gather.abandon()
+    def abandon(self, portion: Portion) -> None:
+        portion.gather.abandon()
 
     def cargo(self, unit: int) -> Cargo:
         assert self.current is not None
@@ -194,14 +203,17 @@ class Passes:
 
     def _reduce_waiting(self) -> None:
         """A flush takes all of them, and a backward those of the units that sync."""
-        takes_all = self.gradients.is_flushing
+        assert self.current is not None
+        # Not those of a model that other ranks have dropped, and this one has yet to collect.
+        takes_all, live = self.gradients.is_flushing, self.current.units
         for unit in self.gradients.deferring_units():
-            if takes_all or unit.settings.sync:
+            if unit.id in live and (takes_all or unit.settings.sync):
                 self.contribute(unit, 0, {}, direct=True)
         for unit in dict.fromkeys(weight.unit for weight in self.gradients.unshared()):
             # A reduce that another rank has asked for meanwhile may have taken them.
             mask = mask_of(weight for weight in self.gradients.unshared() if weight.unit is unit)
-            if mask and (takes_all or (unit.settings.sync and unit.settings.sync_replicas)):
+            syncs = unit.settings.sync and unit.settings.sync_replicas
+            if mask and unit.id in live and (takes_all or syncs):
                 self.contribute(unit, mask, {}, direct=True)
 
     def leave_join(self, error: BaseException | None) -> None:

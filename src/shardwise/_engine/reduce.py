@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +16,14 @@ from shardwise._wire import pieces
 _BLOCK = 1 << 20
 
 
-class _Views(NamedTuple):
-    block: Tensor
-    parts: list[list[Tensor]]
-    """For each weight, where its gradient goes."""
-
-
-def _views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> _Views:
+def _views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> tuple[Tensor, list[Any]]:
+    """The block that travels, and for each weight the parts of it where its gradient goes."""
     ranks = layout.splits[0].ranks
     block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
-    parts = [
+    return block, [
         pieces.row_parts(block[:, start : start + split.piece], split)
         for split, start in zip(layout.splits, layout.starts, strict=True)
     ]
-    return _Views(block, parts)
 
 
 @functools.cache
@@ -46,37 +40,43 @@ def _add_on_cpu(total: Tensor, addends: list[Tensor]) -> None:
 class _Lane:
     """The gradients of a reduce that share their dtypes, in one message."""
 
-    def __init__(
-        self, weights: list[Weight], grads: Mapping[Weight, Tensor], wire: torch.dtype, narrow: bool
-    ) -> None:
-        self.weights = weights
+    def __init__(self, weights: list[Weight], wire: torch.dtype, narrow: bool) -> None:
+        self.weights, self._narrow = weights, narrow
         self.settings: Settings = weights[0].unit.settings
         transport = self.settings.reducer
         self.layout = layout = reduce_layout(tuple(weight.split for weight in weights))
-        row_bytes = layout.row * wire.itemsize
-        self.outbox = transport.pool.take(transport.ranks * row_bytes)
+        self.outbox = transport.pool.take(transport.ranks * layout.row * wire.itemsize)
         self.block, parts = self.outbox.views((layout, wire), lambda d: _views(d, layout, wire))
+        self._missing: dict[Weight, list[Tensor]] = dict(zip(weights, parts, strict=True))
         if self.settings.after_reduce is not None:
             self.block.zero_()  # Only that hook reads the padding.
+
+    def put(self, grads: Mapping[Weight, Tensor]) -> None:
+        self.outbox.follow()
         targets, sources = [], []
-        for weight, own in zip(weights, parts, strict=True):
-            if weight in grads:
-                targets += own
-                sources += pieces.full_parts(grads[weight], weight.split)
-            else:
-                for part in own:
-                    part.zero_()
-        if targets:
-            _private.copy_all(targets, sources)
-        rows = transport.inbox_rows(narrow=narrow) if transport.ranks > 1 else 0
-        self.lease = transport.pool.take(rows * row_bytes)
+        for weight in [each for each in grads if each in self._missing]:
+            targets += self._missing.pop(weight)
+            sources += pieces.full_parts(grads[weight], weight.split)
+        _private.copy_all(targets, sources)
+
+    def close(self) -> None:
+        """All that may run out of memory, before any lane starts."""
+        self.outbox.follow()
+        for parts in self._missing.values():
+            for part in parts:
+                part.zero_()
+        transport, row, wire = self.settings.reducer, self.layout.row, self.block.dtype
+        rows = transport.inbox_rows(narrow=self._narrow) if transport.ranks > 1 else 0
+        nbytes = rows * row * wire.itemsize
+        self.lease = transport.pool.take(nbytes)
         self.inbox = self.lease.views(
-            (rows, layout.row, wire),
-            lambda data: data[: rows * row_bytes].view(wire).view(rows, layout.row),
+            (rows, row, wire), lambda data: data[:nbytes].view(wire).view(rows, row)
         )
-        self.addends = [] if rows and layout.row else [self.block[0]]
 
     def start(self) -> list[Any]:
+        if not self.inbox.numel():
+            self.addends = [self.block[0]]
+            return []
         works, self.addends = self.settings.reducer.reduce(self.block, self.inbox)
         return works
 
@@ -120,26 +120,18 @@ def shards_in(total: Tensor, weights: list[Weight]) -> Iterator[tuple[Weight, Te
 
 
 class Reduce:
-    """One reduce under way. A weight that is not in `grads` contributes zeros.
+    """One reduce. A weight whose gradient is not `put` before the `start` contributes zeros.
 
     It has up to three stages, each of which overlaps compute: among the ranks that shard, among
-    the replicas, and to the host. `local` has what earlier reduces have left out of the second.
+    the replicas, and to the host.
     """
 
-    def __init__(
-        self,
-        weights: list[Weight],
-        grads: Mapping[Weight, Tensor],
-        local: dict[Weight, Tensor],
-        *,
-        wide: bool,
-        across: bool,
-    ) -> None:
+    def __init__(self, weights: list[Weight], *, wide: bool) -> None:
         unit, name = weights[0].unit, name_of(weights)
-        self._settings, self._link, self._local = unit.settings, unit.grid.link, local
-        self._what = f"the gradients of {name}"
-        self.is_partial = not across and unit.settings.replicas is not None
-        """Whether the result is only this replica's share."""
+        self.weights, self._settings, self._link = weights, unit.settings, unit.grid.link
+        self._what, self._label = f"the gradients of {name}", f"shardwise: reduce {name}"
+        self.given: dict[Weight, bool] = {}
+        """The weights that have been put, and whether each may go straight into `.grad`."""
         groups: dict[tuple[torch.dtype, bool, torch.dtype], list[Weight]] = {}
         for weight in weights:
             stored, dtype, total = weight.grad_dtype, weight.dtype, weight.reduce_dtype
@@ -151,12 +143,25 @@ class Reduce:
         self._works: list[Any] = []
         self._downloads: list[tuple[Tensor, Any]] = []
         self._next: Callable[[], None] | None = self._sum
-        self._label = f"shardwise: reduce {name}"
+        self._lanes = [_Lane(group, *key[:2]) for key, group in groups.items()]
+
+    def put(self, grads: Mapping[Weight, Tensor], *, direct: bool) -> None:
+        """They are copied at once: autograd may give the same tensor to a node that edits it."""
+        with _private.profiled(f"{self._label}, packing"):
+            for lane in self._lanes:
+                lane.put(grads)
+        self.given.update(dict.fromkeys(grads, direct))
+
+    def start(self, local: dict[Weight, Tensor], *, across: bool) -> None:
+        """`local` has what earlier reduces have left out of the sum among replicas."""
+        self._local = local
+        self.is_partial = not across and self.has_replicas
+        """Whether the result is only this replica's share."""
         with _private.profiled(self._label):
-            self._lanes = [_Lane(group, grads, *key[:2]) for key, group in groups.items()]
-            if unit.settings.reducer.ranks > 1:
-                with self._link.watch.waiting(self._what):
-                    self._works = [w for e in self._lanes if e.layout.row for w in e.start()]
+            for lane in self._lanes:
+                lane.close()
+            with self._link.watch.waiting(self._what):
+                self._works = [work for lane in self._lanes for work in lane.start()]
 
     @property
     def has_buffers(self) -> bool:

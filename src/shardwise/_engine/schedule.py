@@ -25,8 +25,11 @@ class Driver(Protocol):
     def gather(self, ops: list[Op]) -> list[Any]:
         """Start one message of gathers. Returns something for each."""
 
-    def reduce(self, ops: list[Op], payloads: list[Any]) -> None:
-        """Start one message of reduces. One whose payload is `None` contributes zeros."""
+    def pack(self, ops: list[Op], parcel: Any, payload: Any) -> Any:
+        """Add one reduce's payload to the parcel of its message, which is `None` at first."""
+
+    def reduce(self, ops: list[Op], parcel: Any, payload: Any) -> None:
+        """Start a message, with its last payload. Reduces without one contribute zeros."""
 
     def abandon(self, gather: Any) -> None:
         """This rank has no use for a gather that it started."""
@@ -66,7 +69,7 @@ class Schedule:
         self._cursor = 0  # This rank is past everything in `_ops` before this.
         self._needed = 0  # A bit for each of `_ops` that this rank had a use for.
         self._ahead: dict[int, Any] = {}  # Gathers that have started and are not yet claimed.
-        self._payloads: dict[int, Any] = {}  # Of reduces that wait for the rest of their message.
+        self._parcels: dict[int, Any] = {}  # Messages of reduces that are filling, by position.
 
     def need(self, op: Op, payload: Any = None) -> Any:
         """Bring the schedule up to `op`. Returns what the driver made of a gather."""
@@ -76,12 +79,13 @@ class Schedule:
         self._cursor = index
         self._needed |= 1 << index
         self._abandon(lambda earlier: earlier < index)
-        position = self._position[index]
-        if op.verb != GATHER:
-            self._payloads[index] = payload
-        if op.verb == GATHER or index == self._order[position][-1]:
-            while self._issued <= position:
-                self._issue_next()
+        at = self._position[index]
+        if op.verb == GATHER or index == self._order[at][-1]:
+            while self._issued <= at:
+                self._issue_next(payload if self._issued == at else None)
+        else:
+            ops = [self._ops[each] for each in self._order[at]]
+            self._parcels[at] = self._driver.pack(ops, self._parcels.get(at), payload)
         self._cursor = index + 1
         return self._ahead.pop(index, None)
 
@@ -109,7 +113,7 @@ class Schedule:
 
     def disown(self) -> None:
         """After an error, this rank contributes only zeros."""
-        self._payloads.clear()
+        self._parcels.clear()
 
     def discard(self, unit: int) -> None:
         """Give up prefetched copies of a unit whose shards have changed."""
@@ -141,11 +145,11 @@ class Schedule:
                 return index
         return None
 
-    def _issue_next(self) -> None:
+    def _issue_next(self, payload: Any = None) -> None:
         message = self._order[self._issued]
         ops = [self._ops[index] for index in message]
         if ops[0].verb != GATHER:
-            self._driver.reduce(ops, [self._payloads.pop(index, None) for index in message])
+            self._driver.reduce(ops, self._parcels.pop(self._issued, None), payload)
             self._issued += 1
             return
         self._ahead.update(zip(message, self._driver.gather(ops), strict=True))

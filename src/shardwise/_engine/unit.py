@@ -200,7 +200,7 @@ class Weight:
 
 class Unit:
     def __init__(self, name: str, weights: list[Weight], settings: Settings, runtime: Any) -> None:
-        self.name = name or "the root"
+        self.name = name
         self.weights = weights
         self.settings = settings
         self.runtime = runtime

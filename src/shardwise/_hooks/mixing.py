@@ -23,7 +23,7 @@ from shardwise._engine.grid import is_partial
 from shardwise._engine.lazy import COMPUTED_PROPERTIES, is_in_place
 from shardwise._engine.unit import weight_of
 from shardwise._engine.unreduced import is_unreduced
-from shardwise._hooks import lists, operations, wholes
+from shardwise._hooks import direct, operations, wholes
 from shardwise._hooks.meshes import Use, use_of
 from shardwise._hooks.values import operands
 
@@ -58,15 +58,13 @@ def _torch_function(
             _forget_copies(args)  # An edit through the result would go unseen.
         if name in ("to", "type_as") and not isinstance(args[0], DTensor):
             args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
-        if name.startswith(("_fused_", "_foreach_")):
-            result = lists.on_shards(func, name, args, kwargs)
-            if result is not NotImplemented:
-                return result
+        if (access and name not in COMPUTED_PROPERTIES) or operations.is_local(name):
+            return func(*args, **kwargs)
+        if (result := direct.on_shards(func, name, args, kwargs)) is not NotImplemented:
+            return result
         if name.startswith("_fused_"):  # A group may have ignored parameters too.
             with _private.plain_as_replicated():
                 return func(*args, **kwargs)
-        if (access and name not in COMPUTED_PROPERTIES) or operations.is_local(name):
-            return func(*args, **kwargs)
         tensors = operands((*args, *kwargs.values()))
         use = next(filter(None, map(use_of, tensors)), None)
         if use is None or any(each.is_meta for each in tensors):

@@ -109,7 +109,8 @@ class Replay:
             UnitLayout(unit, settings, len(heads.intersection(unit.head.modules())) > 1)
             for unit in outline.units
         ]
-        self._planned, self._shared = outline.units, {(u.id,): u for u in self.units}
+        self._planned = outline.units
+        self._shared: dict[tuple[int, ...], UnitLayout] = {(u.id,): u for u in self.units}
         self._schedule = Schedule(self)
         self._residence: Any = Residence(self._schedule)
         self._whole = outline.whole_bytes
@@ -210,8 +211,15 @@ class Replay:
     def gather(self, ops: list[Op]) -> list[_Gather]:
         return [self._gather(self._together(ops))] * len(ops)
 
-    def reduce(self, ops: list[Op], payloads: Any) -> None:
-        self._reduce(self._together(ops))
+    def pack(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> list[Lease]:
+        lanes = self._together(ops).lanes
+        return parcel or [self.pool.take(self._choice.shard * lane.row) for lane in lanes]
+
+    def reduce(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> None:
+        if not self._schedule.has_gathers_left:
+            self.pool.release()
+        self._advance()
+        self._reduce(self._together(ops), self.pack(ops, parcel, payload))
 
     def _together(self, ops: list[Op]) -> UnitLayout:
         ids = tuple(op.unit for op in ops)
@@ -253,13 +261,8 @@ class Replay:
             each = slice_bytes(unit.layout.nbytes, self._near)
             self._slices[unit] = self.pool.take(each, weights=each)
 
-    def _reduce(self, unit: UnitLayout) -> None:
-        if not self._schedule.has_gathers_left:
-            self.pool.release()
-        self._advance()
-        ranks, leases = self._choice.shard, []
-        for lane in unit.lanes:
-            leases += [self.pool.take(ranks * lane.row), self.pool.take(lane.inbox)]
+    def _reduce(self, unit: UnitLayout, outboxes: list[Lease]) -> None:
+        ranks, leases = self._choice.shard, outboxes + [self.pool.take(e.inbox) for e in unit.lanes]
         row = sum(lane.row for lane in unit.lanes)
         packing = (unit.gathered + ranks * row) / self._cluster.memory_gbps / 1e9
         self._compute(packing)

@@ -4,7 +4,7 @@ A block is a [ranks, n] tensor whose row r comes from rank r (gather) or goes to
 """
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,9 +26,9 @@ class Transport:
         self.ranks = group.size()
 
     @property
-    def route(self) -> Hashable:
+    def route(self) -> tuple[Any, ...]:
         """Equal for transports that do the same."""
-        return type(self), self.group.group_name, id(self.pool)
+        return type(self), id(self.group), id(self.pool)
 
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         """Fill the other ranks' rows of each block, in place."""
