@@ -1,5 +1,6 @@
 """Telling which full weight a tensor is a view of."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -45,9 +46,15 @@ def origin_of(tensor: Tensor) -> Origin | None:
         return None
 
 
+@functools.cache
+def _has_inner(kind: type) -> bool:
+    """Quicker than asking each tensor, of which a step has thousands."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
 def leaves(tensor: Any) -> list[Tensor]:
     """The plain tensors inside a tensor subclass, or the tensor itself."""
-    if type(tensor) is not Tensor and _private.is_wrapper_subclass(tensor):
+    if _has_inner(type(tensor)) and _private.is_wrapper_subclass(tensor):  # type: ignore[arg-type]
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [leaf for each in inner for leaf in leaves(each)]
     return [tensor] if isinstance(tensor, Tensor) else []
