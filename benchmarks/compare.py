@@ -117,11 +117,14 @@ def report(figures):
 
 def check_losses(results):
     expected = torch.tensor(results["FSDP2"][0]["losses"])
-    losses = [run["losses"] for name in results if name not in _BOUNDS for run in results[name]]
-    gap = ((torch.tensor(losses) - expected) / expected[0]).abs().max().item()
-    if not gap <= LOSS_TOLERANCE:
-        sys.exit(f"The losses disagree: they differ from FSDP2's by up to {gap:.2%}.")
-    print(f"The losses agree in every step, to {gap:.2%}.\n", flush=True)
+    gaps = {}
+    for name in (each for each in results if each not in _BOUNDS):
+        losses = torch.tensor([run["losses"] for run in results[name]])
+        gaps[name] = ((losses - expected) / expected[0]).abs().max().item()
+    listed = "; ".join(f"{name} {gap:.2%}" for name, gap in gaps.items() if name != "FSDP2")
+    if not all(gap <= LOSS_TOLERANCE for gap in gaps.values()):
+        sys.exit(f"The losses disagree with FSDP2's: {listed}.")
+    print(f"The losses agree with FSDP2's in every step: {listed}.\n", flush=True)
 
 
 def main():

@@ -145,8 +145,8 @@ def one_rank(rank, ranks, folder, name, shard, results):
     reset_peak(device)
     before = peak_bytes(device)
     job = prepared(False, lambda model: shard(model, device, **options))
-    for number in range(2):
-        if number == 1:
+    for number in range(3):
+        if number == 2:
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)
             reset_peak(device)
