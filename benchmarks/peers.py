@@ -114,7 +114,9 @@ def with_fsdp1(model, device, options):
     wrapped = fsdp.FullyShardedDataParallel(
         with_frozen_in_bf16(model),
         auto_wrap_policy=fsdp.wrap.CustomPolicy(is_unit),
-        mixed_precision=fsdp.MixedPrecision(torch.bfloat16, torch.float32),
+        mixed_precision=fsdp.MixedPrecision(
+            torch.bfloat16, torch.float32, cast_forward_inputs=is_mixed
+        ),
         device_id=device,
     )
     return stepping(wrapped, adamw(trainable(wrapped)))
