@@ -15,6 +15,12 @@ from peers import Options
 from workloads import Workload, model_of
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
+CONTENDERS = {
+    "FSDP2": ("FSDP2", False),
+    "shardwise, p2p": ("shardwise, p2p", False),
+    "shardwise, collective": ("shardwise, collective", False),
+    "shardwise, p2p, 8-bit weights": ("shardwise, p2p", True),
+}
 
 
 def run(command):
@@ -39,7 +45,7 @@ def two_hosts():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     settings = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     workload = Workload(tokens=settings.tokens)
@@ -50,25 +56,22 @@ def main():
     with two_hosts() as names:
         prefixes = [f"ip netns exec {name} env GLOO_SOCKET_IFNAME=wire".split() for name in names]
 
-        def seconds(contender, **options):
-            job = (contender, workload, Options(**options), settings.steps, matmul)
+        def seconds(contender, eight_bits=False):
+            job = (contender, workload, Options(eight_bits=eight_bits), settings.steps, matmul)
             return min(measure(*job, prefixes, ADDRESSES[0])["seconds"])
 
         compute = seconds("floor")
+        unshaped = {label: seconds(*each) for label, each in CONTENDERS.items()}
         rate = round(bits / compute / 1e6)
         for name in names:
             run(f"tc -n {name} qdisc add dev wire root tbf rate {rate}mbit burst 256kb limit 16mb")
         wire = seconds("wire")
         print(f"At {rate} Mbit/s: compute alone {compute:.2f} s, the bytes alone {wire:.2f} s.")
-        print(f"{'':34}{'step, s':>8}{'of the larger':>15}")
-        for label, contender, options in (
-            ("FSDP2", "FSDP2", {}),
-            ("shardwise, p2p", "shardwise, p2p", {}),
-            ("shardwise, collective", "shardwise, collective", {}),
-            ("shardwise, p2p, 8-bit weights", "shardwise, p2p", {"eight_bits": True}),
-        ):
-            step = seconds(contender, **options)
-            print(f"{label:34}{step:8.2f}{step / max(compute, wire):15.2f}", flush=True)
+        print(f"{'':34}{'step, s':>8}{'of the larger':>15}{'unshaped, s':>13}{'of that':>9}")
+        for label, each in CONTENDERS.items():
+            step, fast = seconds(*each), unshaped[label]
+            line = f"{label:34}{step:8.2f}{step / max(compute, wire):15.2f}"
+            print(f"{line}{fast:13.2f}{step / fast:9.2f}", flush=True)
 
 
 if __name__ == "__main__":
