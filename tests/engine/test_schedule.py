@@ -160,3 +160,13 @@ def test_prefetch_goes_by_bytes(sizes, issued):
     rank.schedule.begin(0, reverse=False)
     rank.act(forward[0], 1)
     assert len(rank.log) - len(forward) == issued
+
+
+@pytest.mark.parametrize(("last", "kept"), [(99, True), (9, False)])
+def test_idle_buffers_are_not_kept_for_a_small_gather(last, kept):
+    backward = [Op(GATHER, unit) for unit in range(3)]
+    (rank,) = simulate([(1, [backward])], 0, list(map(Cargo, [99, 99, last])))
+    rank.schedule.begin(1, reverse=True)
+    for op in backward[:2]:
+        rank.act(op, 0)
+    assert rank.schedule.has_large_gathers_left == kept

@@ -86,7 +86,7 @@ class Passes:
 
     def reduce(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> None:
         self.observe()
-        if not self.schedule.has_gathers_left:
+        if not self.schedule.has_large_gathers_left:
             self.link.pool.release()
         self.gradients.make_way(self._unit(ops[0].unit))
         self.gradients.start(self.pack(ops, parcel, given))

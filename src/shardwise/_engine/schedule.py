@@ -65,6 +65,8 @@ class Schedule:
         }
         self._window = window(list(self._gathers.values()))
         self._last_gather = max(self._gathers, default=-1)
+        large = (at for at, nbytes in self._gathers.items() if nbytes >= self._window)
+        self._last_large = max(large, default=-1)
         self._issued = 0  # How much of `_order` is on the wire.
         self._cursor = 0  # This rank is past everything in `_ops` before this.
         self._needed = 0  # A bit for each of `_ops` that this rank had a use for.
@@ -103,13 +105,14 @@ class Schedule:
             self._issue_next()
 
     @property
-    def has_gathers_left(self) -> bool:
-        """Whether the plan has any that are not yet issued."""
-        return self._issued <= self._last_gather
+    def has_large_gathers_left(self) -> bool:
+        """Whether the plan has any, not yet issued, that idle buffers are worth keeping for."""
+        return self._issued <= self._last_large
 
     def is_among_last(self, op: Op) -> bool:
         """Whether a gather has started, and so have all others of the plan."""
-        return not self.has_gathers_left and any(self._ops[each] == op for each in self._ahead)
+        all_issued = self._issued > self._last_gather
+        return all_issued and any(self._ops[each] == op for each in self._ahead)
 
     def disown(self) -> None:
         """After an error, this rank contributes only zeros."""

@@ -216,7 +216,7 @@ class Replay:
         return parcel or [self.pool.take(self._choice.shard * lane.row) for lane in lanes]
 
     def reduce(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> None:
-        if not self._schedule.has_gathers_left:
+        if not self._schedule.has_large_gathers_left:
             self.pool.release()
         self._advance()
         self._reduce(self._together(ops), self.pack(ops, parcel, payload))
