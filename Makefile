@@ -16,8 +16,8 @@ EXTRAS := PYTHONPATH=$(PYTHONPATH):$(CURDIR)/.venv-bench PATH="$$PATH:$(CURDIR)/
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
 	--local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: demo test test-xla test-gpu lint bench bench-all bench-counts bench-link bench-8bit \
-	bench-load bench-plan bench-trainer bench-scale bench-xla
+.PHONY: demo test test-xla test-gpu lint bench bench-all bench-growth bench-counts bench-link \
+	bench-8bit bench-load bench-plan bench-trainer bench-scale bench-xla
 
 demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -42,6 +42,9 @@ bench: $(ENV)
 bench-all: .venv-bench/.ready
 	$(EXTRAS) $(PYTHON) benchmarks/compare.py $(or $(ARGS),all) --json build/steps.json
 	$(EXTRAS) $(PYTHON) benchmarks/chart.py build/steps.json build/steps.png
+
+bench-growth: $(ENV)
+	$(PYTHON) benchmarks/growth.py $(ARGS)
 
 bench-counts: $(ENV)
 	$(PYTHON) benchmarks/counts.py $(ARGS)

@@ -1,4 +1,4 @@
-"""One rank of one contender's training steps. `compare.py` and `slow_link.py` start this."""
+"""One rank of one contender's training steps. `compare.measure` starts this."""
 
 import json
 import os

@@ -29,7 +29,6 @@ WORKLOADS = {
     "accumulation": Workload(microbatches=4),
     "experts": Workload(hidden=384, experts=8),
     "4 ranks": Workload(ranks=4),
-    "10x layers": Workload(hidden=64, layers=960, tokens=16),
     "a tenth of the parameters": Workload(hidden=192),
 }
 
