@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from machine import has_bf16_products
+from machine import default_matmul
 from peers import PEERS, Options
 from workloads import WORKLOADS
 
@@ -42,7 +42,7 @@ def read_settings():
     parser.add_argument(
         "--matmul",
         choices=["native", "fp32"],
-        default="native" if has_bf16_products() else "fp32",
+        default=default_matmul(),
         help="the CPU kernel for bf16 products; default: fp32 if the CPU has no bf16 instructions",
     )
     settings = parser.parse_args()

@@ -5,7 +5,7 @@ import dataclasses
 
 import torch
 from compare import measure
-from machine import has_bf16_products
+from machine import default_matmul
 from peers import Options
 from workloads import WORKLOADS
 
@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed, after two to warm up")
     steps = parser.parse_args().steps
     ours = "shardwise, collective" if torch.cuda.is_available() else "shardwise, p2p"
-    matmul = "native" if has_bf16_products() else "fp32"
+    matmul = default_matmul()
     print(f"Best of {steps} steps, {matmul} kernels for bf16 products.")
     print(f"{'ten times the':15}{'':22}{'from ms':>9}{'to ms':>9}{'growth':>8}")
     for title, pair in PAIRS.items():

@@ -19,6 +19,10 @@ def has_bf16_products():
     return info.exists() and "bf16" in info.read_text()
 
 
+def default_matmul():
+    return "native" if has_bf16_products() else "fp32"
+
+
 def multiply_bf16_in_fp32():
     """For CPUs without bf16 instructions, on which torch's bf16 product is up to 100x slower.
 

@@ -10,7 +10,7 @@ import subprocess
 
 import torch
 from compare import measure
-from machine import has_bf16_products
+from machine import default_matmul
 from peers import Options
 from workloads import Workload, model_of
 
@@ -49,7 +49,7 @@ def main():
     settings = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     workload = Workload(tokens=settings.tokens)
-    matmul = "native" if has_bf16_products() else "fp32"
+    matmul = default_matmul()
     with torch.device("meta"):
         bits = model_of(workload).num_parameters() // 2 * 3 * 16
 
