@@ -109,6 +109,16 @@ def test_a_rank_that_is_stuck_inside_forward(tmp_path):
         model(torch.randn(3, 6))
 
 
+@pytest.mark.ranks(3, **ALONE)
+def test_a_rank_that_comes_after_another_gave_up_is_named_on_all(tmp_path):
+    loss = warmed_up()(torch.randn(3, 6)).sum()
+    if rank() == 2:
+        stay_away(tmp_path / "done")
+    with pytest.raises(RuntimeError, match=r"2 did not arrive: .*raise SHARDWISE_TIMEOUT"):
+        loss.backward()
+    (tmp_path / "done").touch()
+
+
 @pytest.mark.ranks(3, **ALONE, dies=[1])
 def test_a_rank_that_dies_in_backward():
     model = warmed_up()

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 _LONGEST_ROLL_CALL = 2.0
+_FINDING = "finding"
 
 
 class Watch:
@@ -82,33 +83,41 @@ class Watch:
             return self._on_device[0] if self._on_device else None
 
     def _explain(self, what: str, error: object) -> str:
-        waits: dict[str, list[int]] = {}
         try:
-            self._store.set(str(self._me), what)
-            time.sleep(self._roll_call)
-            for rank in self._members:
-                known = self._store.check([str(rank)])
-                said = self._store.get(str(rank)).decode() if known else ""
-                waits.setdefault(said, []).append(rank)
+            return self._call_roll(what, error)
         except RuntimeError:
             return (
                 f"Rank {self._me} waited in vain for {what}. The rendezvous store is gone too, "
                 "so the process that hosts it (rank 0 or its launcher) did not arrive: "
                 "see its log."
             )
+
+    def _call_roll(self, what: str, error: object) -> str:
+        self._store.set(str(self._me), what)
+        time.sleep(self._roll_call)
+        waits: dict[str, list[int]] = {}
+        for rank in self._members:
+            waits.setdefault(self._read(str(rank)), []).append(rank)
         missing = waits.pop("", [])
         story = "; ".join(f"{_name(ranks)} waited for {said}" for said, ranks in waits.items())
+        slow = f"is only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
         if not missing:
-            return (
+            # A rank that came too late is present by now. An earlier roll call has its name.
+            return self._read(_FINDING) or (
                 f"The ranks could not meet: {story}. If they are on several hosts, check that "
-                f"GLOO_SOCKET_IFNAME names a network that links them. The cause: {error}"
+                f"GLOO_SOCKET_IFNAME names a network that links them. If a rank {slow} "
+                f"The cause: {error}"
             )
-        return (
+        finding = (
             f"{_name(missing).capitalize()} did not arrive: {story}. A rank that is missing has "
             "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
-            "call the model, backward and shardwise's functions equally often. If the rank is "
-            f"only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
+            f"call the model, backward and shardwise's functions equally often. If the rank {slow}"
         )
+        self._store.set(_FINDING, finding)
+        return finding
+
+    def _read(self, key: str) -> str:
+        return self._store.get(key).decode() if self._store.check([key]) else ""
 
 
 def _name(ranks: list[int]) -> str:
