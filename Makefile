@@ -23,10 +23,12 @@ demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
 
 test: $(ENV)
-	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# These flags halve the time that compiling takes. They leave the sharding passes as they are.
 test-xla: .venv-xla/.ready
-	$(XLA) -m pytest -q tests/xla $(ARGS)
+	XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true" \
+		$(XLA) -m pytest -q tests/xla $(ARGS)
 
 bench-xla: .venv-xla/.ready
 	$(XLA) benchmarks/xla.py $(ARGS)

@@ -5,6 +5,7 @@ processes that no other test shares, and `dies` for the ranks that the test kill
 """
 
 import collections
+import gc
 import importlib.util
 import inspect
 import zlib
@@ -21,6 +22,7 @@ settings.load_profile("seeded")
 collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["xla"]
 
 _SECONDS = 150
+_LONG_FILES = ("test_package.py", "test_launch.py", "test_llama.py", "test_hosts.py")
 _shared = {}
 
 
@@ -29,9 +31,15 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if DEVICE == "cpu" and not config.getoption("--all-pairs"):
+        _share_out_jobs(items)
+    # A long file that starts last would leave the other worker idle.
+    items.sort(key=lambda item: item.path.name not in _LONG_FILES)
+    gc.freeze()  # What was imported needs no collecting.
+
+
+def _share_out_jobs(items):
     """Each case of a test runs once, and more often only to reach all its sizes and transports."""
-    if DEVICE != "cpu" or config.getoption("--all-pairs"):
-        return
     tests = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
         if item.get_closest_marker("ranks"):

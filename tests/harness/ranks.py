@@ -1,5 +1,6 @@
 """Processes that stay alive between tests, and run one function each time, on all ranks."""
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -28,7 +29,14 @@ _context.set_forkserver_preload(
 )
 
 
+def _let_threads_finish():
+    """With more ranks than cores, gloo's thread would preempt a lock's holder, and spin on it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(rank, size, folder, pipe):
+    _let_threads_finish()
     torch.set_num_threads(1)
     stack = Path(folder, f"stack-{rank}").open("w")  # noqa: SIM115
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
