@@ -184,14 +184,28 @@ def test_damage_is_an_error_that_names_a_file(samples, data, edits, in_place):
         b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.",  # A key whose hash overflows the stack.
         b"\x80\x02cbuiltins\neval\nX\x01\x00\x00\x001\x85R.",
         b"\x80\x02(ibuiltins\nprint\n.",
+        b"\x80\x02cbuiltins\ngetattr\n]X\x04\x00\x00\x00copy\x86R)R.",
     ],
-    ids=["memo", "length", "nesting", "eval", "instance"],
+    ids=["memo", "length", "nesting", "eval", "instance", "getattr"],
 )
 def test_hostile_pickles(tmp_path, data):
     for name in (".metadata", "weights.pt"):
         (tmp_path / name).write_bytes(data)
         with pytest.raises(checks.BadFileError, match=name), opened(tmp_path / name):
             pass
+
+
+def test_torchs_checkpoint_from_a_python_that_pickles_enums_by_name(tmp_path, monkeypatch):
+    def by_name(member, protocol):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(torch_dcp.metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", by_name)
+    saved, loaded = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3)
+    with pytest.warns(UserWarning, match="single process"):
+        torch_dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+    sw.load(tmp_path, loaded)
+    assert_equal(loaded.state_dict(), saved.state_dict())
 
 
 def test_limits(tmp_path, monkeypatch):

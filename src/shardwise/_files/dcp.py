@@ -37,7 +37,10 @@ _ALLOWED = {
     **torch_save.TORCH_VALUES,
     **{f"{_PACKAGE}.{module}.{name}": Record for name, module in _CLASSES.items()},
     **dict.fromkeys(("pathlib.PosixPath", "pathlib._local.PosixPath"), Record),
-    **dict.fromkeys(("pathlib.WindowsPath", "torch.serialization._get_layout"), Record),
+    **dict.fromkeys(("pathlib.WindowsPath", "pathlib._local.WindowsPath"), Record),
+    "torch.serialization._get_layout": Record,
+    # Python 3.11.2 spells an enum's member so. As a `Record`, it looks nothing up.
+    "builtins.getattr": Record,
 }
 
 
