@@ -28,8 +28,20 @@ def full(value):
     return tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, value)
 
 
+def _plainly_close(a, b, tolerance):
+    """The usual case, in a fifth of the time of `assert_close`."""
+    return (
+        all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in (a, b))
+        and (a.shape, a.device) == (b.shape, b.device)
+        and (a.dtype, a.layout) == (b.dtype, b.layout) == (torch.float32, torch.strided)
+        and torch.allclose(a, b, **tolerance)
+    )
+
+
 def assert_same(actual, expected, what="", **tolerance):
     tolerance = tolerance or {"rtol": 1e-4, "atol": 1e-5}
+    if _plainly_close(actual, expected, tolerance):
+        return
     torch.testing.assert_close(
         full(actual), expected, check_device=False, msg=lambda text: f"{what}: {text}", **tolerance
     )
@@ -69,8 +81,13 @@ def plain_step(model, rank, step):
     return output
 
 
+def _seed(number):
+    """`torch.manual_seed` formats a traceback for each kind of device that is not in use."""
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(number)
+
+
 def built(build):
-    torch.manual_seed(0)
+    _seed(0)
     return build()
 
 
@@ -119,7 +136,7 @@ def check(
     optimizers = [optimizer(each.parameters()) for each in (model, *replicas)]
 
     def run(target, rank, step):
-        torch.manual_seed(1000 * step + rank)
+        _seed(1000 * step + rank)
         return program(target, rank, step)
 
     for step in range(steps):
