@@ -114,8 +114,8 @@ def _compute(use: Use, func: Callable[..., Any], name: str, given: Any, tensors:
                 return _one_by_one(name, args, kwargs)
     elif shared and not targets and _stays_sharded(name, given, tensors, with_grad=with_grad):
         with contextlib.suppress(NotImplementedError):
-            result = func(*args, **kwargs)
-            return _completed(use, result) if name in operations.SUMS else result
+            run = functools.partial(func, *args, **kwargs)
+            return _summed(use, run, with_grad=with_grad) if name in operations.SUMS else run()
 
     values = name not in operations.RANDOM_FILLS
     if shared and values:
@@ -216,7 +216,16 @@ def _stays_sharded(name: str, given: Any, tensors: list[Any], *, with_grad: bool
     return all(map(_is_sharded, tensors)) and (not numbers or "pow" in name)
 
 
-def _completed(use: Use, result: Any) -> Any:
+def _summed(use: Use, run: Callable[[], Any], *, with_grad: bool) -> Any:
+    """On torch 2.14 a norm that records a graph communicates, so the ranks meet before that."""
+    with torch.no_grad() if with_grad else contextlib.nullcontext():
+        result = run()
+    if any(map(is_partial, operands([result]))):
+        _meet(use)
+    return _completed(run() if with_grad else result)
+
+
+def _completed(result: Any) -> Any:
     """Sums as replicated DTensors, not as the ranks' parts."""
     many = isinstance(result, (list, tuple))
     results = list(result) if many else [result]
@@ -226,7 +235,6 @@ def _completed(use: Use, result: Any) -> Any:
             alike.setdefault((each.device_mesh, each.placements), []).append(index)
     if not alike:
         return result
-    _meet(use)
     for (mesh, _), indices in alike.items():
         parts = [results[index] for index in indices]
         fulls = foreign.gather(torch.stack(parts)).unbind() if many else [foreign.gather(parts[0])]
