@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -153,12 +154,12 @@ def test_running_out_of_memory_says_where_it_is(during):
     with pytest.raises(RuntimeError, match="allocate") as caught:
         plain_step(model, 0, 0)
         optimizer.step(too_much)
-    (note,) = caught.value.__notes__
+    (note,) = caught.value.__notes__ if sys.version_info >= (3, 11) else caught.value.args
     assert f"rank {rank()} ran out in {during}" in note and "gathered weights" in note
     del caught
     with pytest.raises(RuntimeError) as other:
         model(torch.ones(1))
-    assert not hasattr(other.value, "__notes__")
+    assert not hasattr(other.value, "__notes__") and "ran out" not in str(other.value)
 
 
 @pytest.mark.ranks(2)
