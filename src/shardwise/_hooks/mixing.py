@@ -233,8 +233,6 @@ def _completed(result: Any) -> Any:
     for index, each in enumerate(results):
         if is_partial(each):
             alike.setdefault((each.device_mesh, each.placements), []).append(index)
-    if not alike:
-        return result
     for (mesh, _), indices in alike.items():
         parts = [results[index] for index in indices]
         fulls = foreign.gather(torch.stack(parts)).unbind() if many else [foreign.gather(parts[0])]
