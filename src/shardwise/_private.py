@@ -104,6 +104,7 @@ is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
 add_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_add_  # type: ignore[assignment]
 norm_all: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+chunk_cat: Callable[..., Tensor] = torch._chunk_cat
 
 
 TENSOR_DESCRIPTIONS = ("_has_compatible_shallow_copy_type", "_backward_hooks", "_version", "_base")
