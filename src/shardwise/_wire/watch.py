@@ -8,12 +8,35 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 _LONGEST_ROLL_CALL = 2.0
 _FINDING = "finding"
+
+
+class _DeviceWait(NamedTuple):
+    """A wait that the host has queued on a stream. `event` completes when the wait is over."""
+
+    event: torch.Event
+    what: list[str]
+    since: float
+
+
+def _record_event() -> torch.Event | None:
+    """An event on the current stream, or None in a process that uses no accelerator."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return None
+    # A CPU job on a host with GPUs, over MPI for example, must not create a CUDA context.
+    module = torch.get_device_module(accelerator)
+    if not getattr(module, "is_initialized", module.is_available)():
+        return None
+    event = torch.Event()
+    event.record(torch.accelerator.current_stream())
+    return event
 
 
 class Watch:
@@ -30,7 +53,7 @@ class Watch:
         self._members = members
         self._me = dist.get_rank()
         self._waiting: list[str] | None = None
-        self._on_device: deque[tuple[Any, list[str], float]] = deque()
+        self._on_device: deque[_DeviceWait] = deque()
         self._lock = threading.Lock()
         if len(members) > 1:
             arguments = (weakref.ref(self),)
@@ -65,20 +88,24 @@ class Watch:
         self._waiting = None
 
     def wait(self, works: Iterable[Any], what: str, *, on_host: bool) -> None:
+        """Wait for each `Work`. None is kept, since a `Work` keeps its tensors alive."""
+        works = [each for each in works if each is not None]
         with self.waiting(what):
-            for work in (each for each in works if each is not None):
+            for work in works:
                 # With a timeout NCCL would block the host. Without, it only orders streams.
                 if on_host:
                     work.wait(self.patience)
                 else:
                     work.wait()
-                    self._oldest_on_device()
-                    self._on_device.append((work, [what], time.monotonic()))
+            if works and not on_host and len(self._members) > 1:
+                self._oldest_on_device()  # Drops the events that have completed.
+                if (event := _record_event()) is not None:
+                    self._on_device.append(_DeviceWait(event, [what], time.monotonic()))
 
-    def _oldest_on_device(self) -> tuple[Any, list[str], float] | None:
+    def _oldest_on_device(self) -> _DeviceWait | None:
         """The first wait that the device has not got past. Only ever used for reports."""
         with self._lock:
-            while self._on_device and self._on_device[0][0].is_completed():
+            while self._on_device and self._on_device[0].event.query():
                 self._on_device.popleft()
             return self._on_device[0] if self._on_device else None
 
