@@ -9,6 +9,7 @@ from matplotlib import pyplot
 COLOURS = {
     "shardwise, p2p": "#0b5cad",
     "shardwise, collective": "#6aaee8",
+    "shardwise, all-to-all": "#b5d7f5",
     "FSDP2": "#555555",
     "FSDP1": "#999999",
     "ZeRO-3": "#c9a66b",
@@ -24,14 +25,14 @@ def steps(results):
         for place, (name, colour) in enumerate(COLOURS.items()):
             rows = {row: each for row, each in enumerate(results.values()) if name in each}
             ratios = [each[name][key] / each["FSDP2"][key] for each in rows.values()]
-            at = [row + (place - 2.5) / 7 for row in rows]
-            bars = axes.barh(at, ratios, 1 / 7, color=colour, label=name)
+            at = [row + (place - 3) / 8 for row in rows]
+            bars = axes.barh(at, ratios, 1 / 8, color=colour, label=name)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
         axes.set_title(f"{title}, of FSDP2's (CPU ranks)")
         axes.margins(x=0.1, y=0.01)
     both[0].set_yticks(range(len(results)), results)
     both[0].invert_yaxis()
-    figure.legend(*both[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*both[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 

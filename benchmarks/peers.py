@@ -217,6 +217,7 @@ PEERS = {
     "ZeRO-3": with_zero3,
     "shardwise, p2p": with_shardwise,
     "shardwise, collective": with_shardwise,
+    "shardwise, all-to-all": with_shardwise,
     "DDP": with_ddp,
     "floor": with_floor,
     "wire": with_wire,

@@ -19,6 +19,7 @@ CONTENDERS = {
     "FSDP2": ("FSDP2", False),
     "shardwise, p2p": ("shardwise, p2p", False),
     "shardwise, collective": ("shardwise, collective", False),
+    "shardwise, all-to-all": ("shardwise, all-to-all", False),
     "shardwise, p2p, 8-bit weights": ("shardwise, p2p", True),
 }
 

@@ -5,7 +5,7 @@ Outputs hold NaN until the wait, and the wait fails if an input has changed.
 
 import torch
 
-from shardwise._wire.transport import TRANSPORTS, Collective
+from shardwise._wire.transport import TRANSPORTS, AllToAll
 
 _unfinished = set()
 
@@ -32,7 +32,13 @@ class _Work:
             output.copy_(result)
 
 
-class Strict(Collective):
+class Strict(AllToAll):
+    @property
+    def owner_sums(self):
+        """An even number of ranks reduce-scatters, as `collective` does. An odd number sends
+        bf16 and fp16 gradients by all-to-all, so a test on two and three ranks covers both."""
+        return self.ranks % 2 == 1
+
     def _coalesces(self):
         """As on NCCL. It is safe on gloo here, since each operation ends before the next."""
         return True

@@ -71,7 +71,7 @@ def test_the_peak_is_that_of_a_real_step(case):
     assert peak < 1.05 * planned.peak_bytes and (rank() or peak > 0.95 * planned.peak_bytes)
 
 
-@pytest.mark.ranks(4, transports=("p2p", "collective"))
+@pytest.mark.ranks(4, transports=("p2p", "collective", "all-to-all"))
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [

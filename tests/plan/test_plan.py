@@ -33,7 +33,7 @@ def planned(model=None, rows=16, **options):
     return sw.plan(model, **{"ranks": 8, "inputs": inputs, "device": "cuda", **options})
 
 
-def test_sizes_that_follow_from_the_model():
+def test_sizes_that_follow_from_the_model(monkeypatch):
     found = planned(precision="bf16").to_dict()
     block = 8192 * 8192
     assert found["parts"]["shards"] == 8 * block * 4 // 8
@@ -42,14 +42,16 @@ def test_sizes_that_follow_from_the_model():
     # The last two blocks are still gathered in backward, and the first is not needed again.
     assert found["wire_bytes"] == {
         "gathers": 13 * block * 2 * 7 // 8,
-        "reduces": 8 * block * 2 * 7 // 8,
+        "reduces": 8 * block * 4 * 7 // 8,
     }
-    wider = planned(precision="bf16", ranks=16).to_dict()  # Beyond 8 ranks, reduces are in fp32.
-    assert wider["wire_bytes"]["reduces"] == 8 * block * 4 * 15 // 16
     assert [each["gathered_bytes"] for each in found["units"]] == [2 * block] * 8
     offloaded = planned(precision="bf16", offload=True)
     assert offloaded.parts["shards"] == 0
     assert offloaded.to_dict()["host_bytes"] == pytest.approx(4 * found["parts"]["shards"])
+    monkeypatch.setenv("SHARDWISE_TRANSPORT", "all-to-all")
+    for ranks, itemsize in ((8, 2), (16, 4)):  # Beyond 8 ranks, it reduce-scatters in fp32 too.
+        sent = planned(precision="bf16", ranks=ranks).to_dict()["wire_bytes"]["reduces"]
+        assert sent == 8 * block * itemsize * (ranks - 1) // ranks
 
 
 @settings(max_examples=12)

@@ -1,10 +1,12 @@
 """The transports by themselves. With one rank, the engine would not call them at all."""
 
+import os
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
 from shardwise._wire.watch import Watch
@@ -12,7 +14,7 @@ from tests.harness.models import runtime_of
 from tests.harness.oracle import assert_same, rank, ranks
 
 
-@pytest.mark.ranks(1, 3, transports=("collective", "p2p"))
+@pytest.mark.ranks(1, 3, transports=("collective", "all-to-all", "p2p"))
 def test_gather_and_reduce():
     model = sw.shard(torch.nn.Linear(1, 1))
     link, transport = runtime_of(model).link, model._shardwise.units[0].settings.gatherer
@@ -26,6 +28,21 @@ def test_gather_and_reduce():
         works, rows = transport.reduce(block, torch.empty(transport.inbox_rows(narrow=narrow), 16))
         link.wait(works, "a test")
         assert_same(sum(rows), expected[1][rank()].float() * sum(range(ranks() + 1)))
+
+
+@pytest.mark.ranks(2, 3, transports=("strict",))
+@pytest.mark.parametrize("name", ["collective", "all-to-all", "strict"])
+def test_which_collective_sums_bf16_gradients_in_fp32(name):
+    os.environ["SHARDWISE_TRANSPORT"] = name
+    model = sw.shard(torch.nn.Linear(1, 7, bias=False), precision="bf16")
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        # In bf16, 256 + 1 is 256.
+        model(torch.full((1, 1), 1.0 if rank() else 256.0)).sum().backward()
+    expected = torch.full((7, 1), 255.0 + ranks()) / ranks()
+    assert torch.equal(model.weight.grad.full_tensor(), expected)
+    names = " ".join(each.name for each in profiler.events() if each.name.startswith("c10d::"))
+    is_all_to_all = name == "all-to-all" or (name == "strict" and ranks() % 2 == 1)
+    assert ("alltoall" in names, "reduce_scatter" in names) == (is_all_to_all, not is_all_to_all)
 
 
 class Stalled:

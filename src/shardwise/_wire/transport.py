@@ -1,4 +1,4 @@
-"""The two ways to move a unit's bytes. Each call starts work and returns what to wait for.
+"""The ways to move a unit's bytes. Each call starts work and returns what to wait for.
 
 A block is a [ranks, n] tensor whose row r comes from rank r (gather) or goes to it (reduce).
 """
@@ -68,7 +68,7 @@ class Transport:
 
 
 class Collective(Transport):
-    """All-gather, reduce-scatter and all-to-all: what NCCL is built for."""
+    """All-gather and reduce-scatter, as in FSDP2. This is what GPUs get by default."""
 
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         pairs = list(map(self._in_place, blocks))
@@ -90,16 +90,12 @@ class Collective(Transport):
 
     @property
     def owner_sums(self) -> bool:
-        return self.ranks <= _OWNER_SUMS_UP_TO
+        return False
 
     def inbox_rows(self, *, narrow: bool) -> int:
-        return self.ranks if narrow else 1
+        return 1
 
     def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
-        if len(inbox) > 1:
-            received, sent = inbox.view(torch.uint8), block.view(torch.uint8)
-            work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
-            return [work], list(inbox)
         total, parts = inbox[0], block.view(-1)
         if block.is_complex():
             total, parts = torch.view_as_real(total), torch.view_as_real(parts)
@@ -107,6 +103,29 @@ class Collective(Transport):
 
     def _reduce_scatter(self, total: Tensor, parts: Tensor) -> Any:
         return _private.reduce_scatter(total, parts, group=self.group, async_op=True)
+
+
+class AllToAll(Collective):
+    """Sends bf16 or fp16 gradients to their owner with an all-to-all, and sums them there in fp32.
+
+    That halves the bytes of an fp32 reduce-scatter. It is not the default, because NCCL connects
+    every pair of ranks for an all-to-all, which is reported to take about 3 GB on each of eight
+    H100s, outside torch's allocator. Where it would save no bytes, this reduce-scatters too.
+    """
+
+    @property
+    def owner_sums(self) -> bool:
+        return self.ranks <= _OWNER_SUMS_UP_TO
+
+    def inbox_rows(self, *, narrow: bool) -> int:
+        return self.ranks if narrow else 1
+
+    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+        if len(inbox) == 1:
+            return super().reduce(block, inbox)
+        received, sent = inbox.view(torch.uint8), block.view(torch.uint8)
+        work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
+        return [work], list(inbox)
 
 
 class PointToPoint(Transport):
@@ -150,7 +169,11 @@ class PointToPoint(Transport):
         return works, rows
 
 
-TRANSPORTS: dict[str, type[Transport]] = {"collective": Collective, "p2p": PointToPoint}
+TRANSPORTS: dict[str, type[Transport]] = {
+    "collective": Collective,
+    "all-to-all": AllToAll,
+    "p2p": PointToPoint,
+}
 
 
 def choose(name: str | None, backend: str, device: torch.device) -> type[Transport]:
@@ -159,8 +182,8 @@ def choose(name: str | None, backend: str, device: torch.device) -> type[Transpo
         return PointToPoint if is_gloo and device.type == "cpu" else Collective
     if name not in TRANSPORTS:
         raise ValueError(
-            f"SHARDWISE_TRANSPORT={name!r} is unknown. Set it to 'collective' or 'p2p', "
-            "or unset it."
+            f"SHARDWISE_TRANSPORT={name!r} is unknown. Set it to 'collective', 'all-to-all' "
+            "or 'p2p', or unset it."
         )
     if name == "p2p" and is_gloo and device.type != "cpu":
         raise ValueError(

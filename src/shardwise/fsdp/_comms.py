@@ -24,10 +24,6 @@ class Custom(Collective):
             group, Pool(device, lambda n: comm.allocate((n,), dtype=torch.uint8, device=device))
         )
 
-    @property
-    def owner_sums(self) -> bool:
-        return False
-
     def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         return [
             self._comm(
