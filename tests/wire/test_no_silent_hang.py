@@ -3,12 +3,14 @@
 import copy
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise._wire.transport import Collective
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import check, plain_step, rank
 
@@ -137,3 +139,19 @@ def test_the_users_collective_on_one_rank_only(tmp_path):
     with pytest.raises(RuntimeError, match="Rank 1 did not arrive"):
         model(torch.randn(3, 6))
     (tmp_path / "done").touch()
+
+
+@pytest.mark.parametrize("operation", ["gather", "reduce"])
+@pytest.mark.ranks(2, transports=("collective",), alone=True)
+def test_a_rank_whose_collective_runs_out_of_memory(operation, tmp_path):
+    model = warmed_up()
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match="Rank 1 did not arrive"):
+            plain_step(model, 0, 0)
+        return (tmp_path / "done").touch()
+    failing = mock.patch.object(Collective, operation, side_effect=torch.OutOfMemoryError("Full."))
+    with failing, pytest.raises(torch.OutOfMemoryError, match=r"^Full\."):
+        plain_step(model, 0, 0)
+    with pytest.raises(RuntimeError, match=r"must be restarted.*OutOfMemoryError on rank 1"):
+        plain_step(model, 0, 0)
+    stay_away(tmp_path / "done")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import threading
 import time
 import weakref
@@ -13,8 +14,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardwise._wire.roll_call import RollCall
+
 _LONGEST_ROLL_CALL = 2.0
-_FINDING = "finding"
+
+# Gloo raises a plain RuntimeError for everything, and NCCL a DistBackendError, so only the text
+# tells a peer that is late or gone from a fault of this rank.
+_LOST_PEER = re.compile(
+    r"timed out|(wait|connect|operation|socket|application) timeout|timeout waiting"
+    r"|connection (was )?(likely )?(closed|reset|refused|aborted)|(socket|pair) closed|broken pipe"
+    r"|socket unexpectedly closed|(read|write) error|no route to host|(network|host) is unreachable"
+    r"|connectFullMesh failed|ECONN(RESET|REFUSED)|EPIPE|end of file"
+    r"|ncclRemoteError|remote process exit|communicator was aborted",
+    re.IGNORECASE,
+)
+_OWN_FAULT = re.compile(r"out of memory|allocate memory|too many open files|CUDA error: ", re.I)
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    """Whether `error` is a timeout or a lost connection, which a roll call can explain."""
+    if not isinstance(error, RuntimeError) or _OWN_FAULT.search(str(error)):
+        return False
+    is_from_store = isinstance(error, (dist.DistStoreError, dist.DistNetworkError))
+    return is_from_store or _LOST_PEER.search(str(error)) is not None
 
 
 class _DeviceWait(NamedTuple):
@@ -49,9 +71,9 @@ class Watch:
     def __init__(self, store: dist.Store, members: list[int], timeout: float) -> None:
         self.timeout = timeout
         self.broken: str | None = None
-        self._store = store
         self._members = members
         self._me = dist.get_rank()
+        self._roll = RollCall(store, members, self._me)
         self._waiting: list[str] | None = None
         self._on_device: deque[_DeviceWait] = deque()
         self._lock = threading.Lock()
@@ -60,13 +82,13 @@ class Watch:
             threading.Thread(target=_report, args=arguments, name="shardwise", daemon=True).start()
 
     @property
-    def _roll_call(self) -> float:
+    def _roll_call_seconds(self) -> float:
         return min(self.timeout / 4, _LONGEST_ROLL_CALL)
 
     @property
     def patience(self) -> timedelta:
         """The timeout, less the time that it takes to find out who is missing."""
-        return timedelta(seconds=self.timeout - 1.25 * self._roll_call)
+        return timedelta(seconds=self.timeout - 1.25 * self._roll_call_seconds)
 
     def check(self) -> None:
         if self.broken is not None:
@@ -77,15 +99,31 @@ class Watch:
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
-        """Around calls that talk to other ranks: turns their errors into one that names ranks."""
+        """Around calls that talk to other ranks.
+
+        A timeout or a lost peer becomes an error that names the missing ranks. Any other error,
+        such as running out of memory, passes through as it is.
+        """
         self.check()
         self._waiting = [what]  # A new object for each wait, which the thread tells apart.
         try:
             yield
-        except RuntimeError as error:
-            self.broken = self._explain(what, error)
-            raise RuntimeError(self.broken) from error
+        except BaseException as error:
+            if len(self._members) > 1 and _is_lost_peer(error):
+                self.broken = self._explain(what, error)
+                raise RuntimeError(self.broken) from error
+            self._drop_out(what, error)
+            raise
         self._waiting = None
+
+    def _drop_out(self, what: str, error: BaseException) -> None:
+        """This rank has left an operation that the others may still be in."""
+        self._waiting = None
+        if len(self._members) > 1:
+            self.broken = f"{type(error).__name__} on rank {self._me}, at {what}: {error}"
+            # So that the others' roll call names this rank. It must not hide the error itself.
+            with contextlib.suppress(RuntimeError):
+                self._roll.post("")
 
     def wait(self, works: Iterable[Any], what: str, *, on_host: bool) -> None:
         """Wait for each `Work`. None is kept, since a `Work` keeps its tensors alive."""
@@ -111,52 +149,36 @@ class Watch:
 
     def _explain(self, what: str, error: object) -> str:
         try:
-            return self._call_roll(what, error)
+            missing, story = self._roll.call(what, self._roll_call_seconds)
         except RuntimeError:
             return (
                 f"Rank {self._me} waited in vain for {what}. The rendezvous store is gone too, "
                 "so the process that hosts it (rank 0 or its launcher) did not arrive: "
                 "see its log."
             )
-
-    def _call_roll(self, what: str, error: object) -> str:
-        self._store.set(str(self._me), what)
-        time.sleep(self._roll_call)
-        waits: dict[str, list[int]] = {}
-        for rank in self._members:
-            waits.setdefault(self._read(str(rank)), []).append(rank)
-        missing = waits.pop("", [])
-        story = "; ".join(f"{_name(ranks)} waited for {said}" for said, ranks in waits.items())
         slow = f"is only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
         if not missing:
-            # A rank that came too late is present by now. An earlier roll call has its name.
-            return self._read(_FINDING) or (
+            return (
                 f"The ranks could not meet: {story}. If they are on several hosts, check that "
                 f"GLOO_SOCKET_IFNAME names a network that links them. If a rank {slow} "
                 f"The cause: {error}"
             )
-        finding = (
-            f"{_name(missing).capitalize()} did not arrive: {story}. A rank that is missing has "
+        return (
+            f"{missing.capitalize()} did not arrive: {story}. A rank that is missing has "
             "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
             f"call the model, backward and shardwise's functions equally often. If the rank {slow}"
         )
-        self._store.set(_FINDING, finding)
-        return finding
-
-    def _read(self, key: str) -> str:
-        return self._store.get(key).decode() if self._store.check([key]) else ""
-
-
-def _name(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
 
 
 def _report(reference: "weakref.ref[Watch]") -> None:
     seen = posted = None
     while (watch := reference()) is not None and watch.broken is None:
         now = watch._waiting
-        if now is None and (stalled := watch._oldest_on_device()) is not None:
+        try:
+            stalled = watch._oldest_on_device() if now is None else None
+        except RuntimeError:  # The device has failed, which the main thread will report.
+            return
+        if stalled is not None:
             _, now, since = stalled
             if time.monotonic() - since > watch.patience.total_seconds():
                 # The host may be blocked on the device, where nothing can raise.
@@ -166,9 +188,9 @@ def _report(reference: "weakref.ref[Watch]") -> None:
         lasting = now if now is seen else None
         if lasting is not posted:
             try:
-                watch._store.set(str(watch._me), lasting[0] if lasting else "")
+                watch._roll.post(lasting[0] if lasting else "")
             except RuntimeError:
                 return
-        seen, posted, pause = now, lasting, max(watch._roll_call / 3, 0.01)
+        seen, posted, pause = now, lasting, max(watch._roll_call_seconds / 3, 0.01)
         del watch
         time.sleep(pause)
