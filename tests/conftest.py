@@ -2,6 +2,9 @@
 
 Options: `transports` (default: p2p, and the strict form of the collective one), `alone` for
 processes that no other test shares, and `dies` for the ranks that the test kills.
+
+On a device, only these tests run, with those that are marked `device` and those in `tests/device`.
+They get the default transport, and two or four ranks unless their sizes are `exact`.
 """
 
 import collections
@@ -11,15 +14,17 @@ import inspect
 import zlib
 
 import pytest
-import torch
 from hypothesis import settings
 
-from tests.harness.ranks import DEVICE, DIED, Ranks
+from tests.harness import devices
+from tests.harness.devices import DEVICE
+from tests.harness.ranks import DIED, Ranks
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["xla"]
+collect_ignore += ["device"] if DEVICE == "cpu" else []
 
 _SECONDS = 150
 _LONG_FILES = ("test_package.py", "test_launch.py", "test_llama.py", "test_hosts.py")
@@ -31,18 +36,25 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if DEVICE == "cpu" and not config.getoption("--all-pairs"):
+    if DEVICE != "cpu":
+        items[:] = filter(_uses_device, items)
+    if not config.getoption("--all-pairs"):
         _share_out_jobs(items)
     # A long file that starts last would leave the other worker idle.
     items.sort(key=lambda item: item.path.name not in _LONG_FILES)
     gc.freeze()  # What was imported needs no collecting.
 
 
+def _uses_device(item):
+    is_marked = item.get_closest_marker("ranks") or item.get_closest_marker("device")
+    return is_marked or item.path.parent.name == "device"
+
+
 def _share_out_jobs(items):
     """Each case of a test runs once, and more often only to reach all its sizes and transports."""
     tests = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
-        if item.get_closest_marker("ranks"):
+        if item.get_closest_marker("ranks") and not item.get_closest_marker("skip"):
             case = tuple(sorted((k, id(v)) for k, v in item.callspec.params.items() if k != "_job"))
             tests[item.function][case].append(item)
     dropped = set()
@@ -65,6 +77,7 @@ def _share_out_jobs(items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test on real ranks")
+    config.addinivalue_line("markers", "device: launches a job, which also runs on a device")
 
 
 def pytest_generate_tests(metafunc):
@@ -73,12 +86,13 @@ def pytest_generate_tests(metafunc):
         return
     sizes = marker.args
     transports = marker.kwargs.get("transports", ("p2p", "strict"))
-    if DEVICE == "cuda":
-        transports = ("collective", "p2p")
-        # Tests that need particular ranks ask for `exact` sizes. The others take what there is.
-        count = torch.cuda.device_count()
-        exact = marker.kwargs.get("exact") or marker.kwargs.get("alone")
-        sizes = sorted({min(size, count) for size in sizes if size <= count or not exact})
+    if DEVICE != "cpu":
+        transports = marker.kwargs.get("device_transports", ("collective",))
+        most = devices.most_ranks()
+        if marker.kwargs.get("exact") or marker.kwargs.get("alone"):
+            sizes = [size for size in sizes if size <= most]
+        else:
+            sizes = sorted({min(4 if size > 2 else size, most) for size in sizes})
     jobs = [(size, each) for size in sizes for each in (transports if size > 1 else transports[:1])]
     metafunc.fixturenames.append("_job")
     metafunc.parametrize("_job", jobs, ids=[f"{size}-{transport}" for size, transport in jobs])

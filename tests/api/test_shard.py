@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import shardwise as sw
+from tests.harness.devices import DEVICE
 from tests.harness.models import Block, Net, runtime_of, unit_names
 from tests.harness.oracle import assert_same, assert_same_model, built, check, plain_step, rank
-from tests.harness.ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(2, transports=("p2p",), exact=True)
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from shardwise import fsdp
 from shardwise.fsdp import MixedPrecisionPolicy, fully_shard
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net, unit_names
 from tests.harness.oracle import (
     assert_same,
@@ -24,7 +25,6 @@ from tests.harness.oracle import (
     plain_step,
     rank,
 )
-from tests.harness.ranks import DEVICE
 
 on_two = pytest.mark.ranks(2)
 

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private, fsdp
 from shardwise._engine.messages import GATHER
 from tests.fsdp.test_fully_shard import by_blocks
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net, runtime_of
 from tests.harness.oracle import assert_same, built, check, full, is_sharded, plain_step, ranks
-from tests.harness.ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(2)
 

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 import shardwise as sw
+from tests.harness.devices import DEVICE
 
 BF16 = {"rtol": 0.05, "atol": 0.03}
 
@@ -83,7 +84,9 @@ def plain_step(model, rank, step):
 
 def _seed(number):
     """`torch.manual_seed` formats a traceback for each kind of device that is not in use."""
-    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(number)
+    torch.default_generator.manual_seed(number)
+    if DEVICE != "cpu":
+        torch.get_device_module(DEVICE).manual_seed(number)
 
 
 def built(build):

@@ -18,9 +18,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._engine import messages
-from tests.harness import strict
+from tests.harness import devices, strict
 
-DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
 DIED = "The process died."
 
 _context = multiprocessing.get_context("forkserver")
@@ -40,12 +39,7 @@ def _serve(rank, size, folder, pipe):
     torch.set_num_threads(1)
     stack = Path(folder, f"stack-{rank}").open("w")  # noqa: SIM115
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
-    backend = "gloo"
-    if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
-        torch.set_default_device("cuda")
-        torch.backends.cudnn.allow_tf32 = False
-        backend = "cpu:gloo,cuda:nccl"
+    backend = devices.take_device(rank)
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
@@ -60,8 +54,10 @@ def _serve(rank, size, folder, pipe):
         messages._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
         try:
             torch.manual_seed(0)
+            devices.before_test()
             getattr(importlib.import_module(module), name)(**kwargs)
             strict.check_all_waited()
+            devices.after_test()
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import shardwise as sw
 from shardwise import fsdp
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import (
     assert_same,
@@ -21,7 +22,6 @@ from tests.harness.oracle import (
     plain_step,
     rank,
 )
-from tests.harness.ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(4, exact=True)
 HYBRID = (2, 2, 1)

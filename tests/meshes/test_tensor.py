@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
 
 import shardwise as sw
 from shardwise import fsdp
+from tests.harness.devices import DEVICE
 from tests.harness.models import Block, Net, language_step, llama, net_with
 from tests.harness.oracle import (
     assert_same,
@@ -28,7 +29,6 @@ from tests.harness.oracle import (
     plain_step,
     rank,
 )
-from tests.harness.ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(4, transports=("strict",), exact=True)
 PLAN = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
