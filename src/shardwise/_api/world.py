@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
 from shardwise._engine.runtime import Runtime
-from shardwise._wire import attempts
+from shardwise._wire import attempts, gloo
 from shardwise._wire.link import Link
 
 _world: Any = None
@@ -23,28 +23,37 @@ _runtimes: dict[tuple[Any, ...], Runtime] = {}
 def _start() -> None:
     global _world
     if not dist.is_initialized():
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        backend = dist.Backend.default_device_backend_map.get(getattr(accelerator, "type", ""))
-        options: dict[str, Any] = {}
-        if backend not in (None, "gloo") and accelerator is not None:
-            _take_device(accelerator.type)
-            backend = f"cpu:gloo,{accelerator.type}:{backend}"
-        if (seconds := _options.timeout_seconds()) is not None:
-            options["timeout"] = timedelta(seconds=seconds)
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            options.update(store=dist.HashStore(), rank=0, world_size=1)
-        elif attempts.may_restart():
-            store, rank, ranks = next(dist.rendezvous("env://", **options))
-            tickets = dist.PrefixStore("shardwise-attempts", store)
-            token = attempts.token(tickets, rank, ranks, store.timeout.total_seconds())
-            options.update(store=dist.PrefixStore(token, store), rank=rank, world_size=ranks)
-        dist.init_process_group(backend or "gloo", **options)
-        if backend in (None, "gloo"):
-            stop_at_exit()
+        _init_process_group()
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _meshes.clear()
         _runtimes.clear()
+
+
+def _init_process_group() -> None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backend = dist.Backend.default_device_backend_map.get(getattr(accelerator, "type", ""))
+    backends = "gloo"
+    if backend not in (None, "gloo") and accelerator is not None:
+        _take_device(accelerator.type)
+        backends = f"cpu:gloo,{accelerator.type}:{backend}"
+    options: dict[str, Any] = {}
+    if (seconds := _options.timeout_seconds()) is not None:
+        options["timeout"] = timedelta(seconds=seconds)
+    store: dist.Store = dist.HashStore()
+    rank, ranks = 0, 1
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, ranks = next(dist.rendezvous("env://", **options))
+        seconds = store.timeout.total_seconds()
+        # The launcher's store may have the keys of an earlier attempt, or of an earlier group.
+        tickets = dist.PrefixStore("shardwise-attempts", store)
+        store = dist.PrefixStore(attempts.token(tickets, rank, ranks, seconds), store)
+        gloo.meet(dist.PrefixStore("shardwise-start", store), ranks, seconds)
+    # Beside an accelerator gloo carries little. Alone, it carries DTensor's collectives.
+    with gloo.connecting(lazy=backends != "gloo"):
+        dist.init_process_group(backends, store=store, rank=rank, world_size=ranks, **options)
+    if backends == "gloo":
+        stop_at_exit()
 
 
 def stop_at_exit() -> None:
@@ -109,8 +118,9 @@ def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> Devic
             f"whole numbers whose product is {ranks}, so each is {_options.divisors(ranks)}; "
             "shard=None takes the ranks that are left."
         )
-    shape = (replicate, shard or 0, tensor)
-    return init_device_mesh(_device_type(_world, None), shape, mesh_dim_names=tuple(sizes))
+    shape, kind = (replicate, shard or 0, tensor), _device_type(_world, None)
+    with gloo.connecting(lazy=kind != "cpu"):
+        return init_device_mesh(kind, shape, mesh_dim_names=tuple(sizes))
 
 
 def read_mesh(given: Any, hint: str | None) -> DeviceMesh:

@@ -1,11 +1,8 @@
 """Small exchanges among one set of ranks, on the CPU."""
 
-import contextlib
 import functools
 import marshal
-import os
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -13,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _private
+from shardwise._wire import gloo
 from shardwise._wire.votes import Vote, partners
 from shardwise._wire.watch import Watch
 
@@ -41,8 +39,10 @@ class Rounds:
 
     @functools.cached_property
     def _control(self) -> Any:
+        """Made in the first round. It is lazy, since a round needs only 2 log2(ranks) peers."""
         store = dist.PrefixStore("rounds", self._store)
-        with _lazy_connections():
+        gloo.meet(store, self.ranks, self.watch.patience.total_seconds())
+        with gloo.connecting(lazy=True):
             return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watch.patience)
 
     def agree(self, vote: Vote, what: str) -> Vote:
@@ -83,18 +83,3 @@ class Rounds:
         with self.watch.waiting(what):
             inbox = torch.frombuffer(out, dtype=torch.uint8)
             self._control.recv([inbox], source, _MESSAGE).wait(self.watch.patience)
-
-
-@contextlib.contextmanager
-def _lazy_connections() -> Iterator[None]:
-    """Gloo connects all pairs unless told otherwise. A round needs 2 log2(ranks) of them."""
-    name = "TORCH_GLOO_LAZY_INIT"
-    before = os.environ.get(name)
-    os.environ[name] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
