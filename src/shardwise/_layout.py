@@ -108,22 +108,37 @@ class GatherLayout:
     """Where a unit's weights lie while gathered, in bytes.
 
     Each weight has a home in the unit's buffer. A large weight cut along dim 0 is gathered
-    straight into it. The others are `packed` into one row for each rank, and copied home. A
-    `rounded` weight is in that row too, as its 8-bit codes and their scales.
+    straight into it. The others share blocks in a staging buffer, with one row for each rank, and
+    are copied home from there:
+
+    - Small weights cut along dim 0 are `fused`. One `split_with_sizes_copy` unpacks them all. It
+      has to copy every column of its input, so they have a block to themselves.
+    - Scalars and weights cut along another dim are `strided`, and take a copy each. `rounded`
+      weights are in the same block, as their 8-bit codes and scales.
     """
 
     splits: tuple[Split, ...]
     homes: tuple[int, ...]
     nbytes: int
-    packed: dict[int, int]
-    """Index of a weight -> start of its piece in a row."""
+    fused: dict[int, int]
+    """Index of a weight -> start of its piece in a row of the first block, in that order."""
+    fused_row: int
+    tail: int
+    """The padding that ends such a row. It is copied too, to the end of the staging buffer."""
+    strided: dict[int, int]
+    """Index of a weight -> start of its piece in a row of the second block."""
     rounded: dict[int, tuple[int, int]]
-    """Index of a weight -> start of its codes in a row, and of its scales."""
-    row: int
+    """Index of a weight -> start of its codes in such a row, and of its scales."""
+    strided_row: int
     weights: int
     """Without padding."""
     piece: int
     """All that one rank sends to another."""
+
+    @property
+    def staging(self) -> int:
+        """The size of the staging buffer."""
+        return self.splits[0].ranks * (self.fused_row + self.strided_row + self.tail)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,30 +150,41 @@ def gather_layout(
 ) -> GatherLayout:
     """Equal units get the same object, so they also share the views made from it."""
     pieces = [each.piece * size for each, size in zip(splits, itemsizes, strict=True)]
-    packed = [
-        index
-        for index, each in enumerate(splits)
-        if each.is_whole or (each.ranks > 1 and (each.dim != 0 or pieces[index] < pack_below))
-        if index not in rounded
-    ]
     sizes = [piece * each.ranks for piece, each in zip(pieces, splits, strict=True)]
-    for index in packed:
-        sizes[index] = splits[index].numel * itemsizes[index]
+    fused, strided = [], []
+    for index, each in enumerate(splits):
+        if index in rounded:
+            continue
+        if each.is_whole or (each.ranks > 1 and each.dim != 0):
+            strided.append(index)
+            sizes[index] = each.numel * itemsizes[index]
+        elif each.ranks > 1 and pieces[index] < pack_below:
+            fused.append(index)
     homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
-    in_row = [pieces[index] for index in packed]
+
+    # With the widest dtypes first, each piece is aligned for its own dtype without any gap.
+    fused.sort(key=lambda index: -itemsizes[index])
+    fused_starts, used = offsets([pieces[index] for index in fused], 1)
+    tail = -used % PIECE_ALIGNMENT
+
+    in_row = [pieces[index] for index in strided]
     for each in (splits[index] for index in rounded):
         in_row += [each.piece, each.piece // each.block * SCALE_BYTES]
-    starts, row = offsets(in_row, PIECE_ALIGNMENT)
-    coded = zip(starts[len(packed) :: 2], starts[len(packed) + 1 :: 2], strict=True)
+    starts, strided_row = offsets(in_row, PIECE_ALIGNMENT)
+    coded = zip(starts[len(strided) :: 2], starts[len(strided) + 1 :: 2], strict=True)
+    in_place = sum(pieces) - sum(pieces[index] for index in (*fused, *strided, *rounded))
     return GatherLayout(
         splits,
         homes,
         nbytes,
-        packed=dict(zip(packed, starts, strict=False)),
+        fused=dict(zip(fused, fused_starts, strict=True)),
+        fused_row=used + tail,
+        tail=tail,
+        strided=dict(zip(strided, starts, strict=False)),
         rounded=dict(zip(rounded, coded, strict=True)),
-        row=row,
+        strided_row=strided_row,
         weights=sum(each.numel * size for each, size in zip(splits, itemsizes, strict=True)),
-        piece=row + sum(pieces) - sum(pieces[index] for index in (*packed, *rounded)),
+        piece=in_place + used + tail + strided_row,
     )
 
 
@@ -172,11 +198,17 @@ class ReduceLayout:
     """Where gradients of one dtype lie in each rank's row of a reduce, in elements."""
 
     splits: tuple[Split, ...]
+    pieces: tuple[int, ...]
     starts: tuple[int, ...]
     row: int
+    staged_starts: tuple[int, ...]
+    """Where the full gradients lie while they wait for other units that share their reduce."""
+    staged: int
 
 
 @functools.lru_cache(maxsize=4096)
 def reduce_layout(splits: tuple[Split, ...]) -> ReduceLayout:
-    # Two bytes are the narrowest gradient.
-    return ReduceLayout(splits, *offsets([each.piece for each in splits], PIECE_ALIGNMENT // 2))
+    alignment = PIECE_ALIGNMENT // 2  # Two bytes are the narrowest gradient.
+    pieces = [each.piece for each in splits]
+    staged = offsets([each.numel for each in splits], alignment)
+    return ReduceLayout(splits, tuple(pieces), *offsets(pieces, alignment), *staged)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise._layout import WEIGHT_ALIGNMENT, gather_layout, reduce_layout, split
+from shardwise._layout import PIECE_ALIGNMENT, WEIGHT_ALIGNMENT, gather_layout, reduce_layout, split
 from shardwise._wire import pieces
 
 shapes = st.lists(st.integers(0, 9) | st.integers(60, 70), max_size=3).map(tuple)
@@ -69,13 +69,19 @@ def test_weights_and_pieces_never_overlap(unit, pack_below):
     cuts, sizes = zip(*unit, strict=True)
     layout = gather_layout(cuts, sizes, pack_below)
     lengths = [
-        (cut.numel if index in layout.packed else cut.piece * cut.ranks) * size
+        (cut.numel if index in layout.strided else cut.piece * cut.ranks) * size
         for index, (cut, size) in enumerate(unit)
     ]
     assert disjoint(zip(layout.homes, lengths, strict=True), layout.nbytes)
     assert not any(home % WEIGHT_ALIGNMENT for home in layout.homes)
-    packed = [(start, cuts[i].piece * sizes[i]) for i, start in layout.packed.items()]
-    assert disjoint(packed, layout.row)
-    assert not any(start % sizes[index] for index, start in layout.packed.items())
+    for starts, row in ((layout.fused, layout.fused_row), (layout.strided, layout.strided_row)):
+        assert disjoint([(start, cuts[i].piece * sizes[i]) for i, start in starts.items()], row)
+        assert not any(start % sizes[index] for index, start in starts.items())
+        assert not row % PIECE_ALIGNMENT
+    # The fused copy knows only widths, so its pieces follow each other with no gap.
+    ends = list(itertools.accumulate((cuts[i].piece * sizes[i] for i in layout.fused), initial=0))
+    assert ends == [*layout.fused.values(), layout.fused_row - layout.tail]
     reduce = reduce_layout(cuts)
     assert disjoint(zip(reduce.starts, (cut.piece for cut in cuts), strict=True), reduce.row)
+    staged = zip(reduce.staged_starts, (cut.numel for cut in cuts), strict=True)
+    assert disjoint(staged, reduce.staged)

@@ -10,7 +10,7 @@ from shardwise import _private
 from shardwise._engine.origins import Origin, alias, mark
 from shardwise._engine.unit import Weight
 from shardwise._layout import SCALE_BYTES, GatherLayout, gather_layout, slice_bytes
-from shardwise._wire import pieces, rounding
+from shardwise._wire import packing, pieces, rounding
 from shardwise._wire.pool import Lease, Pool
 
 T = TypeVar("T")
@@ -21,8 +21,10 @@ class _Views(NamedTuple):
     """What travels."""
     own: dict[int, Tensor]
     """Where this rank's shards go, by the index of their weight."""
+    fused: list[Tensor]
+    """Outputs of the fused copy, as [ranks, piece] bytes: homes, or the sink for a row's tail."""
     parts: list[Tensor]
-    """One side of the copies that bring packed weights home."""
+    """Source or destination views for the copies of strided weights."""
     coded: list[Any]
     """Likewise for rounded weights: their codes and scales, or their homes."""
 
@@ -35,27 +37,38 @@ def _fulls(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> list[T
 
 
 def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
-    views, fulls = _Views([], {}, [], []), _fulls(data, layout, dtypes, rank)
+    views, fulls = _Views([], {}, [], [], []), _fulls(data, layout, dtypes, rank)
+    fused = {}
     for index, (split, home) in enumerate(zip(layout.splits, layout.homes, strict=True)):
-        dtype = dtypes[index]
-        if index not in layout.packed:
-            block = data[home:][: split.ranks * split.piece * dtype.itemsize].view(split.ranks, -1)
-            if index in layout.rounded:
-                views.coded.append(block.view(dtype).view(split.ranks, -1, split.block))
-            else:
-                views.blocks.append(block)
-                views.own[index] = pieces.shard_in(block[rank].view(dtype), split, rank)
+        dtype, full = dtypes[index], fulls[index]
+        if index in layout.strided:
+            views.parts.extend([full] if split.is_whole else pieces.full_parts(full, split))
             continue
-        full = fulls[index]
-        views.parts.extend([full] if split.is_whole else pieces.full_parts(full, split))
+        block = data[home:][: split.ranks * split.piece * dtype.itemsize].view(split.ranks, -1)
+        if index in layout.rounded:
+            views.coded.append(block.view(dtype).view(split.ranks, -1, split.block))
+        elif index in layout.fused:
+            fused[index] = block
+        else:
+            views.blocks.append(block)
+            views.own[index] = pieces.shard_in(block[rank].view(dtype), split, rank)
+    views.fused.extend(fused[index] for index in layout.fused)
     return views
 
 
 def _packed_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
-    ranks = layout.splits[0].ranks
-    block = data[: ranks * layout.row].view(ranks, layout.row)
-    views = _Views([block] if layout.row else [], {}, [], [])
-    for index, start in layout.packed.items():
+    ranks, widths = layout.splits[0].ranks, (layout.fused_row, layout.strided_row, layout.tail)
+    fused, block, tail = (
+        each.view(ranks, len(each) // ranks)
+        for each in data[: layout.staging].split([ranks * width for width in widths])
+    )
+    travelling = [each for each in (fused, block) if each.numel()]
+    views = _Views(travelling, {}, [tail] if layout.tail else [], [], [])
+    for index, start in layout.fused.items():
+        split, dtype = layout.splits[index], dtypes[index]
+        piece = fused[rank, start : start + split.piece * dtype.itemsize].view(dtype)
+        views.own[index] = pieces.shard_in(piece, split, rank)
+    for index, start in layout.strided.items():
         split, dtype = layout.splits[index], dtypes[index]
         if not split.numel:
             views.own[index] = data.new_empty(split.shape, dtype=dtype)
@@ -110,7 +123,7 @@ class Homes:
         return lease.views((make, *key), lambda data: make(data, *key))
 
     def stage(self) -> None:
-        self._staging = self._pool.take(self._layout.row * self.weights[0].split.ranks)
+        self._staging = self._pool.take(self._layout.staging)
 
     def from_shards(self, *, non_blocking: bool) -> list[Tensor]:
         """Put this rank's rows in place, once staged. Returns the blocks that travel."""
@@ -120,7 +133,7 @@ class Homes:
         packed = self._views(self._staging, _packed_views)
         shards = [weights[index].local for index in (*home.own, *packed.own)]
         targets = [*home.own.values(), *packed.own.values()]
-        _private.copy_all(targets, shards, non_blocking=non_blocking)
+        packing.copy_to_contiguous(targets, shards, non_blocking=non_blocking)
         for index, (codes, scales) in zip(layout.rounded, packed.coded, strict=True):
             rounding.encode(weights[index].local, codes[rank], scales[rank])
         return packed.blocks + home.blocks
@@ -146,6 +159,10 @@ class Homes:
                 self._views(self._lease, _home_views),
                 self._views(staging, _packed_views),
             )
+            if home.fused:
+                outputs = [*home.fused, *packed.fused]
+                widths = [each.shape[1] for each in outputs]
+                torch.split_with_sizes_copy(packed.blocks[0], widths, dim=1, out=outputs)
             _private.copy_all(home.parts, packed.parts)
             for (codes, scales), out in zip(packed.coded, home.coded, strict=True):
                 rounding.decode(codes, scales, out)

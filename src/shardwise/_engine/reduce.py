@@ -11,24 +11,28 @@ from shardwise import _private
 from shardwise._engine.unit import Settings, Weight, name_of
 from shardwise._files.stored import row_major
 from shardwise._layout import ReduceLayout, reduce_layout
-from shardwise._wire import pieces
+from shardwise._wire import packing
+from shardwise._wire.pool import Lease
 
 _BLOCK = 1 << 20
 
 
-def _views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> tuple[Tensor, list[Any]]:
-    """The block that travels, and for each weight the parts of it where its gradient goes."""
-    ranks = layout.splits[0].ranks
-    block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
-    return block, [
-        pieces.row_parts(block[:, start : start + split.piece], split)
-        for split, start in zip(layout.splits, layout.starts, strict=True)
+def _staged_views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> list[Tensor]:
+    elements = data[: layout.staged * dtype.itemsize].view(dtype)
+    return [
+        elements[start : start + split.numel].view(split.shape)
+        for split, start in zip(layout.splits, layout.staged_starts, strict=True)
     ]
 
 
 @functools.cache
 def _widest(*dtypes: torch.dtype) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
+
+
+def _gradient_dtype(weight: Weight, wide: bool) -> torch.dtype:
+    """A `wide` reduce carries sums of earlier gradients, which are kept in the stored dtype."""
+    return _widest(weight.grad_dtype, weight.dtype) if wide else weight.dtype
 
 
 def _add_on_cpu(total: Tensor, addends: list[Tensor]) -> None:
@@ -38,33 +42,59 @@ def _add_on_cpu(total: Tensor, addends: list[Tensor]) -> None:
 
 
 class _Lane:
-    """The gradients of a reduce that share their dtypes, in one message."""
+    """The gradients of a reduce that share their dtypes, in one message.
 
-    def __init__(self, weights: list[Weight], wire: torch.dtype, narrow: bool) -> None:
-        self.weights, self._narrow = weights, narrow
+    One fused copy fills the whole outbox, so it needs all gradients at once. Those of a single
+    unit come together, and go straight there. Units that share the message finish at different
+    times, so their gradients first wait in a staging buffer, which takes one launch for each unit.
+    """
+
+    def __init__(
+        self, weights: list[Weight], wire: torch.dtype, narrow: bool, *, wide: bool, shared: bool
+    ) -> None:
+        self.weights, self._wire, self._narrow = weights, wire, narrow
         self.settings: Settings = weights[0].unit.settings
-        transport = self.settings.reducer
         self.layout = layout = reduce_layout(tuple(weight.split for weight in weights))
-        self.outbox = transport.pool.take(transport.ranks * layout.row * wire.itemsize)
-        self.block, parts = self.outbox.views((layout, wire), lambda d: _views(d, layout, wire))
-        self._missing: dict[Weight, list[Tensor]] = dict(zip(weights, parts, strict=True))
-        if self.settings.after_reduce is not None:
-            self.block.zero_()  # Only that hook reads the padding.
+        self._indices = {weight: index for index, weight in enumerate(weights)}
+        self._grads: list[Tensor | None] = [None] * len(weights)
+        self._is_packed = False
+        self._staging: Lease | None = None
+        if shared:
+            dtype = packing.chunk_cat_dtype({_gradient_dtype(e, wide) for e in weights}, wire)
+            self._staging = self.settings.reducer.pool.take(layout.staged * dtype.itemsize)
+            self._staged = self._staging.views(
+                (_staged_views, layout, dtype), lambda data: _staged_views(data, layout, dtype)
+            )
 
     def put(self, grads: Mapping[Weight, Tensor]) -> None:
-        self.outbox.follow()
-        targets, sources = [], []
-        for weight in [each for each in grads if each in self._missing]:
-            targets += self._missing.pop(weight)
-            sources += pieces.full_parts(grads[weight], weight.split)
-        _private.copy_all(targets, sources)
+        own = {self._indices[each]: grad for each, grad in grads.items() if each in self._indices}
+        if not own:
+            return
+        if self._staging is None:
+            self._pack([own.get(index) for index in range(len(self.weights))])
+            return
+        self._staging.follow()
+        packing.copy_to_contiguous([self._staged[index] for index in own], list(own.values()))
+        for index in own:
+            self._grads[index] = self._staged[index]
+
+    def _pack(self, grads: list[Tensor | None]) -> None:
+        assert not self._is_packed
+        transport, layout, wire = self.settings.reducer, self.layout, self._wire
+        self.outbox = transport.pool.take(transport.ranks * layout.row * wire.itemsize)
+        buffer = self.outbox.views((layout, wire), lambda d: packing.ReduceBuffer(d, layout, wire))
+        # Only the hook after a reduce reads the padding.
+        buffer.fill(grads, zero_padding=self.settings.after_reduce is not None)
+        self.block, self._is_packed = buffer.block, True
 
     def close(self) -> None:
         """All that may run out of memory, before any lane starts."""
+        if self._staging is not None:
+            self._staging.follow()
+        if not self._is_packed:
+            self._pack(self._grads)
+        self._staging = None
         self.outbox.follow()
-        for parts in self._missing.values():
-            for part in parts:
-                part.zero_()
         transport, row, wire = self.settings.reducer, self.layout.row, self.block.dtype
         rows = transport.inbox_rows(narrow=self._narrow) if transport.ranks > 1 else 0
         nbytes = rows * row * wire.itemsize
@@ -134,16 +164,18 @@ class Reduce:
         """The weights that have been put, and whether each may go straight into `.grad`."""
         groups: dict[tuple[torch.dtype, bool, torch.dtype], list[Weight]] = {}
         for weight in weights:
-            stored, dtype, total = weight.grad_dtype, weight.dtype, weight.reduce_dtype
-            dtype = _widest(stored, dtype) if wide else dtype
-            wire = unit.settings.reducer.wire_dtype(dtype, total)
+            stored, total = weight.grad_dtype, weight.reduce_dtype
+            wire = unit.settings.reducer.wire_dtype(_gradient_dtype(weight, wide), total)
             groups.setdefault((wire, wire != total, stored), []).append(weight)
         self._groups = list(groups.values())
         self._totals: list[Tensor] = []
         self._works: list[Any] = []
         self._downloads: list[tuple[Tensor, Any]] = []
         self._next: Callable[[], None] | None = self._sum
-        self._lanes = [_Lane(group, *key[:2]) for key, group in groups.items()]
+        shared = weights[-1].unit is not unit
+        self._lanes = [
+            _Lane(group, *key[:2], wide=wide, shared=shared) for key, group in groups.items()
+        ]
 
     def put(self, grads: Mapping[Weight, Tensor], *, direct: bool) -> None:
         """They are copied at once: autograd may give the same tensor to a node that edits it."""

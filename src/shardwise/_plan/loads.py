@@ -9,6 +9,7 @@ from shardwise import _options
 from shardwise._engine.unit import Settings
 from shardwise._layout import gather_layout, reduce_layout
 from shardwise._plan.outline import PlannedUnit, PlannedWeight
+from shardwise._wire.packing import chunk_cat_dtype
 
 
 class _Lane(NamedTuple):
@@ -20,6 +21,8 @@ class _Lane(NamedTuple):
     stored: int
     padding: int
     inbox: int
+    staging: int
+    """Where the gradients of several units wait for each other."""
 
 
 class UnitLayout:
@@ -46,11 +49,13 @@ class UnitLayout:
     def _lane(
         self, group: list[PlannedWeight], wire: torch.dtype, narrow: bool, stored: torch.dtype
     ) -> _Lane:
-        row = reduce_layout(tuple(self.splits[each] for each in group)).row
+        layout = reduce_layout(tuple(self.splits[each] for each in group))
+        staging = layout.staged * chunk_cat_dtype({each.dtype for each in group}, wire).itemsize
+        row = layout.row
         wide = max(wire.itemsize, stored.itemsize, 4)
         reducer, sent = self.settings.reducer, row * wire.itemsize
         inbox = reducer.inbox_rows(narrow=narrow) * sent if reducer.ranks > 1 else 0
-        return _Lane(sent, row * wide, row * stored.itemsize, self.padding(group), inbox)
+        return _Lane(sent, row * wide, row * stored.itemsize, self.padding(group), inbox, staging)
 
     def padding(self, weights: Any) -> int:
         """What the first rank holds beyond an even share."""

@@ -212,8 +212,9 @@ class Replay:
         return [self._gather(self._together(ops))] * len(ops)
 
     def pack(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> list[Lease]:
-        lanes = self._together(ops).lanes
-        return parcel or [self.pool.take(self._choice.shard * lane.row) for lane in lanes]
+        """The staging buffers, which only a reduce of several units has."""
+        lanes = self._together(ops).lanes if len(ops) > 1 else []
+        return parcel or [self.pool.take(lane.staging) for lane in lanes]
 
     def reduce(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> None:
         if not self._schedule.has_large_gathers_left:
@@ -251,7 +252,7 @@ class Replay:
         if own is not None:
             end = self._send(GATHERS, each * (slices - 1), slices, stride, unit.name)
             return _Gather(self, unit, leases, end)
-        leases.append(self.pool.take(unit.layout.row * ranks))
+        leases.append(self.pool.take(unit.layout.staging))
         ready = self._copy(unit.shards, unit.name)
         end = self._send(GATHERS, unit.layout.piece * (ranks - 1), ranks, stride, unit.name, ready)
         return _Gather(self, unit, leases, end)
@@ -261,8 +262,12 @@ class Replay:
             each = slice_bytes(unit.layout.nbytes, self._near)
             self._slices[unit] = self.pool.take(each, weights=each)
 
-    def _reduce(self, unit: UnitLayout, outboxes: list[Lease]) -> None:
-        ranks, leases = self._choice.shard, outboxes + [self.pool.take(e.inbox) for e in unit.lanes]
+    def _reduce(self, unit: UnitLayout, stagings: list[Lease]) -> None:
+        ranks, leases = self._choice.shard, []
+        for lane in unit.lanes:
+            leases.append(self.pool.take(ranks * lane.row))
+            del stagings[:1]
+            leases.append(self.pool.take(lane.inbox))
         row = sum(lane.row for lane in unit.lanes)
         packing = (unit.gathered + ranks * row) / self._cluster.memory_gbps / 1e9
         self._compute(packing)
