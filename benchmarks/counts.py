@@ -8,78 +8,48 @@ import collections
 import dataclasses
 import functools
 import json
+import math
+import os
 
 import torch
 import torch.distributed as dist
+from launches import FUSED_COPIES, counting
 from peers import PEERS, Options
 from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, batches_of, model_of
 
-COUNTS = ("bytes on the wire", "bytes copied", "collectives", "allocations", "operator calls")
-_SENT_TO_EACH = {
-    "_allgather_base_": lambda whole, piece, *_: piece.nbytes,
-    "allgather_into_tensor_coalesced_": lambda wholes, pieces, *_: sum(e.nbytes for e in pieces),
-    "_reduce_scatter_base_": lambda piece, *_: piece.nbytes,
-    "alltoall_base_": lambda whole, *_: whole.nbytes // dist.get_world_size(),
-}
-_COPIED = {
-    "copy_": lambda target, *_: target.nbytes,
-    "cat": lambda parts, *_: sum(each.nbytes for each in parts),
-    "cat.out": lambda parts, *_: sum(each.nbytes for each in parts),
-}
+from shardwise._wire import packing
 
-
-def tap(library, name, note, running):
-    """Show `note` the arguments of each call of an operator, except inside another tapped one."""
-    packet, _, overload = name.partition(".")
-    operator = getattr(getattr(getattr(torch.ops, library.ns), packet), overload or "default")
-
-    def tapped(keys, *args, **kwargs):
-        if not running:
-            note(*args)
-        if name == "copy_":  # Python gets a number where the source was made from one.
-            args = (args[0], torch.as_tensor(args[1]), *args[2:])
-        running.append(name)
-        result = operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
-        running.pop()
-        return result
-
-    library.impl(name, tapped, "BackendSelect", with_keyset=True)
-
-
-def bytes_of(step):
-    counts, others, running = collections.Counter(), dist.get_world_size() - 1, []
-
-    def add(key, size, factor, *args):
-        counts[key] += size(*args) * factor
-
-    c10d, aten = (torch.library.Library(name, "IMPL") for name in ("c10d", "aten"))
-    for name, size in _SENT_TO_EACH.items():
-        tap(c10d, name, functools.partial(add, "bytes on the wire", size, others), running)
-    for name, size in _COPIED.items():
-        tap(aten, name, functools.partial(add, "bytes copied", size, 1), running)
-    step()
-    c10d._destroy()
-    aten._destroy()
-    return counts
+COUNTS = (
+    "kernel launches",
+    "launches that copy",
+    "bytes copied",
+    "collectives",
+    "bytes on the wire",
+    "allocations",
+    "operator calls",
+)
 
 
 def calls_of(step):
+    """Allocations, and the operators that Python or autograd call, views among them."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
-    counts, busy_until = collections.Counter(), 0
+    counts, busy_until, fused_until = collections.Counter(), 0, 0
     for event in sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
         kind, _, name = event.name().partition("::")
         if kind == "[memory]":
-            counts["allocations"] += event.nbytes() > 0
+            counts["allocations"] += event.nbytes() > 0 and event.start_ns() >= fused_until
         elif kind == "c10d":
-            assert name in _SENT_TO_EACH, f"the bytes of {name} are not counted"
-            counts["collectives"] += 1
             busy_until = event.end_ns()
         elif kind == "aten" and event.start_ns() >= busy_until:  # Not those inside another.
             counts["operator calls"] += 1
             busy_until = event.end_ns()
+            if name in FUSED_COPIES:
+                # On CUDA these allocate a table of addresses, and none of the CPU's temporaries.
+                counts["allocations"] += 1
+                fused_until = busy_until
     return counts
 
 
@@ -89,7 +59,9 @@ def count(contender, workload):
     step = functools.partial(train, batches_of(workload, 0, device))
     for _ in range(3):
         step()
-    return {**bytes_of(step), **calls_of(step)}
+    with counting() as mode:
+        step()
+    return {**mode.counts, **calls_of(step)}
 
 
 def main():
@@ -103,6 +75,8 @@ def main():
     sizes = {k: v for k in ("hidden", "layers", "tokens") if (v := getattr(settings, k))}
     workload = dataclasses.replace(WORKLOADS[settings.workload], **sizes)
     torch.set_flush_denormal(True)  # The fake group leaves old bytes in its results.
+    os.environ["SHARDWISE_TRANSPORT"] = "collective"
+    packing.CPU_CHUNK_CAT_BYTES = math.inf  # As on a GPU.
     for ranks in settings.ranks:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         theirs, ours = (count(name, workload) for name in ("FSDP2", "shardwise, collective"))
