@@ -12,12 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
 from shardwise._engine.runtime import Runtime
-from shardwise._wire import attempts, gloo
+from shardwise._wire import attempts, devices, gloo
 from shardwise._wire.link import Link
 
 _world: Any = None
 _meshes: dict[tuple[Any, str], DeviceMesh] = {}
 _runtimes: dict[tuple[Any, ...], Runtime] = {}
+_on_own_devices: list[frozenset[int]] = []
+"""The sets of ranks, each with this rank in it, that are known to have distinct devices."""
 
 
 def _start() -> None:
@@ -28,6 +30,7 @@ def _start() -> None:
         _world = dist.group.WORLD
         _meshes.clear()
         _runtimes.clear()
+        _on_own_devices.clear()
 
 
 def _init_process_group() -> None:
@@ -35,7 +38,6 @@ def _init_process_group() -> None:
     backend = dist.Backend.default_device_backend_map.get(getattr(accelerator, "type", ""))
     backends = "gloo"
     if backend not in (None, "gloo") and accelerator is not None:
-        _take_device(accelerator.type)
         backends = f"cpu:gloo,{accelerator.type}:{backend}"
     options: dict[str, Any] = {}
     if (seconds := _options.timeout_seconds()) is not None:
@@ -44,7 +46,7 @@ def _init_process_group() -> None:
     rank, ranks = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, ranks = next(dist.rendezvous("env://", **options))
-        seconds = store.timeout.total_seconds()
+        seconds = seconds or dist.default_pg_timeout.total_seconds()
         # The launcher's store may have the keys of an earlier attempt, or of an earlier group.
         tickets = dist.PrefixStore("shardwise-attempts", store)
         store = dist.PrefixStore(attempts.token(tickets, rank, ranks, seconds), store)
@@ -69,16 +71,21 @@ def _stop(world: object) -> None:
         dist.destroy_process_group()
 
 
-def _take_device(kind: str) -> None:
-    """One device for each local rank, unless the user has chosen another than the first."""
-    count, index = torch.accelerator.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if count > 1 and index >= count:
-        raise RuntimeError(
-            f"Local rank {index} has no {kind} device: this host has {count}. "
-            f"Start torchrun with --nproc-per-node {count}."
-        )
-    if count > 1 and torch.accelerator.current_device_index() == 0:
-        torch.accelerator.set_device_index(index)
+def _take_device(group: Any, kind: str, members: list[int]) -> None:
+    """Give each of `members` a device of its own. They all call this, and no other rank need."""
+    is_checked = any(ranks.issuperset(members) for ranks in _on_own_devices)
+    # Gloo's ranks may share a device, and torch's fake process group has no other processes.
+    if kind == "cpu" or _backends(group)[kind] in ("gloo", "fake") or is_checked:
+        return
+    members, timeout = sorted(members), _timeout(group, torch.device(kind))
+    name = attempts.fresh_name("devices", _private.default_store(), members, timeout)
+    store = dist.PrefixStore(name, _private.default_store())
+    devices.take(store, members, timeout, may_move=not _on_own_devices)
+    _on_own_devices.append(frozenset(members))
+
+
+def _timeout(group: Any, device: torch.device) -> float:
+    return _options.timeout_seconds() or _private.timeout_of(group, device).total_seconds()
 
 
 def _backends(group: Any) -> dict[str, str]:
@@ -91,8 +98,6 @@ def _device_type(group: Any, hint: str | None) -> str:
     backend = None if accelerator is None else _backends(group).get(accelerator.type)
     if accelerator is None or backend is None or (backend == "gloo" and hint != accelerator.type):
         return "cpu"
-    if backend != "gloo":
-        _take_device(accelerator.type)
     return accelerator.type
 
 
@@ -119,6 +124,7 @@ def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> Devic
             "shard=None takes the ranks that are left."
         )
     shape, kind = (replicate, shard or 0, tensor), _device_type(_world, None)
+    _take_device(_world, kind, list(range(ranks)))
     with gloo.connecting(lazy=kind != "cpu"):
         return init_device_mesh(kind, shape, mesh_dim_names=tuple(sizes))
 
@@ -170,10 +176,11 @@ def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
             f"The mesh is for {kind}, but its process group has no backend for that device "
             f"({dist.get_backend_config(group)}). Start the group with one."
         )
+    _take_device(group, kind, members)
     device = torch.device(kind)
     if kind != "cpu":
         device = torch.device(kind, torch.accelerator.current_device_index())
-    timeout = _options.timeout_seconds() or _private.timeout_of(group, device).total_seconds()
+    timeout = _timeout(group, device)
     key = (*members, kind)
     if key not in _runtimes or _runtimes[key].link.watch.broken:
         _runtimes[key] = Runtime(Link(members, backend, device, timeout))

@@ -4,6 +4,8 @@ When torchrun restarts a job, its store still has the addresses of the dead rank
 ones would connect to. Its count of restarts cannot set them apart: each host has its own.
 """
 
+import collections
+import hashlib
 import os
 import secrets
 import time
@@ -11,11 +13,23 @@ import time
 import torch.distributed as dist
 
 _PAUSE = 0.01
+_names_given: collections.Counter[str] = collections.Counter()
 
 
 def may_restart() -> bool:
     keeps_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return keeps_store and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+def fresh_name(purpose: str, store: dist.Store, members: list[int], timeout: float) -> str:
+    """A prefix for keys in `store` that `members`, who all call this, have never used."""
+    digest = hashlib.sha256(repr((purpose, members)).encode()).hexdigest()[:16]
+    _names_given[digest] += 1
+    name = f"shardwise-{digest}-{_names_given[digest]}"
+    if may_restart():
+        rank = members.index(dist.get_rank())
+        name += token(dist.PrefixStore(name, store), rank, len(members), timeout)
+    return name
 
 
 def token(store: dist.Store, rank: int, ranks: int, timeout: float) -> str:
