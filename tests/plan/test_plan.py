@@ -10,10 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.distributed.tensor.parallel import SequenceParallel
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel
 
 import shardwise as sw
 from shardwise._plan.choice import Choice, read_size
+from shardwise._plan.communicators import ALL_PAIRS_BYTES, COMMUNICATOR_BYTES
 from shardwise._plan.fit import _fewest
 from tests.harness.models import Net
 from tests.harness.runs import ONE_TRANSPORT
@@ -141,9 +143,10 @@ def test_fit_takes_the_fastest_that_fits_and_its_call_says_so():
 
     slow = {"link_gbps": 1}
     assert "mesh=shardwise.mesh(replicate=" in fit("80GB", microbatches=1, cluster=slow)[1]["call"]
-    found, answer = fit("10GiB", rows=32768, loss=torch.sum)
+    found, answer = fit("11GiB", rows=32768, loss=torch.sum)
     assert "recompute=" in answer["call"] and answer["call"].endswith('precision="bf16")')
-    assert found.peak_bytes <= 10 * GIB - answer["allocator_bytes"] - answer["runtime_bytes"]
+    margins = ("allocator_bytes", "runtime_bytes", "communicator_bytes")
+    assert found.peak_bytes <= 11 * GIB - sum(answer[each] for each in margins)
     found, answer = fit("2GiB", device="cpu", ranks=2, cluster="h100")
     assert not answer["fits"] and "Nothing fits" in str(found)
     fewest = answer["fewest_ranks"]
@@ -152,13 +155,61 @@ def test_fit_takes_the_fastest_that_fits_and_its_call_says_so():
     assert "Nor would any number" in str(fit("100MB")[0])
 
 
+@pytest.mark.parametrize(
+    ("options", "axes"),
+    [
+        ({"ranks": 1}, []),
+        ({"ranks": 512}, ["shard"]),
+        ({"reshard_after_forward": 8}, ["shard"]),
+        ({"reshard_after_forward": False}, ["shard"]),
+        ({"mesh": (8, 1)}, ["replicate"]),
+        (
+            {
+                "ranks": 16,
+                "mesh": (2, 4, 2),
+                "reshard_after_forward": 2,
+                "tensor_plan": {"0.0": ColwiseParallel(output_layouts=Replicate())},
+            },
+            ["shard", "replicate", "tensor", "neighbours"],
+        ),
+    ],
+    ids=range(6),
+)
+def test_a_communicator_for_each_group_of_several_ranks(options, axes):
+    found = planned(stack(64, 2), precision="bf16", **options)
+    facts, size = found.to_dict()["communicators"], len(axes) * COMMUNICATOR_BYTES
+    assert facts == {"count": len(axes), "axes": axes, "all_pairs": False, "estimated_bytes": size}
+    for text in (str(found), found.to_html()):
+        assert (f"{len(axes)} communicator" in " ".join(text.split())) == bool(axes)
+
+
+def test_an_all_to_all_takes_more_where_it_is_used(monkeypatch):
+    def facts(**options):
+        return planned(stack(64, 2), **options).to_dict()["communicators"]
+
+    monkeypatch.setenv("SHARDWISE_TRANSPORT", "all-to-all")
+    assert facts(precision="bf16")["estimated_bytes"] == COMMUNICATOR_BYTES + ALL_PAIRS_BYTES
+    assert not facts()["all_pairs"] and not facts(precision="bf16", ranks=16)["all_pairs"]
+    assert facts(device="cpu") is None
+
+
+def test_fit_leaves_room_for_the_communicators():
+    def fit(**options):
+        return planned(stack(64, 2), fit="4.5GB", **options).to_dict()["fit"]
+
+    # The tensors are tiny. Beside the other margins there is room for one communicator, not two.
+    one, two = fit(mesh=(1, 8)), fit(mesh=(2, 4))
+    assert one["fits"] and one["communicator_bytes"] == COMMUNICATOR_BYTES
+    assert not two["fits"] and two["communicator_bytes"] == 2 * COMMUNICATOR_BYTES
+
+
 def test_fit_looks_as_far_as_it_says():
     def fit(model, size, **options):
         return planned(model, fit=size, device="cpu", **options).to_dict()["fit"]
 
     assert fit(stack(2**14, 24), "40GB", mesh={"replicate": 8})["fewest_ranks"] == 4
     assert fit(stack(64, 3), "4MB", ranks=2**14)["fits"]  # Only with less padding.
-    shrinking = SimpleNamespace(outcome=lambda choice: SimpleNamespace(peak=1e9 / choice.shard))
+    shrinking = SimpleNamespace(outcome=lambda choice: SimpleNamespace(needed=1e9 / choice.shard))
     assert _fewest(shrinking, Choice(1, 8, 1, False, 0, False), 1e5) == Choice(
         1, 10_000, 1, False, 0, False
     )

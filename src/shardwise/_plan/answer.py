@@ -17,12 +17,18 @@ from shardwise._plan.replay import LANES
 
 
 def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict[str, Any]:
-    choice, trace, units, step = outcome
+    choice, trace, units, step, nccl = outcome
     outline = planner.outline
     time = {
         "cluster": dataclasses.asdict(planner.cluster),
         "step_seconds": step.seconds,
         "exposed_seconds": step.exposed,
+    }
+    communicators = {
+        "count": len(nccl.axes),
+        "axes": list(nccl.axes),
+        "all_pairs": nccl.all_pairs,
+        "estimated_bytes": nccl.nbytes,
     }
     return {
         "model": type(outline.model).__name__,
@@ -35,6 +41,7 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
         "peak_at": step.peak.when,
         "parts": step.peak.parts._asdict(),
         "host_bytes": step.host_bytes,
+        "communicators": communicators if planner.device == "cuda" else None,
         "units": [_unit(each) for each in units],
         "wire_bytes": {lane: step.sent[lane] for lane in LANES if step.sent[lane]},
         "time_estimate": None if trace.problem else time,
@@ -73,6 +80,7 @@ def fit_facts(fit: Fit, options: dict[str, Any]) -> dict[str, Any]:
         "size_bytes": fit.size,
         "allocator_bytes": fit.allocator,
         "runtime_bytes": fit.runtime,
+        "communicator_bytes": fit.outcome.communicators.nbytes,
         "fits": fit.fits,
         "call": _call(fit.outcome.choice, options) if fit.fits else None,
         "fewest_ranks": fewest and fewest.ranks,

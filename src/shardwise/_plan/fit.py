@@ -11,8 +11,8 @@ from shardwise._plan.planner import Outcome, Planner
 
 _ALLOCATOR = 0.1
 """The share of the memory that is left for gaps between allocations."""
-_RUNTIME = {"cuda": 3 << 29, "cpu": 1 << 29}
-"""For CUDA's context, its libraries and NCCL; or for Python and torch."""
+_RUNTIME = {"cuda": 1 << 30, "cpu": 1 << 29}
+"""For CUDA's context and libraries, or for Python and torch. NCCL's share depends on the mesh."""
 MOST_RANKS = 1 << 14
 _NOISE = 0.02
 """Of two settings whose estimates are closer than this, the plainer one wins."""
@@ -34,7 +34,7 @@ class Fit:
 
     @property
     def fits(self) -> bool:
-        return self.outcome.peak <= self.budget
+        return self.outcome.needed <= self.budget
 
 
 def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -> Fit:
@@ -44,7 +44,7 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
     seen: list[Outcome] = []
 
     def best() -> Outcome | None:
-        fitting = [each for each in seen if each.peak <= budget]
+        fitting = [each for each in seen if each.needed <= budget]
         least = min((each.step.seconds for each in fitting), default=0)
         return next((e for e in fitting if e.step.seconds <= least * (1 + _NOISE)), None)
 
@@ -53,19 +53,19 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
             start = dataclasses.replace(given, recompute=recompute, offload=offload)
             found = list(_outcomes(planner, start, budget, is_mesh_given=is_mesh_given))
             seen.extend(found)
-            if any(each.peak <= budget for each in found):
+            if any(each.needed <= budget for each in found):
                 return not offload or given.offload
         return False
 
     can_recompute = not given.recompute and planner.trace(0.0).problem is None
     if not attempt(given.recompute) and can_recompute and attempt(1.0):
         attempt(0.25 if attempt(0.5) else 0.75)
-    outcome = best() or min(seen, key=lambda each: each.peak)
+    outcome = best() or min(seen, key=lambda each: each.needed)
     fewest = None
-    if outcome.peak > budget or outcome.choice.offload > given.offload:
+    if outcome.needed > budget or outcome.choice.offload > given.offload:
         frugal = dataclasses.replace(given, recompute=1.0 if can_recompute else given.recompute)
         fewest = _fewest(planner, frugal, budget)
-        if fewest is None and outcome.peak > budget and planner.device != "cpu":
+        if fewest is None and outcome.needed > budget and planner.device != "cpu":
             fewest = _fewest(planner, dataclasses.replace(frugal, offload=True), budget)
     return Fit(size, *room, outcome, fewest)
 
@@ -73,7 +73,10 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
 def _outcomes(
     planner: Planner, start: Choice, budget: int, *, is_mesh_given: bool
 ) -> Iterator[Outcome]:
-    """The plainest first. It stops where fewer ranks that shard take more memory, and too much."""
+    """The plainest first. It stops where fewer ranks that shard take more memory, and too much.
+
+    Only tensors count for that, since a later choice may need fewer communicators.
+    """
     ranks, near = start.replicate * start.shard, int(planner.cluster.ranks_per_host) // start.tensor
     sizes = [start.shard] if is_mesh_given else [n for n in range(ranks, 0, -1) if ranks % n == 0]
     before = math.inf
@@ -100,7 +103,7 @@ def _fewest(planner: Planner, frugal: Choice, budget: int) -> Choice | None:
         return dataclasses.replace(frugal, replicate=1, shard=shard, reshard_after_forward=reshard)
 
     def fits(shard: int) -> bool:
-        return planner.outcome(on(shard)).peak <= budget
+        return planner.outcome(on(shard)).needed <= budget
 
     low, high, most = 0, min(frugal.shard, MOST_RANKS), MOST_RANKS // frugal.tensor
     while not fits(high):

@@ -37,6 +37,7 @@ def page_of(facts: dict[str, Any], step: Step) -> str:
     body = [
         _tag("h1", report.title(facts)),
         _tag("p", report.peak(facts)),
+        _tag("p", report.communicators(facts)),
         _tag("p", facts["left_out"] or "", "warning"),
         *(_tag("p", text) + _tag("pre", call or "") for text, call in report.verdict(facts)),
         *_chart(step, is_timed=not facts["left_out"]),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise._plan.choice import Choice
 from shardwise._plan.clusters import Cluster
+from shardwise._plan.communicators import Communicators, communicators
 from shardwise._plan.loads import UnitLayout
 from shardwise._plan.optimizer import Stepping, stepping
 from shardwise._plan.outline import Outline
@@ -21,10 +22,16 @@ class Outcome(NamedTuple):
     trace: Trace
     units: list[UnitLayout]
     step: Step
+    communicators: Communicators
 
     @property
     def peak(self) -> int:
         return sum(self.step.peak.parts)
+
+    @property
+    def needed(self) -> int:
+        """The peak of tensor memory, and what NCCL takes beside it."""
+        return self.peak + self.communicators.nbytes
 
 
 @dataclass
@@ -51,4 +58,5 @@ class Planner:
         steps = self._stepping(choice.shard, self.device == "cuda" and not choice.offload)
         traced = self.trace(choice.recompute)
         replay = Replay(self.outline, choice, steps, self.device, self.cluster)
-        return Outcome(choice, traced, replay.units, replay.run(traced, self.microbatches))
+        nccl = communicators(choice, replay.units) if self.device == "cuda" else Communicators()
+        return Outcome(choice, traced, replay.units, replay.run(traced, self.microbatches), nccl)

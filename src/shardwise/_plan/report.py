@@ -28,6 +28,18 @@ def peak(facts: dict[str, Any]) -> str:
     return text + (f" Each rank also keeps {size(host)} in host memory." if host else "")
 
 
+def communicators(facts: dict[str, Any]) -> str:
+    nccl = facts["communicators"]
+    if not nccl or not nccl["count"]:
+        return ""
+    pairs = " and connections between all pairs of ranks" * nccl["all_pairs"]
+    return (
+        f"Outside torch's allocator, and on top of that peak, NCCL takes an estimated "
+        f"{size(nccl['estimated_bytes'])} for {nccl['count']} "
+        f"communicator{'s' * (nccl['count'] > 1)} ({', '.join(nccl['axes'])}){pairs}."
+    )
+
+
 def unit_rows(facts: dict[str, Any]) -> list[list[str]]:
     units = alike(facts["units"])
     shown = sorted(units, key=lambda each: -each["gathered_bytes"])[:_MOST_ROWS]
@@ -70,9 +82,10 @@ def verdict(facts: dict[str, Any]) -> list[tuple[str, str | None]]:
     """Sentences, each perhaps with a call to paste."""
     if (fit := facts.get("fit")) is None:
         return []
+    nccl = f", {size(fit['communicator_bytes'])} for NCCL" if fit["communicator_bytes"] else ""
     room = (
-        f"in {size(fit['size_bytes'])}, less {size(fit['allocator_bytes'])} for the allocator and "
-        f"{size(fit['runtime_bytes'])} for the runtime"
+        f"in {size(fit['size_bytes'])}, less {size(fit['allocator_bytes'])} for the allocator"
+        f"{nccl} and {size(fit['runtime_bytes'])} for the runtime"
     )
     but = ", as far as can be known without the activations" if facts["left_out"] else ""
     found: list[tuple[str, str | None]] = [
@@ -99,6 +112,7 @@ def text_of(facts: dict[str, Any]) -> str:
         f"{prose(title(facts))}\n{prose('Assumes ' + '; '.join(facts['assumptions']) + '.')}",
         prose(facts["left_out"] or ""),
         f"{prose(peak(facts))}\n{table(rows_of(Parts(**facts['parts'])), right=(1, 2))}",
+        prose(communicators(facts)),
         table(unit_rows(facts), right=range(1, 6)),
         "\n".join(map(prose, traffic(facts))),
         "\n".join(prose(each, "- ") for each in facts["advice"]),
