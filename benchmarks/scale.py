@@ -6,6 +6,7 @@ return at once, as a launch on a device does, so that what is timed is the host'
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwise
-from shardwise._wire import transport, votes
+from shardwise._wire import packing, transport, votes
 
 
 def publish(folder):
@@ -56,6 +57,8 @@ def idle_kernels():
             rows, grad.size(-1)
         ),
         "_foreach_copy_": lambda *given: None,
+        "_chunk_cat.out": lambda *given, out: out,
+        "split_with_sizes_copy.out": lambda *given, out: None,
         "zero_": lambda tensor: tensor,
         "div.Tensor": lambda tensor, _: torch.empty_like(tensor),
         "_fused_adamw_": lambda *given, **options: None,
@@ -67,6 +70,7 @@ def idle_kernels():
     # The fake group's collectives copy their input into every rank's place.
     for name in ("all_gather_single", "reduce_scatter_single"):
         setattr(dist.ProcessGroup, name, lambda *given: None)
+    packing.CPU_CHUNK_CAT_BYTES = math.inf  # As on a GPU.
     transport.Collective._coalesces = lambda self: False
     return library
 
