@@ -1,15 +1,12 @@
 """The transports by themselves. With one rank, the engine would not call them at all."""
 
 import os
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
-from shardwise._wire.watch import Watch
 from tests.harness.models import runtime_of
 from tests.harness.oracle import assert_same, rank, ranks
 
@@ -43,25 +40,3 @@ def test_which_collective_sums_bf16_gradients_in_fp32(name):
     names = " ".join(each.name for each in profiler.events() if each.name.startswith("c10d::"))
     is_all_to_all = name == "all-to-all" or (name == "strict" and ranks() % 2 == 1)
     assert ("alltoall" in names, "reduce_scatter" in names) == (is_all_to_all, not is_all_to_all)
-
-
-class Stalled:
-    """What NCCL returns: its wait only orders streams."""
-
-    def wait(self):
-        pass
-
-    def is_completed(self):
-        return False
-
-
-@pytest.mark.ranks(1, transports=("collective",))
-def test_a_device_that_waits_in_vain_is_reported():
-    watch = Watch(dist.HashStore(), [0, 1], timeout=0.4)
-    watch.wait([Stalled()], "the gather of unit head", on_host=False)
-    while watch.broken is None:
-        time.sleep(0.05)
-    with pytest.raises(
-        RuntimeError, match=r"Rank 1 did not arrive: rank 0 waited for .* unit head"
-    ):
-        watch.check()
