@@ -5,6 +5,7 @@ import shardwise as sw                  # torchrun --nproc-per-node 8 train.py
 model = sw.shard(MyModel(), precision="bf16")
 """
 
+from shardwise import _torch_check  # noqa: F401  (first, before any other module needs torch)
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.contexts import gathered, join, no_sync
 from shardwise._api.memory import memory
