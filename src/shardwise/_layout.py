@@ -74,6 +74,11 @@ class Split(NamedTuple):
         return (*self.shape[: self.dim], self.span(rank)[1], *self.shape[self.dim + 1 :])
 
 
+def has_peers(ranks: int) -> bool:
+    """A rank that is alone neither packs nor sends. Tests on a single GPU make it do both."""
+    return ranks > 1
+
+
 def split(shape: tuple[int, ...], ranks: int, dim: int | None = None) -> Split:
     """Cut along `dim`; by default along dim 0, unless another dim avoids much padding."""
     if not shape or 0 in shape:
@@ -155,10 +160,10 @@ def gather_layout(
     for index, each in enumerate(splits):
         if index in rounded:
             continue
-        if each.is_whole or (each.ranks > 1 and each.dim != 0):
+        if each.is_whole or (has_peers(each.ranks) and each.dim != 0):
             strided.append(index)
             sizes[index] = each.numel * itemsizes[index]
-        elif each.ranks > 1 and pieces[index] < pack_below:
+        elif has_peers(each.ranks) and pieces[index] < pack_below:
             fused.append(index)
     homes, nbytes = offsets(sizes, WEIGHT_ALIGNMENT)
 

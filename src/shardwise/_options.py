@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ class Precision:
         cast_forward_inputs: Whether floating-point arguments are cast to `param_dtype`.
         gather_dtype: `torch.int8` gathers matrices in 8 bits, with a scale for each block of a
             row. The model then computes with rounded weights, which changes its numbers.
+        param_dtype_override_fn: Is given each parameter, and returns that parameter's own dtype to
+            exempt it from `param_dtype`, or else `None`.
     """
 
     param_dtype: torch.dtype | None = None
@@ -33,6 +36,10 @@ class Precision:
     buffer_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
     gather_dtype: torch.dtype | None = None
+    # Not in `repr`, which ranks compare: a function's has its address.
+    param_dtype_override_fn: Callable[[Any], torch.dtype | None] | None = field(
+        default=None, kw_only=True, repr=False
+    )
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype"):
@@ -46,6 +53,11 @@ class Precision:
             raise ValueError(
                 f"precision: gather_dtype={self.gather_dtype!r} is not supported. Use torch.int8, "
                 "or None to gather in param_dtype."
+            )
+        if not (self.param_dtype_override_fn is None or callable(self.param_dtype_override_fn)):
+            raise ValueError(
+                f"precision: param_dtype_override_fn={self.param_dtype_override_fn!r:.80} is not "
+                "a function. Pass one from a parameter to its own dtype or None."
             )
 
 
@@ -63,12 +75,26 @@ def read_precision(value: Any) -> Precision:
     if isinstance(value, str) and value.lower() in _NAMED:
         return _NAMED[value.lower()]
     if hasattr(value, "param_dtype"):
-        names = [field.name for field in fields(Precision) if hasattr(value, field.name)]
+        names = [each.name for each in fields(Precision) if hasattr(value, each.name)]
         return Precision(**{name: getattr(value, name) for name in names})
     raise ValueError(
         f"Unknown precision {value!r}. Use None (the model's own dtypes), 'bf16', 'fp16', "
         "or shardwise.Precision(param_dtype=..., reduce_dtype=...)."
     )
+
+
+def is_exempt(parameter: torch.Tensor, name: str, precision: Precision) -> bool:
+    """Whether `param_dtype_override_fn` keeps a parameter in its own dtype."""
+    override = precision.param_dtype_override_fn
+    chosen = None if override is None else override(parameter)
+    if chosen is None or chosen is precision.param_dtype:
+        return False
+    if chosen is not parameter.dtype:
+        raise ValueError(
+            f"param_dtype_override_fn returned {chosen!r:.80} for {name}. Return None, param_dtype "
+            f"({precision.param_dtype}), or the parameter's own dtype ({parameter.dtype})."
+        )
+    return True
 
 
 def computed_in(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
@@ -128,7 +154,7 @@ def read_compile(value: Any) -> dict[str, Any] | None:
     if not isinstance(value, dict):
         raise ValueError(
             f"compile={value!r:.80} is not understood. Use True, False, or a dict of "
-            'torch.compile\'s arguments, such as {"mode": "max-autotune"}.'
+            'torch.compile\'s arguments, such as {"fullgraph": True}.'
         )
     try:
         torch.compile(lambda: None, **value)

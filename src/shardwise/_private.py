@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -17,6 +18,7 @@ from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import _random as dtensor_random
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
@@ -34,6 +36,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CALL = "_call_impl"
 """The method behind `module(...)`. It runs the module's hooks as well as its `forward`."""
+
+APPLY = "_apply"
+"""The method behind `to`, `cuda`, `half` and their like. It takes a function of one tensor."""
 
 RunningStatsNorm = _NormBase
 Convolution = _ConvNd
@@ -62,6 +67,13 @@ def tables_of(module: nn.Module) -> dict[str, Any]:
     """The attributes in which it keeps its parameters, buffers and children."""
     names = (PARAMETERS, "_buffers", "_non_persistent_buffers_set", "_modules")
     return {name: vars(module)[name] for name in names}
+
+
+def weights_of_rnn(module: nn.RNNBase) -> list[Tensor] | None:
+    """Those that it will hand to its kernel, or `None` if its next forward will list them anew."""
+    if module._weights_have_changed():
+        return None
+    return [each for each in module._flat_weights if each is not None]
 
 
 def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
@@ -139,6 +151,12 @@ def copy_all(
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """What is done to these tensors inside does not count as an edit."""
+    counted = tuple(each for each in tensors if not each.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -336,7 +354,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 def backward_into(leaf: Tensor, grad: Tensor) -> None:
     """`leaf.backward(grad)`, without a detour through the leaf's `__torch_function__`."""
     run: Any = torch.autograd.graph._engine_run_backward
-    run((leaf,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        run((leaf,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def accumulates(leaf: Node) -> bool | None:
@@ -422,6 +441,21 @@ COMPILED_CALL = "_compiled_call_impl"
 def is_compiled(function: Any) -> bool:
     """Whether `torch.compile` returned this."""
     return hasattr(function, "get_compiler_config")
+
+
+def uses_cuda_graphs(compiler: Any) -> bool:
+    """Of a function that `torch.compile` returned, or of what `set_compiler` takes."""
+    if is_compiled(compiler):
+        context = inspect.getclosurevars(compiler).nonlocals.get("self")
+        compiler = getattr(context, "callback", None)
+    while (inner := getattr(compiler, "_torchdynamo_orig_backend", None)) is not None:
+        compiler = inner
+    name = getattr(compiler, "compiler_name", None)
+    if name == "inductor":
+        from torch._inductor import config
+
+        return compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
+    return name == "cudagraphs"
 
 
 def opaque(function: F, *, recursive: bool = True) -> F:
@@ -538,14 +572,47 @@ def set_timeout(group: dist.ProcessGroup, device: torch.device, timeout: timedel
     backend = backend_of(group, device)
     if hasattr(backend, "_set_default_timeout"):
         backend._set_default_timeout(timeout)
+    elif "set_timeout" in vars(type(backend)):  # NCCL since torch 2.15.
+        backend.set_timeout(timeout)
 
 
-def new_group(name: str, ranks: list[int], backend: str, timeout: timedelta) -> dist.ProcessGroup:
-    """A group that only its members create.
+_OPTIONS_OF_ONE_GROUP = {
+    *("split_from", "split_color", "global_ranks_in_group", "group_name", "group_desc"),
+    *("lazy_init", "enable_reconfigure"),
+}
+
+
+def options_like(options: Any) -> Any:
+    """For a new group: the settings in a backend's options, on a stream of high priority.
+
+    `None` for a backend without such streams, as gloo is.
+    """
+    kind = type(options)
+    if not hasattr(kind, "is_high_priority_stream"):
+        return None
+    new = kind()
+    for name in set(dir(kind)) - _OPTIONS_OF_ONE_GROUP:
+        if not name.startswith("_") and getattr(getattr(kind, name), "fset", None):
+            setattr(new, name, getattr(options, name))
+    new.is_high_priority_stream = True
+    return new
+
+
+def new_group(
+    name: str,
+    ranks: list[int],
+    backend: str,
+    timeout: timedelta,
+    options: Any = None,
+    device: torch.device | None = None,
+) -> dist.ProcessGroup:
+    """A group that only its members create. With a `device`, NCCL connects it there and then.
 
     `dist.new_group` names such a group by how many groups each member has made, which need not
     agree, and with a bound device it splits NCCL's communicator, which needs every rank.
     """
+    if options is not None:
+        options._timeout = timeout
     world: Any = dist.group.WORLD
     bound, world.bound_device_id = world.bound_device_id, None
     try:
@@ -556,13 +623,22 @@ def new_group(name: str, ranks: list[int], backend: str, timeout: timedelta) -> 
             dist.Backend(backend),
             default_store(),
             name,  # type: ignore[arg-type]
+            backend_options=options,
             timeout=timeout,
+            device_id=device,
             group_desc="shardwise",
         )
     finally:
         world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def keep_seeds_apart(mesh: Any) -> None:
+    """Else the first random operation on a device's DTensor gives all ranks rank 0's seed."""
+    if mesh.device_type != "cpu" and not dtensor_random._rng_tracker:
+        tracker = dtensor_random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+        dtensor_random._rng_tracker = tracker
 
 
 def symmetric_empty(nbytes: int, device: torch.device, group: dist.ProcessGroup) -> Tensor:

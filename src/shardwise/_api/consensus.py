@@ -60,6 +60,7 @@ def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
         if entry.split is not None:
             unit = found.modules[entry.heads[-1]] or "the root"
             along = "" if entry.cut is None else f", after {entry.cut}"
+            along += ", computed in its own dtype" if entry.is_exempt else ""
             lines.append(
                 f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}{along}"
             )

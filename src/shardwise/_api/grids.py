@@ -15,7 +15,7 @@ from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
 from shardwise._options import divisors
-from shardwise._wire.link import Axis, Link
+from shardwise._wire.link import Axis, Link, TensorAxis
 
 _ORDER = ("replicate", "tensor", "shard")
 
@@ -146,8 +146,15 @@ class Given:
             role: _line(mesh, axis) if axis < mesh.ndim else _line(self.split, 0)  # type: ignore[arg-type]
             for role, axis in roles.items()
         }
-        axes = {role: link.axis(lines.get(role, [dist.get_rank()])) for role in _ORDER}
         along = (self.split or _one_axis(mesh, roles["tensor"])) if "tensor" in roles else None
+
+        def axis_of(role: str) -> Axis:
+            if role == "tensor" and along is not None:
+                return TensorAxis(link, lines[role], along.get_group())
+            members = lines.get(role, [dist.get_rank()])
+            return link.axis(members, mesh.get_group(roles.get(role, 0)))
+
+        axes = {role: axis_of(role) for role in _ORDER}
         own = self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type)
         return Grid(link, axes["replicate"], axes["shard"], axes["tensor"], own, along)
 
@@ -164,9 +171,12 @@ class Given:
                 return _one_axis(mesh, order[0])
 
         def group_of(role: str) -> dist.ProcessGroup:
-            if role == "tensor" and along is not None:
-                return along.get_group()
-            return mesh.get_group(roles[role]) if role in roles else axes[role].group()
+            if role == "tensor" or role not in roles:
+                group = axes[role].group()
+            else:
+                group = mesh.get_group(roles[role])
+            # Offloaded shards are CPU tensors, which a group with only NCCL refuses.
+            return group if kind in world.backends_of(group) else axes[role].host_group
 
         kept = tuple(role for role in _ORDER if role in roles or role == "shard")
         rest = [axis for axis in range(table.dim()) if axis not in order]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _options, _private
-from shardwise._api import consensus, inventory, reading
+from shardwise._api import connecting, consensus, inventory, reading
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
 from shardwise._engine import unreduced
@@ -21,11 +21,13 @@ from shardwise._engine.grid import from_local
 from shardwise._engine.lazy import Retired
 from shardwise._engine.origins import leaves
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Settings, Slots, Unit, Weight
+from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._files import unread
 from shardwise._hooks import (
+    backward,
     blocks,
     calls,
+    compiling,
     dtensors,
     growth,
     loading,
@@ -64,6 +66,8 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         roots, recipe, ignored = read_request()
         wire = transport.choose(_options.transport_name(), link.backend, link.device)
         pack_below = _options.pack_below()
+        if recipe.compile is not None:
+            compiling.refuse_cuda_graphs(link.device, torch.compile(lambda: None, **recipe.compile))
         found = inventory.take(roots, recipe, ignored)
         lines = consensus.describe(
             found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
@@ -71,10 +75,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         consensus.propose(vote, lines, found, link.rank)
         reading.propose(vote, found)
     consensus.conclude(runtime, vote, lines, found)
+    settings = connecting.connect(recipe, wire, pack_below)
     values = _initial_values(runtime, roots[0], recipe, found)
     values |= reading.unread_parts(runtime, vote, found, recipe)
 
-    settings = _settings(recipe, wire, pack_below)
     new = {each for each in found.modules if sites.site_of(each) is None}
     _mark_modules(runtime, roots, recipe, found)
     for head, entries in found.groups().items():
@@ -94,27 +98,14 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     _finish(roots, found)
     blocks.choose(roots, new, recipe.recompute, recipe.compile)
     if recipe.group is not None:
+        _private.keep_seeds_apart(recipe.grid.tensor_mesh)
         tensor_groups.attach([each for each in found.modules if each in new], recipe.group)
     growth.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
-    meshes.register(recipe.grid.mesh, runtime, recipe.precision.param_dtype)
-    for hooks in (dtensors, mixing, optimizers, growth, out_of_memory):
+    meshes.register(recipe.grid, runtime, recipe.precision.param_dtype)
+    for hooks in (backward, dtensors, mixing, optimizers, growth, out_of_memory):
         hooks.watch()
-
-
-def _settings(recipe: Recipe, wire: type[transport.Transport], pack_below: int) -> Settings:
-    """All ranks call this, since it connects them."""
-    grid, link, near = recipe.grid, recipe.grid.link, recipe.reshard_to
-    carrier = wire(grid.shard.group(), link.pool)
-    settings = Settings(recipe.precision, near > 0, carrier, carrier, pack_below, host=recipe.host)
-    if grid.replicate.ranks > 1:
-        settings.replicas = wire(grid.replicate.group(), link.pool)
-    if 0 < near < grid.shard.ranks:
-        first = grid.shard.rank // near * near
-        neighbours = link.axis(grid.shard.members[first : first + near])
-        settings.neighbours = wire(neighbours.group(), link.pool)
-    return settings
 
 
 def unit_name(head: nn.Module, found: Inventory) -> str:
@@ -162,7 +153,7 @@ def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
     else:
         full = torch.empty(tensor.shape, dtype=tensor.dtype, device=link.device)
     for leaf in leaves(full):
-        link.all.broadcast(leaf, f"the first rank's {entry.name}")
+        recipe.grid.broadcast(leaf, f"the first rank's {entry.name}")
     return full
 
 
@@ -175,7 +166,7 @@ def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
 
 def keeps_dtype(entry: Entry) -> bool:
     """Kernels want a norm's weights in the dtype of its running statistics."""
-    return any(
+    return entry.is_exempt or any(
         isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None
         for module, _ in entry.places
     )

@@ -17,7 +17,7 @@ from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._layout import Split, split_part
-from shardwise._options import Precision
+from shardwise._options import Precision, is_exempt
 from shardwise._wire.host import Host
 
 NOT_META = (
@@ -67,6 +67,8 @@ class Entry:
     split: Split | None = None
     """`None` for a buffer."""
     cut: Cut | None = None
+    is_exempt: bool = False
+    """From the precision's `param_dtype`."""
     is_meta: bool = False
     has_grad: bool = False
     """On any rank."""
@@ -167,7 +169,7 @@ def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: Recipe) -> None:
         return
     grid, tensor = recipe.grid, entry.tensor
     along = Split(tuple(tensor.shape), grid.tensor.ranks, cut.dim if cut else None)
-    entry.cut = cut
+    entry.cut, entry.is_exempt = cut, is_exempt(tensor, name, recipe.precision)
     entry.split = split_part(along, grid.tensor.rank, grid.shard.ranks, recipe.dim_of(tensor))
 
 

@@ -24,38 +24,45 @@ _on_own_devices: list[frozenset[int]] = []
 
 def _start() -> None:
     global _world
-    if not dist.is_initialized():
-        _init_process_group()
+    has_chosen_devices = not dist.is_initialized() and _init_process_group()
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _meshes.clear()
         _runtimes.clear()
-        _on_own_devices.clear()
+        _on_own_devices[:] = [frozenset(range(dist.get_world_size()))] * has_chosen_devices
 
 
-def _init_process_group() -> None:
+def _init_process_group() -> bool:
+    """Returns whether it is for an accelerator, on which each rank then has its own device."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    backend = dist.Backend.default_device_backend_map.get(getattr(accelerator, "type", ""))
-    backends = "gloo"
-    if backend not in (None, "gloo") and accelerator is not None:
-        backends = f"cpu:gloo,{accelerator.type}:{backend}"
+    kind = "cpu" if accelerator is None else accelerator.type
+    backend = dist.Backend.default_device_backend_map.get(kind, "gloo")
     options: dict[str, Any] = {}
     if (seconds := _options.timeout_seconds()) is not None:
         options["timeout"] = timedelta(seconds=seconds)
+    seconds = seconds or dist.default_pg_timeout.total_seconds()
     store: dist.Store = dist.HashStore()
     rank, ranks = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, ranks = next(dist.rendezvous("env://", **options))
-        seconds = seconds or dist.default_pg_timeout.total_seconds()
         # The launcher's store may have the keys of an earlier attempt, or of an earlier group.
         tickets = dist.PrefixStore("shardwise-attempts", store)
         store = dist.PrefixStore(attempts.token(tickets, rank, ranks, seconds), store)
         gloo.meet(dist.PrefixStore("shardwise-start", store), ranks, seconds)
-    # Beside an accelerator gloo carries little. Alone, it carries DTensor's collectives.
-    with gloo.connecting(lazy=backends != "gloo"):
-        dist.init_process_group(backends, store=store, rank=rank, world_size=ranks, **options)
-    if backends == "gloo":
+    options |= {"store": store, "rank": rank, "world_size": ranks}
+    if backend == "gloo":
+        with gloo.connecting():  # Not lazily: it carries DTensor's collectives.
+            dist.init_process_group("gloo", **options)
         stop_at_exit()
+        return False
+    choices = dist.PrefixStore("shardwise-devices", store)
+    devices.take(choices, list(range(ranks)), rank, seconds, may_move=True, is_whole_job=True)
+    # Since then NCCL connects a group as it is made, and on LOCAL_RANK's device unless told.
+    if torch.__version__ >= "2.15":
+        options["device_id"] = torch.device(kind, torch.accelerator.current_device_index())
+    with gloo.connecting(lazy=True):
+        dist.init_process_group(f"cpu:gloo,{kind}:{backend}", **options)
+    return True
 
 
 def stop_at_exit() -> None:
@@ -75,12 +82,14 @@ def _take_device(group: Any, kind: str, members: list[int]) -> None:
     """Give each of `members` a device of its own. They all call this, and no other rank need."""
     is_checked = any(ranks.issuperset(members) for ranks in _on_own_devices)
     # Gloo's ranks may share a device, and torch's fake process group has no other processes.
-    if kind == "cpu" or _backends(group)[kind] in ("gloo", "fake") or is_checked:
+    if kind == "cpu" or backends_of(group)[kind] in ("gloo", "fake") or is_checked:
         return
     members, timeout = sorted(members), _timeout(group, torch.device(kind))
     name = attempts.fresh_name("devices", _private.default_store(), members, timeout)
     store = dist.PrefixStore(name, _private.default_store())
-    devices.take(store, members, timeout, may_move=not _on_own_devices)
+    may_move, is_whole_job = not _on_own_devices, len(members) == dist.get_world_size()
+    rank = dist.get_rank()
+    devices.take(store, members, rank, timeout, may_move=may_move, is_whole_job=is_whole_job)
     _on_own_devices.append(frozenset(members))
 
 
@@ -88,17 +97,19 @@ def _timeout(group: Any, device: torch.device) -> float:
     return _options.timeout_seconds() or _private.timeout_of(group, device).total_seconds()
 
 
-def _backends(group: Any) -> dict[str, str]:
+def backends_of(group: Any) -> dict[str, str]:
+    """For each type of device that the group serves, the name of its backend."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def _device_type(group: Any, hint: str | None) -> str:
     """The accelerator that the group has a backend for. Gloo serves one only if asked to."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    backend = None if accelerator is None else _backends(group).get(accelerator.type)
-    if accelerator is None or backend is None or (backend == "gloo" and hint != accelerator.type):
+    backend = None if accelerator is None else backends_of(group).get(accelerator.type)
+    if accelerator is None or backend is None:
         return "cpu"
-    return accelerator.type
+    is_asked = hint == accelerator.type or f"{accelerator.type}:" in dist.get_backend(group)
+    return accelerator.type if backend != "gloo" or is_asked else "cpu"
 
 
 def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> DeviceMesh:
@@ -170,7 +181,7 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
 def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
     """All models on the same ranks share one engine, and so one order of communication."""
     members, group, kind = members or mesh.mesh.tolist(), mesh.get_group(0), mesh.device_type
-    backend = _backends(group).get(kind)
+    backend = backends_of(group).get(kind)
     if backend is None:
         raise ValueError(
             f"The mesh is for {kind}, but its process group has no backend for that device "

@@ -44,12 +44,12 @@ def first_rank_of(tensor: DTensor) -> int:
 
 
 def on_host(local: Tensor) -> Tensor:
-    """A plain, contiguous copy. From a device, it is complete only after `synchronize`."""
+    """A plain, contiguous copy.
+
+    It is not pinned: torch rounds pinned memory up to a power of two, and never gives it back.
+    """
     with _private.hidden():
-        pinned = local.device.type == "cuda"
-        host = torch.empty(local.shape, dtype=local.dtype, device="cpu", pin_memory=pinned)
-        host.copy_(local, non_blocking=pinned)
-    return host
+        return torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
 
 
 def check_values(tensor: Tensor, name: str, phase: str) -> None:

@@ -180,10 +180,6 @@ def _saved(value: Any) -> bytes:
 
 def copy_to_host(snapshot: Snapshot) -> None:
     """After this, the run may go on."""
-    items = [item for item in snapshot.tensors.values() if not item.part.is_copy]
-    devices = {item.part.local.device for item in items}
-    for item in items:
-        item.part = item.part._replace(local=parts.on_host(item.part.local))
-    for device in devices:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
+    for item in snapshot.tensors.values():
+        if not item.part.is_copy:
+            item.part = item.part._replace(local=parts.on_host(item.part.local))

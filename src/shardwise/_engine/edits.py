@@ -10,6 +10,7 @@ from shardwise import _private
 from shardwise._engine import lending
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
+from shardwise._wire.link import Axis
 
 LOW_PRECISION_EDIT = (
     "{} is edited in {}, the dtype that the model computes in, which loses precision. "
@@ -17,14 +18,34 @@ LOW_PRECISION_EDIT = (
 )
 
 
-def _merged(values: Tensor, before: Tensor, has_copy: Tensor | None = None) -> Tensor:
-    """`before`, with each element from the first of the `values` in which it differs."""
+def _differs(values: Tensor, before: Tensor) -> Tensor:
     seen = before.to(values.dtype)
-    changed = (values != seen) & (values.isnan() & seen.isnan()).logical_not()
-    if has_copy is not None:
-        changed &= has_copy
+    return (values != seen) & (values.isnan() & seen.isnan()).logical_not()
+
+
+def _merged(values: Tensor, before: Tensor) -> Tensor:
+    """`before`, with each element from the first of the `values` in which it differs."""
+    changed = _differs(values, before)
     first = values.gather(0, changed.to(torch.uint8).argmax(0, keepdim=True))[0]
     return torch.where(changed.any(0), first.to(before.dtype), before)
+
+
+def _first_changes(axis: Axis, rows: Tensor, changed: Tensor, what: str) -> tuple[Tensor, Tensor]:
+    """This rank's row of values, each from the first rank that changed it, and whether any did.
+
+    An all-to-all would be shorter, but NCCL would keep buffers for every pair of ranks after it.
+    """
+    if not axis.communicates:
+        return rows[0], changed[0]
+    group, nobody = axis.group(), axis.ranks
+    first = torch.full_like(changed, nobody, dtype=torch.int32).masked_fill_(changed, axis.rank)
+    axis.link.wait([dist.all_reduce(first, dist.ReduceOp.MIN, group, async_op=True)], what)
+    # Only one rank sends anything but zeros for an element, so the sum of the bytes is its value.
+    sent = rows.unsqueeze(-1).view(torch.uint8) * (first == axis.rank).unsqueeze(-1)
+    received = torch.empty_like(sent[0]).view(-1)
+    work = _private.reduce_scatter(received, sent.view(-1), group=group, async_op=True)
+    axis.link.wait([work], what)
+    return received.view(rows.dtype), first[axis.rank] != nobody
 
 
 def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
@@ -38,22 +59,18 @@ def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
     link, axis = weight.grid.link, weight.grid.shard
     if dtype.itemsize < shard.dtype.itemsize:
         warnings.warn(LOW_PRECISION_EDIT.format(weight.name, dtype), stacklevel=1)
-    # The extra element of a row says whether its sender has a copy.
-    sent = torch.zeros(axis.ranks, split.piece + 1, dtype=dtype, device=link.device)
+    if not split.piece:
+        return
+    before = shard.reshape(-1).to(link.device)
+    padded = torch.zeros(split.piece, dtype=dtype, device=link.device)
+    padded[: len(before)] = before
+    seen = axis.stacked(padded, what)
+    rows = seen.clone()
     if full is not None:
-        rows = pieces.row_parts(sent[:, :-1], split)
-        _private.copy_all(rows, pieces.full_parts(full.detach(), split))
-        sent[:, -1] = 1
-    received = sent
-    if axis.ranks > 1:
-        received = torch.empty_like(sent)
-        work = dist.all_to_all_single(
-            received.view(torch.uint8), sent.view(torch.uint8), group=axis.group(), async_op=True
-        )
-        link.wait([work], what)
+        _private.copy_all(pieces.row_parts(rows, split), pieces.full_parts(full.detach(), split))
+    values, changed = _first_changes(axis, rows, _differs(rows, seen), what)
     if shard.numel():
-        before = shard.reshape(-1).to(link.device)
-        merged = _merged(received[:, : shard.numel()], before, received[:, -1:] != 0)
+        merged = torch.where(changed[: len(before)], values[: len(before)].to(shard.dtype), before)
         if weight.grid.replicate.ranks > 1:
             merged = _merged(weight.grid.replicate.stacked(merged, what), before)
         shard.copy_(merged.view(shard.shape))

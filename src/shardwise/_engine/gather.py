@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise import _private
+from shardwise import _layout, _private
 from shardwise._engine.extended import Extended
 from shardwise._engine.homes import Homes, Slice
 from shardwise._engine.unit import Unit, Weight, name_of
@@ -64,7 +64,7 @@ class Gather:
             self._start(self._settings.gatherer, homes.from_shards(non_blocking=host is not None))
 
     def _start(self, transport: Transport, blocks: list[Tensor]) -> None:
-        if blocks and transport.ranks > 1:
+        if blocks and _layout.has_peers(transport.ranks):
             with self._link.watch.waiting(self._what):
                 self._works += transport.gather(blocks)
 

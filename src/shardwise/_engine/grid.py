@@ -55,6 +55,26 @@ class Grid:
     def data_ranks(self) -> int:
         return self.replicate.ranks * self.shard.ranks
 
+    @property
+    def _axes(self) -> tuple[Axis, ...]:
+        return self.replicate, self.tensor, self.shard
+
+    def broadcast(self, tensor: Tensor, what: str) -> None:
+        """Overwrite a contiguous tensor with the first rank's.
+
+        Like `stacked`, it goes axis by axis: a group of all ranks would be one more communicator.
+        """
+        for index, axis in enumerate(self._axes):
+            if not any(later.rank for later in self._axes[index + 1 :]):
+                axis.broadcast(tensor, what)
+
+    def stacked(self, own: Tensor, what: str) -> Tensor:
+        """Every rank's tensor, along a new first dim, beginning with the first rank's."""
+        rows = own.to(self.link.device)
+        for axis in (each for each in self._axes[::-1] if each.communicates):
+            rows = axis.stacked(rows, what)
+        return rows.reshape(-1, *own.shape).to(own.device)
+
     def _along(self, replicate: Placement, cut: Cut | None, shard: Placement) -> tuple[Any, ...]:
         tensor = [] if self.tensor_mesh is None else [_placement(cut.dim if cut else None)]
         return (*[replicate] * (self.replicate.ranks > 1), *tensor, shard)

@@ -54,6 +54,17 @@ class BackwardError(torch.OutOfMemoryError):
     """
 
 
+def capture_error(device: torch.device, phase: str) -> RuntimeError | None:
+    """A replay would repeat the kernels without the host's work, on memory that has moved."""
+    module = torch.get_device_module(device)
+    if not getattr(module, "is_current_stream_capturing", bool)():
+        return None
+    return RuntimeError(
+        f"A CUDA graph is being captured around {phase} of a sharded model, whose gathered weights "
+        "and gradients lie at other addresses in each step. Run it outside the capture."
+    )
+
+
 class Meetings:
     def __init__(self, link: Link, roster: Roster) -> None:
         self._link = link
@@ -89,6 +100,8 @@ class Meetings:
             raise RuntimeError(
                 "An earlier error has ended this join() on all ranks. Catch it outside."
             )
+        refusal = None if error else capture_error(self._link.device, phase)
+        error = error or refusal
         roster, alive = self.roster, self.roster.alive()
         lowest, union = vote or ({}, {})
         ids = {"fewest": roster.next_id, "most": -roster.next_id}
@@ -108,6 +121,8 @@ class Meetings:
 
         if "failure" in verdict.lowest:
             self.abandon_join()
+        if refusal is not None:
+            raise refusal
         if error is None:
             raise_failure(verdict, "join()" if phase in (FORWARD, BACKWARD, LEAVE) else phase)
             if not self.joined:

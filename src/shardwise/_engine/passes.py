@@ -62,7 +62,7 @@ class Passes:
         self._forwards: tuple[int, ...] = ()
         self._backwards = 0
         self._lock = threading.RLock()
-        """Autograd runs a backward on one thread for each device."""
+        """A backward that is started below `torch.autograd` has a thread for each device."""
 
     def observe(self, when: str = "") -> None:
         for observer in self.observers:
@@ -276,6 +276,8 @@ class Passes:
             try:
                 self._complete(current, edits)
             except Exception as failure:
+                if self.link.watch.broken:  # No round can tell the others.
+                    raise
                 own = error = failure
         try:
             if error is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise import _private
+from shardwise import _layout, _private
 from shardwise._engine.unit import Settings, Weight, name_of
 from shardwise._files.stored import row_major
 from shardwise._layout import ReduceLayout, reduce_layout
@@ -96,7 +96,8 @@ class _Lane:
         self._staging = None
         self.outbox.follow()
         transport, row, wire = self.settings.reducer, self.layout.row, self.block.dtype
-        rows = transport.inbox_rows(narrow=self._narrow) if transport.ranks > 1 else 0
+        sends = _layout.has_peers(transport.ranks)
+        rows = transport.inbox_rows(narrow=self._narrow) if sends else 0
         nbytes = rows * row * wire.itemsize
         self.lease = transport.pool.take(nbytes)
         self.inbox = self.lease.views(

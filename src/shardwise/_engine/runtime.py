@@ -52,6 +52,20 @@ def _refuse_second_order(_: Any) -> None:
         )
 
 
+def _check_device(weight: Weight) -> None:
+    if weight.local.is_meta:
+        raise RuntimeError(
+            f"{weight.name} is still on the meta device. Call "
+            "model.to_empty(device=...) and initialise or load the weights first."
+        )
+    if weight.local.device != weight.home:
+        raise RuntimeError(
+            f"{weight.name} has been moved to {weight.local.device}, and this rank computes on "
+            f"{weight.home}. Call model.to('{weight.home}') first, or shard with offload=True to "
+            "keep weights on the host."
+        )
+
+
 class Runtime:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -59,6 +73,8 @@ class Runtime:
         self.passes = Passes(link, self.roster, self._pass_changed)
         self.scopes: list[Scope] = []
         self.computing = False
+        self.in_gathered_call = False
+        """Whether a module with plain weights is running, which needs no scope."""
         self.is_lazy = False
         self.unsharded = Unsharded(self.passes.residence)
         self.paused = False
@@ -224,11 +240,7 @@ class Runtime:
     def _visit(self, unit: Unit) -> tuple[Tensor, ...]:
         residence = self.in_pass().residence
         with _private.hidden():
-            if unit.weights[0].local.is_meta:
-                raise RuntimeError(
-                    f"{unit.weights[0].name} is still on the meta device. Call "
-                    "model.to_empty(device=...) and initialise or load the weights first."
-                )
+            _check_device(unit.weights[0])
             resident = residence.fetch(unit)
             if resident.visit is None:
                 # With gradients even under `no_grad`: the visit may outlast that block.

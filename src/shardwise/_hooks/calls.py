@@ -16,14 +16,10 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.runtime import Scope
 from shardwise._engine.unit import Slots
-from shardwise._hooks import blocks, growth, out_of_memory, sites
+from shardwise._hooks import blocks, growth, moves, out_of_memory, sites
 from shardwise._hooks.compiling import entry, is_entry, outer
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
-
-
-def _original(module: nn.Module, site: Site, name: str) -> Callable[..., Any]:
-    return site.own_methods.get(name) or getattr(type(module), name).__get__(module)
 
 
 def _is_inside(site: Site) -> bool:
@@ -46,7 +42,7 @@ def _is_gathered(site: Site) -> bool:
 
 def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
-    function = _original(module, site, _private.CALL)
+    function = sites.original(module, _private.CALL)
     if _is_inside(site):
         return function(*args, **kwargs)
     return _run(module, "forward", function, args, kwargs)
@@ -54,7 +50,7 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
     site = sites.site(module)
-    function = _original(module, site, name)
+    function = sites.original(module, name)
     if site.is_block or site.is_compiled_by_user or outer.target is module:
         function = blocks.adapted(module, function, functools.partial(_run, module, "forward"))
     if not site.calls and not _is_inside(site):
@@ -78,7 +74,7 @@ def _refuse_shards(site: Site, function: Any, state: Any) -> None:
 def _method(name: str) -> Callable[..., Any]:
     def method(module: nn.Module, args: Any, kwargs: Any) -> Any:
         site = sites.site(module)
-        function = _original(module, site, name)
+        function = sites.original(module, name)
         if _is_inside(site):
             return function(*args, **kwargs)
         if name == "save_pretrained":
@@ -88,15 +84,37 @@ def _method(name: str) -> Callable[..., Any]:
     return entry(method)
 
 
+def _device_for_inputs(site: Site) -> torch.device | None:
+    """Only the outermost call moves its inputs. Inside, the model puts tensors where it wants."""
+    runtime = site.runtime
+    is_outermost = not runtime.computing and not runtime.in_gathered_call
+    if _private.current_task() == _private.NO_TASK:
+        site.moves_inputs = is_outermost
+    moves_now = is_outermost and site.moves_inputs and runtime.link.device.type != "cpu"
+    return runtime.link.device if moves_now else None
+
+
 def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     runtime = site.runtime
     is_forward = name == "forward" or name in site.forwards
     if name == "forward" and site.encloses_blocks:
         kwargs = blocks.without_cache(module, args, kwargs)
-    if _is_gathered(site):
-        return function(*args, **kwargs)
     computes = is_forward or any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+    device = _device_for_inputs(site) if computes else None
+    # A method's containers may be anything, such as a state dict to save.
+    depth = () if is_forward else (1,)
+    if _is_gathered(site):
+        if device is None:
+            return function(*args, **kwargs)
+        moving = Cast(None, device)
+        args, kwargs = cast_arguments(moving, args, kwargs, *depth)
+        runtime.in_gathered_call = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            runtime.in_gathered_call = False
+            moving.undo()
     spans = computes or any(True for _ in tensors_in((args, kwargs), objects=False))
     outermost = not runtime.computing
     in_forward = runtime.scopes and runtime.passes.current is not None
@@ -117,11 +135,9 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     site.calls += is_forward
     try:
         dtype = precision.param_dtype if precision.cast_forward_inputs else None
-        moves = is_forward and outermost and site.as_fsdp and runtime.link.device.type != "cpu"
-        if computes and (dtype or moves):
-            cast = Cast(dtype, runtime.link.device if moves else None)
-            # A method's containers may be anything, such as a state dict to save.
-            args, kwargs = cast_arguments(cast, args, kwargs, *() if is_forward else (1,))
+        if computes and (dtype or device):
+            cast = Cast(dtype, device)
+            args, kwargs = cast_arguments(cast, args, kwargs, *depth)
         try:
             output = function(*args, **kwargs)
         finally:
@@ -161,7 +177,7 @@ def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
 
 
 def _is_wrapper(method: Any) -> bool:
-    return is_entry(method) or getattr(method, "__func__", None) is _reduce
+    return is_entry(method) or getattr(method, "__func__", None) in _BESIDE_THE_ENGINE
 
 
 def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None) -> None:
@@ -190,6 +206,10 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     return _blank, (type(module), _Unpicklable(wrappers)), state
 
 
+_BESIDE_THE_ENGINE = (_reduce, moves.apply, moves.flatten_parameters)
+"""Wrappers that open no pass. They stay in place in a compiled block."""
+
+
 class _Unpicklable(dict[str, Any]):
     __reduce_ex__ = Slots.__reduce_ex__  # type: ignore[assignment]
 
@@ -200,6 +220,10 @@ class _Unpicklable(dict[str, Any]):
 def attach(module: nn.Module) -> None:
     is_new = not _is_wrapper(vars(module).get(_private.CALL))
     wrap(module, "__reduce_ex__", _reduce)
+    if any(weight.unit.settings.host for weight in sites.weights_of(module).values()):
+        wrap(module, _private.APPLY, moves.apply)
+    if isinstance(module, nn.RNNBase):
+        wrap(module, "flatten_parameters", moves.flatten_parameters)
     for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
         wrap(module, name, wrapper)
     site, name = sites.site(module), _private.COMPILED_CALL

@@ -67,11 +67,23 @@ def caller_of(kind: Any) -> Callable[..., Any]:
     return types.FunctionType(code, globals())
 
 
+def refuse_cuda_graphs(device: torch.device, *compilers: Any) -> None:
+    if device.type != "cpu" and any(map(_private.uses_cuda_graphs, compilers)):
+        raise ValueError(
+            "A sharded block cannot be compiled with CUDA graphs, which expect its weights at the "
+            'same addresses in each step. For mode="max-autotune" use '
+            '"max-autotune-no-cudagraphs", and for "reduce-overhead" the default mode.'
+        )
+
+
 def run(
     block: nn.Module, forward: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     site = sites.site(block)
     caller = site.compiled or caller_of(type(block))  # type: ignore[arg-type]
+    if not site.has_compiled or callback is not None:
+        own = (site.own_methods.get(_private.COMPILED_CALL), forward)
+        refuse_cuda_graphs(site.runtime.link.device, site.compiled, callback, *own)
     if block.training and getattr(block, "gradient_checkpointing", False):
         warnings.warn(
             "Torch does not compile blocks under gradient_checkpointing_enable(). "

@@ -15,7 +15,7 @@ from shardwise import _private
 from shardwise._engine.grid import is_partial
 from shardwise._engine.unit import weight_of
 from shardwise._hooks import growth
-from shardwise._hooks.meshes import use_of
+from shardwise._hooks.meshes import is_offloaded, use_of
 
 _plain: Any = torch.Tensor
 
@@ -46,15 +46,18 @@ def _checking_all_ranks(original: Callable[..., None]) -> Callable[..., None]:
 
     def check(op: Any, args: Any, kwargs: Any) -> None:
         grads, found, scale = args
-        meshes = dict.fromkeys(each.device_mesh for each in grads if isinstance(each, DTensor))
-        if not any(map(use_of, grads)):
+        grids = dict.fromkeys(use.grid for use in map(use_of, grads) if use is not None)
+        if not grids:
             return original(op, args, kwargs)
-        op(
-            [_private.local(each) if isinstance(each, DTensor) else each for each in grads],
-            found,
-            scale,
-        )
-        for mesh in meshes:
+        if any(map(is_offloaded, grads)):
+            # The scaler has asked for `found` and `scale` on the host, and not waited for them.
+            torch.accelerator.current_stream().synchronize()
+        parts = [_private.local(each) if isinstance(each, DTensor) else each for each in grads]
+        op(parts, found, scale)
+        for grid in grids:
+            found.copy_(grid.stacked(found, "the check for overflows").amax(0))
+        others = (each for each in grads if isinstance(each, DTensor) and use_of(each) is None)
+        for mesh in dict.fromkeys(each.device_mesh for each in others):
             for axis in range(mesh.ndim):
                 dist.all_reduce(found, dist.ReduceOp.MAX, mesh.get_group(axis))
 

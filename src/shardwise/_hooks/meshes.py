@@ -6,12 +6,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 
 
 @dataclass
 class Use:
     runtime: Runtime
+    grid: Grid
     dtypes: set[torch.dtype] = field(default_factory=set)
     """Those that models on the mesh compute in, under mixed precision."""
 
@@ -19,9 +21,9 @@ class Use:
 _uses: dict[DeviceMesh, Use] = {}
 
 
-def register(mesh: DeviceMesh, runtime: Runtime, dtype: torch.dtype | None) -> None:
-    use = _uses.setdefault(mesh, Use(runtime))
-    use.runtime = runtime
+def register(grid: Grid, runtime: Runtime, dtype: torch.dtype | None) -> None:
+    use = _uses.setdefault(grid.mesh, Use(runtime, grid))
+    use.runtime, use.grid = runtime, grid
     if dtype is not None:
         use.dtypes.add(dtype)
 
@@ -32,3 +34,9 @@ def runtimes() -> list[Runtime]:
 
 def use_of(tensor: object) -> Use | None:
     return _uses.get(tensor.device_mesh) if isinstance(tensor, DTensor) else None
+
+
+def is_offloaded(tensor: object) -> bool:
+    """Whether it is a shard, or a shard's gradient, that the host keeps for a device."""
+    use = use_of(tensor)
+    return use is not None and use.grid.mesh.device_type != use.grid.link.device.type

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from shardwise import _private
 from shardwise._engine import unreduced, usage
 from shardwise._engine.lending import shard_of
+from shardwise._engine.meetings import capture_error
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import growth
 
@@ -67,8 +68,12 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         weights, others = rebind(optimizer)
     if weights:
         usage.optimizers.add(optimizer)
+    if any(weight.unit.settings.host is not None for weight in weights):
+        _bring_scale_to_host(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.passes.meetings.refuse_in_join(_STEP)
+        if (refusal := capture_error(runtime.link.device, _STEP)) is not None:
+            raise refusal
         own = [weight for weight in weights if weight.unit.runtime is runtime]
         for unit in dict.fromkeys(weight.unit for weight in own):
             runtime.unsharded.end(unit)
@@ -84,6 +89,13 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             waiting = any(unreduced.part_of(weight) is not None for weight in own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
+
+
+def _bring_scale_to_host(optimizer: Optimizer) -> None:
+    """GradScaler hands these to a fused step, which would copy them to the host without a wait."""
+    for name in ("grad_scale", "found_inf"):
+        if isinstance(value := getattr(optimizer, name, None), Tensor):
+            setattr(optimizer, name, value.cpu())
 
 
 def _warn_of_plain(parameters: list[Tensor]) -> None:

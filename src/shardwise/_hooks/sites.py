@@ -25,7 +25,9 @@ class Site:
     root: "weakref.ref[nn.Module]"
     is_head: bool = False
     as_fsdp: bool = False
-    """A module from `fully_shard` casts its output, and as the root moves its inputs."""
+    """A module from `fully_shard` casts its output."""
+    moves_inputs: bool = False
+    """Whether its last call was the outermost one. A recomputation does as that call did."""
     owned: list[Unit] = field(default_factory=list)
     """For a head, the units that it has to itself or with the modules that it is listed with."""
     held: list[Unit] = field(default_factory=list)
@@ -94,6 +96,11 @@ def site(module: nn.Module) -> Site:
 
 def set_site(module: nn.Module, new: Site) -> None:
     vars(module)[_ATTRIBUTE] = new
+
+
+def original(module: nn.Module, name: str) -> Callable[..., Any]:
+    """A method as it was before shardwise wrapped it."""
+    return site(module).own_methods.get(name) or getattr(type(module), name).__get__(module)
 
 
 def root_of(module: nn.Module) -> nn.Module:

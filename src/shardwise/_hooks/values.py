@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise import _private
+from shardwise._wire.host import moved
 
 _MAX_DEPTH = 16
 _OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)
@@ -100,14 +101,15 @@ class Cast:
     def _convert(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
             casts = value.is_floating_point() and value.dtype.itemsize > 1 and self._dtype
-            to = (self._device or value.device, casts or value.dtype)
-            if isinstance(value, DTensor) or to == (value.device, value.dtype):
+            device = self._device if self._device and not value.is_meta else value.device
+            dtype = casts or value.dtype
+            if isinstance(value, DTensor) or (device, dtype) == (value.device, value.dtype):
                 return value
             if torch.is_inference_mode_enabled():
                 with _private.hidden():  # So that the copy has a version, which shows an edit.
-                    new = value.to(*to)
+                    new = moved(value, device).to(dtype)
             else:
-                new = value.to(*to)
+                new = moved(value, device).to(dtype)
             self._tensors.append((value, new))
             return new
         if isinstance(value, PackedSequence) and self._device is not None:
@@ -121,6 +123,9 @@ class Cast:
         if _replace_in(value, lambda each: self(each, depth)):
             self._changed.append(value)
         return value
+
+    def only_moved(self, value: Any) -> Any:
+        return moved(value, self._device) if self._device and isinstance(value, Tensor) else value
 
     def restore_containers(self) -> None:
         for container in self._changed:
@@ -137,7 +142,10 @@ class Cast:
 
 def cast_arguments(cast: Cast, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:
     """Not the count that Trainer passes as a float tensor: the loss is divided by it."""
-    named = {k: v if k == "num_items_in_batch" else cast(v, *depth) for k, v in kwargs.items()}
+    named = {
+        key: cast.only_moved(each) if key == "num_items_in_batch" else cast(each, *depth)
+        for key, each in kwargs.items()
+    }
     return [cast(each, *depth) for each in args], named
 
 

@@ -22,12 +22,20 @@ _MASKS = ("VISIBLE_DEVICES", "VISIBLE_MODULES", "AFFINITY_MASK")
 """How the variables end that hide devices from a process, such as CUDA_VISIBLE_DEVICES."""
 
 
-def take(store: dist.Store, members: list[int], timeout: float, *, may_move: bool) -> None:
+def take(
+    store: dist.Store,
+    members: list[int],
+    rank: int,
+    timeout: float,
+    *,
+    may_move: bool,
+    is_whole_job: bool,
+) -> None:
     """Set this rank's device, or raise on all `members`, who call this with a fresh `store`.
 
     `may_move` is false once this process has put shards on its current device.
     """
-    watch = Watch(dist.PrefixStore("waiting", store), members, timeout)
+    watch = Watch(dist.PrefixStore("waiting", store), members, rank, timeout)
     identities, index = _identities(), torch.accelerator.current_device_index()
     local_rank = _local_rank()
     on_device, on_host = f"on-{identities[index]}", f"on-host-{socket.gethostname()}"
@@ -42,13 +50,13 @@ def take(store: dist.Store, members: list[int], timeout: float, *, may_move: boo
         meet("counted")
         is_shared = store.add(on_device, 0) > 1
         # With its neighbours outside the mesh, a rank has nothing to compare its device with.
-        is_alone = store.add(on_host, 0) == 1 and len(members) < dist.get_world_size()
+        is_alone = store.add(on_host, 0) == 1 and not is_whole_job
         is_surplus = local_rank is not None and local_rank >= len(identities)
         if may_move and index == 0 and (is_shared or is_alone) and not is_surplus:
             index = local_rank or 0
 
         users = f"users-{identities[index]}"
-        store.append(users, f"{dist.get_rank()} ")  # type: ignore[attr-defined]
+        store.append(users, f"{rank} ")  # type: ignore[attr-defined]
         if len(store.get(users).split()) > 1:
             store.set("clash", users)
         meet("chosen")
@@ -56,7 +64,7 @@ def take(store: dist.Store, members: list[int], timeout: float, *, may_move: boo
             clash = store.get("clash").decode()
             ranks = sorted(map(int, store.get(clash).split()))
             # Of the ranks on that device, the last is the likeliest to be one too many.
-            if dist.get_rank() == ranks[-1]:
+            if rank == ranks[-1]:
                 store.set("error", _describe(ranks, index, len(identities), local_rank))
             meet("described")
             error = store.get("error").decode()

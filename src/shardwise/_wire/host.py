@@ -10,6 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _private
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, where a batch from the host does not wait for the device's queue."""
+    if tensor.device == device:
+        return tensor
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not (is_plain and tensor.is_cpu) or tensor.requires_grad or _private.is_transformed(tensor):
+        return tensor.to(device)
+    # Even a pinned batch is copied, since the caller may refill it before the device has read it.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
 
 class Host:
     def __init__(self, device: torch.device, *, pinned: bool) -> None:

@@ -31,7 +31,7 @@ class Rounds:
         self.ranks = len(members)
         self._store = dist.PrefixStore(name, _private.default_store())
         if not isinstance(watch, Watch):
-            watch = Watch(dist.PrefixStore("waiting", self._store), members, watch)
+            watch = Watch(dist.PrefixStore("waiting", self._store), members, dist.get_rank(), watch)
         self.watch = watch
         self._is_fake = dist.get_backend() == "fake"
         self._inbox = numpy.empty(MAX_VOTE_BYTES, dtype=numpy.uint8)

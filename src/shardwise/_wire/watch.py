@@ -68,11 +68,11 @@ class Watch:
     rendezvous store, where the rank that gives up first reads who else had arrived.
     """
 
-    def __init__(self, store: dist.Store, members: list[int], timeout: float) -> None:
+    def __init__(self, store: dist.Store, members: list[int], me: int, timeout: float) -> None:
         self.timeout = timeout
         self.broken: str | None = None
         self._members = members
-        self._me = dist.get_rank()
+        self._me = me
         self._roll = RollCall(store, members, self._me)
         self._waiting: list[str] | None = None
         self._on_device: deque[_DeviceWait] = deque()

@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
+from shardwise._api import connecting
 from shardwise._api.consensus import same_weights
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Settings, Unit
@@ -197,8 +198,8 @@ class FSDPModule:
     ) -> None:
         """Reduce on a process group of its own, beside the gathers. Every rank calls this."""
         for unit in _units(self, recurse):
-            group = unit.grid.shard.group("reduces" if enable else "data")
-            unit.settings.reducer = unit.settings.reducer.on(group)
+            settings, purpose = unit.settings, "reduces" if enable else "data"
+            settings.reducer = connecting.reducer_on(unit.grid.shard, purpose, settings.reducer)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Either value holds already: backward gathers a unit only if autograd needs a weight."""

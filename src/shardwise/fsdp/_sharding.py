@@ -1,9 +1,11 @@
 """`fully_shard` and the functions beside it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
@@ -68,7 +70,7 @@ def fully_shard(
         reshard = True if reshard_after_forward is None else reshard_after_forward
         recipe = Recipe(
             grid,
-            _options.read_precision(mp_policy),
+            _read_policy(mp_policy),
             _options.read_reshard(reshard, grid.shard.ranks),
             choose=lambda _: set(),
             dim_of=functools.partial(_dim_of, shard_placement_fn, data),
@@ -97,6 +99,15 @@ def _sharded_class(kind: type) -> type:
         if issubclass(kind, FSDPModule)
         else type(f"FSDP{kind.__name__}", (FSDPModule, kind), {})
     )
+
+
+def _read_policy(policy: Any) -> _options.Precision:
+    """Since torch 2.15, FSDP2's default is to sum gradients in the shards' dtype, so in fp32."""
+    precision = _options.read_precision(policy)
+    is_narrow = precision.param_dtype is not None and precision.param_dtype.itemsize < 4
+    if is_narrow and precision.reduce_dtype is None and torch.__version__ >= "2.15":
+        return dataclasses.replace(precision, reduce_dtype=torch.float32)
+    return precision
 
 
 def _read_offload(policy: Any) -> bool | None:
