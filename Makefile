@@ -15,15 +15,67 @@ XLA := LD_LIBRARY_PATH=$(CURDIR)/.venv-xla/lib PJRT_DEVICE=CPU CPU_NUM_DEVICES=4
 EXTRAS := PYTHONPATH=$(PYTHONPATH):$(CURDIR)/.venv-bench PATH="$$PATH:$(CURDIR)/.venv-bench/bin"
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m torch.distributed.run --standalone \
 	--local-addr 127.0.0.1 --nproc-per-node $(RANKS)
+PYTEST = -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SIMULATED := PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/simulator SHARDWISE_TEST_DEVICE=sim
 
-.PHONY: demo test test-xla test-gpu lint bench bench-all bench-growth bench-counts bench-link \
-	bench-8bit bench-load bench-plan bench-trainer bench-scale bench-xla
+# The GPU targets install nothing: without .venv they use python3 and its torch.
+# `make test-gpu GPU=sim` rehearses them on one simulated card.
+GPU ?= cuda
+ON_GPU = $(if $(filter sim,$(GPU)),$(SIMULATED) SIM_VISIBLE_DEVICES=0,SHARDWISE_TEST_DEVICE=$(GPU))
+GPU_PYTHON = $(ON_GPU) HF_HUB_OFFLINE=1 $(if $(wildcard $(ENV))$(if $(ENV),,given),$(PYTHON),python3)
+ON_SHARED_CARD = SHARDWISE_TEST_BACKEND=gloo $(GPU_PYTHON) $(PYTEST)
+GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
+
+.PHONY: demo test test-device test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
+	bench-all bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
+	bench-scale bench-xla
 
 demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
 
 test: $(ENV)
-	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTHON) $(PYTEST) $(ARGS)
+
+test-device: $(ENV)
+	$(SIMULATED) $(PYTHON) $(PYTEST) $(ARGS)
+
+test-latest:
+	python3 -m venv .venv-latest
+	.venv-latest/bin/python -m pip install --quiet --no-compile --upgrade --upgrade-strategy eager \
+		--editable '.[dev]'
+	.venv-latest/bin/python -m pip list | grep -E '^(torch|transformers|accelerate|peft|trl) '
+	.venv-latest/bin/python $(PYTEST) $(ARGS)
+
+# Each part is a target of its own, for machines that limit how long a command may run.
+test-gpu: $(GPU_PARTS)
+
+$(GPU_PARTS): has-gpu
+
+has-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else \
+		f"The torch of {sys.executable} sees no GPU. Name another with PYTHON=.")'
+
+# NCCL refuses two ranks on one card, so in these four parts gloo connects the ranks.
+test-gpu-engine:
+	$(ON_SHARED_CARD) tests/engine tests/api tests/wire/test_transport.py $(ARGS)
+
+test-gpu-hooks:
+	$(ON_SHARED_CARD) tests/hooks tests/fsdp tests/device $(ARGS)
+
+test-gpu-meshes:
+	$(ON_SHARED_CARD) tests/meshes tests/checkpoint $(ARGS)
+
+test-gpu-hf:
+	$(ON_SHARED_CARD) tests/hf $(ARGS)
+
+# One rank for each card. A single rank still sends everything through NCCL.
+test-gpu-nccl:
+	$(GPU_PYTHON) $(PYTEST) tests/engine/test_parity.py tests/engine/test_autograd.py \
+		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py \
+		tests/device tests/test_package.py $(ARGS)
+
+test-gpu-1B test-gpu-8B: test-gpu-%:
+	$(GPU_PYTHON) benchmarks/one_gpu.py $(if $(filter sim,$(GPU)),tiny,$*)
 
 # These flags halve the time that compiling takes. They leave the sharding passes as they are.
 test-xla: .venv-xla/.ready
@@ -69,15 +121,6 @@ bench-plan: $(ENV)
 
 bench-scale: $(ENV)
 	$(PYTHON) benchmarks/scale.py $(ARGS)
-
-test-gpu: $(ENV)
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
-	SHARDWISE_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/engine/test_parity.py \
-		tests/engine/test_ranks_that_differ.py tests/engine/test_autograd.py \
-		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py \
-		tests/checkpoint/test_resume.py tests/hooks/test_blocks.py tests/meshes \
-		tests/hf/test_launch.py
-	$(PYTHON) benchmarks/compare.py --rounds 1 --steps 20
 
 .venv/.ready: pyproject.toml scripts/setup.sh
 	sh scripts/setup.sh

@@ -23,7 +23,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import shardwise as sw
 
-ON_GPU = torch.cuda.is_available()
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
+ON_GPU = ACCELERATOR is not None and ACCELERATOR.type != "mps"  # On a Mac, the ranks use the CPU.
 HELD_OUT = 7
 """Sequences, at most. They need not divide among the ranks."""
 
@@ -127,7 +128,7 @@ def report_memory(model, optimizer):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else peak
+    peak = torch.accelerator.max_memory_allocated() if ON_GPU else peak
     line = (
         f"rank {dist.get_rank()}: {sum(each.to_local().nbytes for each in held) >> 20} MiB of "
         f"weights, gradients and optimizer state, against {sum(e.nbytes for e in held) >> 20} MiB "

@@ -38,6 +38,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if DEVICE != "cpu":
         items[:] = filter(_uses_device, items)
+        _skip_for_missing_libraries(items)
     if not config.getoption("--all-pairs"):
         _share_out_jobs(items)
     # A long file that starts last would leave the other worker idle.
@@ -48,6 +49,14 @@ def pytest_collection_modifyitems(config, items):
 def _uses_device(item):
     is_marked = item.get_closest_marker("ranks") or item.get_closest_marker("device")
     return is_marked or item.path.parent.name == "device"
+
+
+def _skip_for_missing_libraries(items):
+    """A machine with a GPU may have no network to install them from."""
+    for item in items:
+        for name in (name for marker in item.iter_markers("needs") for name in marker.args):
+            if importlib.util.find_spec(name) is None:
+                item.add_marker(pytest.mark.skip(reason=f"{name} is not installed"))
 
 
 def _share_out_jobs(items):
@@ -78,6 +87,7 @@ def _share_out_jobs(items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test on real ranks")
     config.addinivalue_line("markers", "device: launches a job, which also runs on a device")
+    config.addinivalue_line("markers", "needs(*libraries): on a device, skipped without them")
 
 
 def pytest_generate_tests(metafunc):

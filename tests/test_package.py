@@ -1,6 +1,7 @@
 """The package as users get it: installed elsewhere, and run under torchrun."""
 
 import ast
+import os
 import re
 import shutil
 import sys
@@ -8,16 +9,19 @@ import time
 
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from examples import corpus
-from tests.harness.commands import ROOT, run
+from tests.harness.commands import LAUNCHED_RANKS, ROOT, TORCHRUN, run
+from tests.harness.devices import DEVICE
+from tests.harness.models import llama
+from tests.harness.oracle import built
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 LAYERS = ["__main__", "_command", "hf", "xla", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
 LAYERS += ["_engine", "_wire", "_files", "_options", "_layout", "_text", "_private"]
+LAYERS += ["_torch_check"]
 
 
 def falling_losses(output):
@@ -49,6 +53,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert falling_losses(run([*launcher, script], tmp_path, PYTHONPATH=str(target)))
 
 
+@pytest.mark.device
 def test_plain_python_is_one_rank_and_needs_no_extra():
     check = "assert model[0].weight.device_mesh.size() == 1\n"
     check += "import sys; assert 'transformers' not in sys.modules"
@@ -56,6 +61,34 @@ def test_plain_python_is_one_rank_and_needs_no_extra():
     assert falling_losses(run([sys.executable, "-c", code], ROOT))
 
 
+@pytest.mark.device
+def test_the_readmes_first_example(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    setup = """
+import torch
+from tests.harness.models import llama as MyModel
+tokens = torch.randint(30, (2, 8), generator=torch.Generator().manual_seed(0))
+loader = [{"input_ids": tokens, "labels": tokens}] * 10
+torch.manual_seed(0)
+"""
+    (tmp_path / "train.py").write_text(f"{setup}{example}print('on', model.device.type)")
+    path = f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
+    assert f"on {DEVICE}" in run([*TORCHRUN, "train.py"], tmp_path, PYTHONPATH=path)
+    assert (tmp_path / "runs/last/.metadata").exists()
+    tokens = torch.randint(30, (2, 8), generator=torch.Generator().manual_seed(0))
+    plain = built(llama)
+    optimizer = torch.optim.AdamW(plain.parameters())
+    for _ in range(10):
+        plain(tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    exported = type(plain).from_pretrained(tmp_path / "runs/model")
+    losses = [each(tokens, labels=tokens).loss.item() for each in (exported, plain, built(llama))]
+    assert abs(losses[0] - losses[1]) < 0.05 * (losses[2] - losses[1])
+
+
+@pytest.mark.device
 def test_the_demo_without_a_download_and_with_a_rank_killed(tmp_path):
     command = [*TORCHRUN, "--max-restarts=1", ROOT / "examples" / "finetune.py"]
     command += ["--steps=12", "--length=64", "--save-every=2"]
@@ -64,7 +97,8 @@ def test_the_demo_without_a_download_and_with_a_rank_killed(tmp_path):
     assert "Could not download HuggingFaceTB/SmolLM2-135M" in output
     before, after = re.search(r"loss: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before)
-    assert re.search(r"rank 1: 7 MiB .* against 14 MiB unsharded", output)
+    assert f"on {LAUNCHED_RANKS} {DEVICE} ranks" in output
+    assert re.search(rf"rank 0: {14 // LAUNCHED_RANKS} MiB .* against 14 MiB unsharded", output)
 
     def kill_a_rank(agent):
         while agent.poll() is None and not list(tmp_path.glob("broken/*/.metadata")):

@@ -333,7 +333,9 @@ def test_an_optimizer_built_after_a_forward():
 
 def test_a_gradient_hook_with_a_mask():
     def program(model, rank, step):
-        handle = model.head.weight.register_hook(lambda grad: grad * (torch.arange(6) > step))
+        handle = model.head.weight.register_hook(
+            lambda grad: grad * (torch.arange(6) > step).to(grad.device)
+        )
         plain_step(model, rank, step)
         handle.remove()
 

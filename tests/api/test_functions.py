@@ -79,7 +79,7 @@ def test_clip_without_gradients_and_with_a_nan_on_one_rank():
     model = sw.shard(Net())
     assert sw.clip_grad_norm_(model, 1.0) == 0
     plain_step(model, 0, 0)
-    if rank() == ranks() - 1:
+    if rank() == min(ranks() - 1, 2):  # The last that has rows.
         model.stem.weight.grad.to_local()[0, 0] = math.nan
     assert sw.clip_grad_norm_(model, 1.0, math.inf).isnan()
 

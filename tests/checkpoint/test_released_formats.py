@@ -41,7 +41,8 @@ def check(rank, model):
     assert_equal(found["model"], expected_weights(rank))
     assert_equal(found["state"], {0: {"momentum_buffer": 2 * expected_weights(rank)["0.weight"]}})
     assert (optimizer.param_groups[0]["lr"], schedule.milestones) == (0.25, {3: 1, 9: 1})
-    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(10 + rank))
+    with torch.device("cpu"):
+        assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(10 + rank))
 
 
 def test_version_1_in_one_process():

@@ -21,6 +21,7 @@ import shardwise as sw
 from shardwise import fsdp
 from shardwise._checkpoint import commit
 from shardwise._files import boxes
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net
 from tests.harness.oracle import built, full, rank
 from tests.harness.runs import (
@@ -40,13 +41,14 @@ from tests.harness.runs import (
 def whole_run(seed, steps, path=None, save_at=None, resume=False, wait=True):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
+    torch.set_default_device(None)  # A loader shuffles on the host.
     model, optimizer = start(seed)
     random.seed(seed + rank())
     numpy.random.seed(seed + rank())
     data = torch.randn(15, 6, generator=torch.Generator().manual_seed(rank()))
     loader = StatefulDataLoader(data, batch_size=3, shuffle=True)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6])
-    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    scaler = torch.amp.GradScaler(DEVICE, growth_interval=3)
     extra = {"loader": loader, "schedule": schedule, "scaler": scaler, "step": 0}
     if resume:
         sw.load(path, model, optimizer, extra=extra)
@@ -65,9 +67,10 @@ def whole_run(seed, steps, path=None, save_at=None, resume=False, wait=True):
                 break
     if not wait:
         future.result()
-    return state(model, optimizer), scaler.get_scale(), torch.rand(2)
+    return state(model, optimizer), scaler.get_scale(), torch.rand(2), torch.rand(2, device=DEVICE)
 
 
+@pytest.mark.needs("torchdata")
 @pytest.mark.parametrize(("save_at", "wait"), [(2, True), (5, False)])
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_the_run_continues_bit_for_bit(tmp_path, save_at, wait):
@@ -76,7 +79,7 @@ def test_the_run_continues_bit_for_bit(tmp_path, save_at, wait):
     assert_equal(whole_run(1, 7, tmp_path, resume=True), unbroken, "resumed")
 
 
-@pytest.mark.ranks(3, **ONE_TRANSPORT)
+@pytest.mark.ranks(3, exact=True, **ONE_TRANSPORT)
 def test_any_number_of_ranks_resumes_any_other(tmp_path):
     pair, single = group_of(0, 1), group_of(2)
     before, boxes.PIECE_BYTES = boxes.PIECE_BYTES, 1000
@@ -205,7 +208,10 @@ def test_what_extra_takes(tmp_path):
             "its optimizer": torch.optim.Adam(critic.parameters()),
             "average": Average(model),
             "temperature": temperature,
-            "generators": [torch.Generator().manual_seed(seed), numpy.random.default_rng(seed)],
+            "generators": [
+                torch.Generator(DEVICE).manual_seed(seed),
+                numpy.random.default_rng(seed),
+            ],
             "progress": {"best": float(seed), 3: (rank(), seed)},
         }
         return model, optimizer, extra
@@ -265,7 +271,7 @@ def test_what_all_ranks_share_is_written_once(tmp_path):
     before = torch.get_rng_state()
     expected = state(model)
     nn.init.zeros_(model.frozen.weight)
-    torch.rand(1)
+    torch.rand(1, device="cpu")
     sw.load(tmp_path, model)
     assert_equal(state(model), expected)
     assert not torch.equal(torch.get_rng_state(), before)  # Weights alone leave it.
@@ -347,7 +353,7 @@ def test_files_of_one_process(tmp_path):
     assert_equal(state(model, its_optimizer), state(plain, optimizer))
 
 
-@pytest.mark.ranks(3, **ONE_TRANSPORT)
+@pytest.mark.ranks(3, exact=True, **ONE_TRANSPORT)
 def test_load_state_dict_between_layouts():
     by_columns = lambda parameter: Shard(parameter.dim() - 1) if parameter.dim() else None  # noqa: E731
     pair, single = group_of(0, 1), group_of(2)

@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwise as sw
-from shardwise._api import world
 from shardwise._wire import devices
 from tests.harness.devices import BACKEND, DEVICE, IS_SIMULATED
 
@@ -90,8 +89,10 @@ def test_gloo_ranks_may_share_a_device():
     start(0, 0)
     end_process_group()
     dist.init_process_group("gloo")
-    world._take_device(dist.group.WORLD, DEVICE, [0, 1])
-    assert torch.accelerator.current_device_index() == 0
+    model = sw.shard(torch.nn.Linear(2, 2).to(DEVICE))
+    model(torch.ones(2)).sum().backward()
+    assert model.bias.grad.to_local().tolist() == [1]
+    assert model.bias.device == torch.device(DEVICE, 0)
 
 
 @simulated

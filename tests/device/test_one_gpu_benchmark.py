@@ -8,7 +8,7 @@ from tests.harness.devices import IS_SIMULATED
 
 def test_the_table_compares_both_contenders():
     command = [sys.executable, ROOT / "benchmarks" / "one_gpu.py", "tiny", "--steps=2"]
-    output = run(command, ROOT, gpus=True)
+    output = run(command, ROOT)
     lines = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("|")]
     rows = {title: cells[:2] for title, *cells in lines}
     assert rows["tiny"] == ["FSDP2", "shardwise"]

@@ -10,6 +10,7 @@ from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
+from tests.harness.devices import IS_SIMULATED
 from tests.harness.models import Block, Net, language_step, llama, net_with
 from tests.harness.oracle import (
     assert_same,
@@ -407,6 +408,7 @@ def test_editing_a_weight_with_gradients_on_is_still_refused():
         model(torch.randn(3, 6))
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulated device has no sparse tensors")
 def test_sparse_embedding_gradients_arrive_dense():
     def program(model, rank, step):
         model(torch.randint(9, (4,))).square().mean().backward()

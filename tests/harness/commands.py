@@ -2,13 +2,20 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
+from tests.harness import devices
+
 ROOT = Path(__file__).parents[2]
+LAUNCHED_RANKS = 2 if devices.DEVICE == "cpu" else min(devices.cards(), 2)
+"""A job that sets itself up gives each rank a card of its own."""
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+TORCHRUN += ["--local-addr=127.0.0.1", f"--nproc-per-node={LAUNCHED_RANKS}"]
 
 
-def run(command, cwd, meanwhile=lambda process: None, gpus=False, with_errors=False, **variables):
-    hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+def run(command, cwd, meanwhile=lambda process: None, with_errors=False, **variables):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if devices.DEVICE == "cpu" else {}
     variables = {**os.environ, "OMP_NUM_THREADS": "1", **hidden, **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=cwd, env=variables, **pipes) as process:

@@ -9,13 +9,21 @@ import os
 import torch
 import torch.distributed as dist
 
+from shardwise import _layout, _private
+
 DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
 BACKEND = os.environ.get("SHARDWISE_TEST_BACKEND", dist.Backend.default_device_backend_map[DEVICE])
 IS_SIMULATED = DEVICE == "sim"
 
+_collectives = torch.library.Library("_c10d_functional", "IMPL")
+
+
+def cards():
+    return torch.get_device_module(DEVICE).device_count()
+
 
 def most_ranks():
-    return 4 if BACKEND == "gloo" else min(torch.get_device_module(DEVICE).device_count(), 4)
+    return 4 if BACKEND == "gloo" else min(cards(), 4)
 
 
 def take_device(rank):
@@ -24,12 +32,28 @@ def take_device(rank):
         return "gloo"
     torch.accelerator.set_device_index(0 if BACKEND == "gloo" else rank)
     torch.backends.cudnn.allow_tf32 = False
-    return "gloo" if BACKEND == "gloo" else f"cpu:gloo,{DEVICE}:{BACKEND}"
+    if BACKEND == "gloo":
+        key = torch._C._dispatch_key_for_device(DEVICE)
+        _collectives.impl("all_gather_into_tensor", _all_gather, key)
+    return f"cpu:gloo,{DEVICE}:{BACKEND}"
 
 
-def before_test():
+def _all_gather(piece, ranks, group):
+    """DTensor's own is a coalesced one, on which gloo crashes if the tensors are on a GPU."""
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)
+    whole = piece.new_empty(ranks * len(piece), *piece.shape[1:])
+    _private.all_gather(whole, piece.contiguous(), group).wait()
+    return whole
+
+
+def before_test(module):
+    if DEVICE != "cpu" and most_ranks() == 1:
+        _layout.has_peers = lambda ranks: True  # So that the one rank there is goes through NCCL.
     if DEVICE != "cpu":
-        torch.set_default_device(DEVICE)
+        # These build their models and batches on the host, as users do.
+        is_like_users = module.startswith(("tests.hf.", "tests.device."))
+        torch.set_default_device(None if is_like_users else DEVICE)
 
 
 def after_test():

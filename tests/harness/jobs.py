@@ -23,7 +23,6 @@ def launched(**variables):
     own = {"RANK": rank(), "LOCAL_RANK": rank(), "WORLD_SIZE": ranks(), "OMP_NUM_THREADS": 1}
     own |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": ranks()}
     own |= {"ACCELERATE_USE_CPU": DEVICE == "cpu", **variables}
-    torch.set_default_device(None)  # Users build their models and batches on the host.
     os.environ.update({name: str(value) for name, value in own.items()})
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -63,12 +62,8 @@ def rows(count, length=7):
 def arguments(folder, kind=transformers.TrainingArguments, **changes):
     usual = {"max_steps": 3, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     usual |= {"learning_rate": 0.01, "logging_steps": 1, "save_strategy": "no", "bf16": False}
-    usual |= {
-        "use_cpu": DEVICE == "cpu",
-        "disable_tqdm": True,
-        "adam_epsilon": 1e-4,
-        "weight_decay": 0.1,
-    }
+    usual |= {"use_cpu": DEVICE == "cpu", "disable_tqdm": True}
+    usual |= {"adam_epsilon": 1e-4, "weight_decay": 0.1}
     return kind(str(folder), **usual | changes)
 
 

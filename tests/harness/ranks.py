@@ -54,7 +54,7 @@ def _serve(rank, size, folder, pipe):
         messages._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
         try:
             torch.manual_seed(0)
-            devices.before_test()
+            devices.before_test(module)
             getattr(importlib.import_module(module), name)(**kwargs)
             strict.check_all_waited()
             devices.after_test()

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 import shardwise as sw
 from shardwise._hooks import sites
 from shardwise.hf import Accelerator
+from tests.harness.devices import DEVICE
 from tests.harness.jobs import FSDP, launched, rows, weights_in
 from tests.harness.models import Block, Net
 from tests.harness.oracle import BF16, assert_same, built, full, rank, ranks
@@ -287,6 +288,7 @@ def test_what_cannot_be_honoured_is_refused():
         accelerator.prepare(nn.parallel.DistributedDataParallel(Net()))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="Accelerate does this only where it finds no device")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_a_state_that_took_each_rank_for_a_job_is_replaced():
     launched(**FSDP, ACCELERATE_USE_CPU="false")

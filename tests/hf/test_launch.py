@@ -11,17 +11,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardwise.hf import __main__ as runner
-from tests.harness.commands import ROOT, run
+from tests.harness.commands import LAUNCHED_RANKS, ROOT, run
 from tests.harness.jobs import save_tiny
 
 EXAMPLES = ROOT / "examples" / "hf"
 
 
 def launch(config, folder, *arguments):
-    ranks = str(min(torch.cuda.device_count(), 2) or 2)
     command = [Path(sys.executable).with_name("accelerate"), "launch", "--config_file", config]
-    command += ["--main_process_port=0", f"--num_processes={ranks}", *arguments]
-    return run(command, folder, gpus=True, with_errors=True, HF_HUB_OFFLINE="1")
+    command += ["--main_process_port=0", f"--num_processes={LAUNCHED_RANKS}", *arguments]
+    return run(command, folder, with_errors=True, HF_HUB_OFFLINE="1")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,10 @@ def base(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("base"))
 
 
-@pytest.mark.parametrize("name", ["loop", "trainer", "sft_lora"])
+@pytest.mark.device
+@pytest.mark.parametrize(
+    "name", ["loop", "trainer", pytest.param("sft_lora", marks=pytest.mark.needs("trl"))]
+)
 def test_the_examples(name, base, tmp_path):
     output = launch(EXAMPLES / "fsdp.yaml", tmp_path, EXAMPLES / f"{name}.py", base)
     assert len(re.findall(r"shardwise: \w+ is .*sharded over", output)) == 1
@@ -41,6 +43,7 @@ def test_the_examples(name, base, tmp_path):
     assert "lora" not in name or any(v.any() for k, v in trained.named_parameters() if "_B" in k)
 
 
+@pytest.mark.device
 def test_a_script_as_it_is(base, tmp_path):
     config = (EXAMPLES / "fsdp.yaml").read_text().replace("bf16", "'no'")
     config += "  cpu_offload: true\n  fsdp_backward_prefetch_policy: BACKWARD_PRE\n"

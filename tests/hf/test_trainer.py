@@ -5,8 +5,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-import trl
-from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
@@ -82,7 +80,7 @@ def test_generating_before_training_where_ranks_stop_at_different_times(tmp_path
         trainer = kind(
             tiny("t5", pad_token_id=0, num_layers=2, dropout_rate=0.0), args, train_dataset=data
         )
-        stop = lambda ids, *_, **__: torch.full((2,), ids.size(1) > 2 + 2 * rank())  # noqa: E731
+        stop = lambda ids, *_, **__: ids.new_full((2,), ids.size(1)) > 2 + 2 * rank()  # noqa: E731
         return trainer, lambda: trainer.predict(data, max_length=6, stopping_criteria=[stop])
 
     launched()
@@ -305,11 +303,15 @@ def test_a_subclass_that_writes_its_own_files_gets_whole_weights(tmp_path):
 WORDS = ["one two", "three and four", "five", "six or seven", "eight nine", "ten at last"] * 2
 
 
+@pytest.mark.needs("trl")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 @pytest.mark.parametrize(
     "case", ["sft", "sft with lora in bf16", "dpo", "dpo with lora", "dpo ahead"]
 )
 def test_trl(case, tmp_path):
+    import trl
+    from datasets import Dataset
+
     folder, is_sft = shared_tiny(tmp_path / "base"), "sft" in case
     stock, config = (trl.SFTTrainer, trl.SFTConfig) if is_sft else (trl.DPOTrainer, trl.DPOConfig)
     pairs = {"prompt": WORDS, "chosen": WORDS[::-1], "rejected": sorted(WORDS)}

@@ -119,7 +119,9 @@ def test_assigning_data_of_gradients_and_of_copies():
 
 def test_a_hook_with_a_mask_on_a_rank_that_only_serves():
     def program(model, rank, step):
-        handle = model.head.weight.register_hook(lambda grad: grad * (torch.arange(6) > 2))
+        handle = model.head.weight.register_hook(
+            lambda grad: grad * (torch.arange(6) > 2).to(grad.device)
+        )
         with if_sharded(sw.join, model):
             if rank == 0:
                 plain_step(model, rank, step)

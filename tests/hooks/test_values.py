@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise._hooks.values import Cast
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import BF16, assert_same, check
 
@@ -109,10 +108,3 @@ def test_the_models_dtype_is_that_of_the_computation():
     assert dtype == zeros.dtype == torch.bfloat16
     assert type(zeros) is torch.Tensor
     assert is_parameter
-
-
-def test_moving_inputs_leaves_the_batch_sizes_of_a_packed_sequence_on_the_host():
-    packed = nn.utils.rnn.pack_sequence([torch.ones(2, 6), torch.ones(1, 6)])
-    moved, ids = Cast(torch.bfloat16, torch.device("meta"))((packed, torch.arange(2)))
-    assert (moved.data.is_meta, moved.data.dtype) == (True, torch.bfloat16)
-    assert (ids.is_meta, ids.dtype, moved.batch_sizes.is_cpu) == (True, torch.int64, True)

@@ -3,8 +3,8 @@
 
 def install():
     """Torch calls this as it is imported, because of the entry point in `torch_sim-0.dist-info`."""
-    from torch_sim import for_accelerate, kernels, plugin
+    from torch_sim import kernels, libraries, plugin
 
     plugin.register()
     kernels.register()
-    for_accelerate.register()
+    libraries.register()

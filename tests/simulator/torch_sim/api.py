@@ -33,8 +33,12 @@ def is_available():
     return device_count() > 0
 
 
+_initialized = True
+"""Torch's checkpointing restores the device's random numbers only if this is set."""
+
+
 def is_initialized():
-    return True
+    return _initialized
 
 
 def _is_in_bad_fork():

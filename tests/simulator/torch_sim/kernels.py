@@ -37,6 +37,16 @@ def _convolution_backward(grad, x, weight, *settings):
     return _through_cpu(aten.convolution_backward, grad, x, weight, [grad.shape[1]], *settings)
 
 
+def _histogram(values, *settings):
+    """CUDA counts integers too."""
+    return _through_cpu(aten.histc, values.double(), *settings).to(values.dtype)
+
+
+def _can_swap_data(tensor, other):
+    """So `Module.to` keeps the parameter objects, and their ties, as between the CPU and CUDA."""
+    return all(each.layout == torch.strided and not each.is_meta for each in (tensor, other))
+
+
 def _biased(gates, bias):
     return gates if bias is None else gates + bias
 
@@ -72,7 +82,9 @@ def register():
     convolution = functools.partial(_through_cpu, aten.convolution)
     _library.impl("convolution_overrideable", convolution, "PrivateUse1")
     _library.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
+    _library.impl("histc", _histogram, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     low = functools.partial(torch.get_autocast_dtype, "sim")

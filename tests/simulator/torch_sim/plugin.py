@@ -29,9 +29,9 @@ def _with_gloo_on_device(new_group):
         if isinstance(group, dist.ProcessGroup) and device in group._device_types:
             gloo = group._get_backend(device)
             if isinstance(gloo, dist.ProcessGroupGloo):
-                group._register_backend(
-                    device, group.BackendType.CUSTOM, native.Backend(gloo, None)
-                )
+                name, backend = group.group_name, native.Backend(gloo, None)
+                group._register_backend(device, group.BackendType.CUSTOM, backend)
+                group._set_group_name(name)
         return group, store
 
     return new_group_for_device
