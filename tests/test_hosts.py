@@ -17,27 +17,29 @@ import torch
 import shardwise as sw
 from shardwise._wire.rounds import Rounds
 from shardwise._wire.votes import Vote
-from tests.harness import host_job
+from tests.harness import host_job, network_job
 from tests.harness.oracle import assert_same
 
 ROOT = Path(__file__).parent.parent
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(network="192.0.2.{}/24"):
     """For each: how to run a command there, its address and its interface."""
     names = [f"sw{os.getpid()}{side}" for side in "ab"]
     commands = [f"netns add {name}" for name in names]
     commands.append("link add {0} netns {0} type veth peer name {1} netns {1}".format(*names))
     for number, name in enumerate(names, 1):
-        commands.append(f"-n {name} address add 192.0.2.{number}/24 dev {name}")
+        at_once = " nodad" * (":" in network)  # Else an IPv6 address is unusable for a while.
+        commands.append(f"-n {name} address add {network.format(number)} dev {name}{at_once}")
         commands += [f"-n {name} link set {each} up" for each in (name, "lo")]
     try:
         try:
             for command in commands:
                 subprocess.run(["ip", *command.split()], check=True, capture_output=True)
             hosts = [
-                (["ip", "netns", "exec", n], f"192.0.2.{i}", n) for i, n in enumerate(names, 1)
+                (["ip", "netns", "exec", name], network.format(number).split("/")[0], name)
+                for number, name in enumerate(names, 1)
             ]
         except (OSError, subprocess.CalledProcessError):  # This machine allows no namespaces.
             hosts = [([], "127.0.0.1", "lo" if sys.platform == "linux" else "lo0")] * 2
@@ -88,6 +90,28 @@ def test_a_host_dies_and_the_other_resumes_alone(tmp_path):
         host_job.train(expected, optimizer, step, 0, 1)
     sw.load(tmp_path / "run", resumed)
     assert_same(resumed.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("network", "starter"), [("192.0.2.{}/24", "shardwise"), ("2001:db8::{}/64", "user")]
+)
+def test_hosts_find_their_network_without_gloo_socket_ifname(network, starter, tmp_path):
+    """The rendezvous host knows itself as localhost, as in a container."""
+    with two_hosts(network) as hosts, contextlib.ExitStack() as stack:
+        if not hosts[0][0]:
+            pytest.skip("This machine allows no network namespaces.")
+        variables = {k: v for k, v in os.environ.items() if k != "GLOO_SOCKET_IFNAME"}
+        variables |= {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "SHARDWISE_TIMEOUT": "60"}
+        variables |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}", "CUDA_VISIBLE_DEVICES": ""}
+        processes = []
+        for rank, (there, _, interface) in enumerate(hosts):
+            own = {"RANK": str(rank), "MASTER_ADDR": hosts[0][1] if rank else "localhost"}
+            command = [*there, sys.executable, network_job.__file__, starter, interface]
+            log = stack.enter_context((tmp_path / f"log-{rank}").open("w"))
+            processes.append(subprocess.Popen(command, env=variables | own, stdout=log, stderr=log))
+            stack.callback(kill, processes[-1])
+        codes = [process.wait(120) for process in processes]
+    assert codes == [0, 0], [log.read_text() for log in sorted(tmp_path.iterdir())]
 
 
 @pytest.mark.parametrize("ranks", [512, 8192])
