@@ -93,6 +93,60 @@ def test_mixed_precision_gives_what_fsdp2_gives(policy):
     assert_same(*results)
 
 
+class Scaled(Net):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor([1.001, 0.999, 1.0, 1.002, 2019.0]))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def keeping_the_gain(parameter):
+    return parameter.dtype if parameter.shape == (5,) and parameter[-1] == 2019 else None
+
+
+@on_two
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+def test_a_parameter_that_keeps_its_own_dtype(reduce_dtype):
+    options = {"reduce_dtype": reduce_dtype, "param_dtype_override_fn": keeping_the_gain}
+    model = by_blocks(built(Scaled), mp_policy=MixedPrecisionPolicy(torch.bfloat16, **options))
+    plain = built(Scaled).bfloat16()
+    plain.gain.data = built(Scaled).gain.data
+    x = torch.ones(3, 6)
+    for each, given in ((model, x), (plain, x.bfloat16())):
+        each(given).sum().backward()
+    assert_same(model(x), plain(x.bfloat16()), rtol=0, atol=0)
+    assert_same(model.gain.grad, plain.gain.grad)
+    if hasattr(torch_fsdp.MixedPrecisionPolicy, "param_dtype_override_fn"):
+        policy = torch_fsdp.MixedPrecisionPolicy(torch.bfloat16, **options)
+        mesh = init_device_mesh(DEVICE, (2,))
+        for shard in (fully_shard, torch_fsdp.fully_shard):
+            assert_same(by_blocks(built(Scaled), shard, mesh=mesh, mp_policy=policy)(x), model(x))
+
+
+@on_two
+def test_an_override_that_cannot_be_honoured():
+    def policy(override):
+        return MixedPrecisionPolicy(torch.bfloat16, param_dtype_override_fn=override)
+
+    with pytest.raises(ValueError, match=r"returned torch\.float16 for weight"):
+        fully_shard(nn.Linear(2, 2), mp_policy=policy(lambda _: torch.float16))
+    with pytest.raises(ValueError, match=r"models differ.*computed in its own dtype"):
+        fully_shard(nn.Linear(2, 2), mp_policy=policy(lambda p: p.dtype if rank() else None))
+
+
+@on_two
+def test_the_default_dtype_of_sums_is_that_of_this_torchs_fsdp2():
+    mesh, policy, grads = init_device_mesh(DEVICE, (2,)), (torch.bfloat16,), []
+    for module in (fsdp, torch_fsdp):
+        own = module.MixedPrecisionPolicy(*policy)
+        model = module.fully_shard(nn.Linear(1, 2, bias=False), mesh=mesh, mp_policy=own)
+        model(torch.full((1,), 256.0 if rank() else 1.0)).sum().backward()
+        grads.append(full(model.weight.grad))
+    assert_same(*grads, rtol=0, atol=0)  # 257 is no bf16 number.
+
+
 @on_two
 def test_each_unit_casts_its_output():
     model, seen = by_blocks(Net(), mp_policy=MixedPrecisionPolicy(output_dtype=torch.float64)), []

@@ -4,9 +4,11 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
+from shardwise import _private
 from tests.harness.models import runtime_of
 from tests.harness.oracle import assert_same, rank, ranks
 
@@ -40,3 +42,12 @@ def test_which_collective_sums_bf16_gradients_in_fp32(name):
     names = " ".join(each.name for each in profiler.events() if each.name.startswith("c10d::"))
     is_all_to_all = name == "all-to-all" or (name == "strict" and ranks() % 2 == 1)
     assert ("alltoall" in names, "reduce_scatter" in names) == (is_all_to_all, not is_all_to_all)
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch that was built with NCCL")
+def test_nccls_options_are_copied_with_a_high_priority():
+    theirs = dist.ProcessGroupNCCL.Options()
+    theirs.config.max_ctas, theirs.group_name = 3, "theirs"
+    ours = _private.options_like(theirs)
+    assert (ours.config.max_ctas, ours.is_high_priority_stream, ours.group_name) == (3, True, "")
+    assert not theirs.is_high_priority_stream
