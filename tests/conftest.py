@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _uses_device(item):
     is_marked = item.get_closest_marker("ranks") or item.get_closest_marker("device")
-    return is_marked or item.path.parent.name == "device"
+    return (is_marked or item.path.parent.name == "device") and not item.get_closest_marker("cpu")
 
 
 def _skip_for_missing_libraries(items):
@@ -87,6 +87,7 @@ def _share_out_jobs(items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test on real ranks")
     config.addinivalue_line("markers", "device: launches a job, which also runs on a device")
+    config.addinivalue_line("markers", "cpu(reason): left out on a device")
     config.addinivalue_line("markers", "needs(*libraries): on a device, skipped without them")
 
 

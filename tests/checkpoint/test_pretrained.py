@@ -112,6 +112,7 @@ def test_any_files_even_if_a_rank_lacks_them(tmp_path, layout):
 def test_other_classes_and_new_heads(tmp_path):
     import transformers
 
+    torch.set_default_device(None)  # New heads are drawn on the host, as transformers draws them.
     bert, llama = (
         publish(tiny("bert"), tmp_path / "b"),
         publish(tiny("llama").model, tmp_path / "l"),

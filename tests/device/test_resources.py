@@ -83,6 +83,8 @@ LAYOUTS = {
 def test_a_steady_step_never_makes_the_host_wait(layout):
     model = sw.shard(Net(), **LAYOUTS[layout]())
     optimizer = torch.optim.AdamW(model.parameters(), fused=layout != "sharded")
+    bystander = sw.shard(Net(), offload=True)
+    bystander(torch.ones(6))
     for _ in range(3):
         step(model, optimizer)
     before = torch.sim.host_waits()

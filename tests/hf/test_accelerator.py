@@ -111,7 +111,7 @@ def test_mixed_precision(precision):
     ours.models[1].stem.register_forward_hook(lambda m, *_: seen.append(m.weight.dtype))
     assert_same(ours.epoch(clips), expected, **BF16)
     with ours.accelerator.autocast():
-        assert set(seen) == {torch.get_autocast_dtype("cpu")} and torch.is_autocast_enabled("cpu")
+        assert set(seen) == {torch.get_autocast_dtype(DEVICE)} and torch.is_autocast_enabled(DEVICE)
     half = built(Net).bfloat16()
     half.stem.requires_grad_(False)
     optimizer = torch.optim.SGD(half.parameters())

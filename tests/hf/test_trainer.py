@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise.hf import Trainer, TrainerMixin
 from tests.harness import jobs
+from tests.harness.devices import IS_SIMULATED
 from tests.harness.jobs import FSDP, arguments, assert_follows, launched, rows, shared_tiny
 from tests.harness.oracle import BF16, assert_same, is_sharded, rank, ranks
 from tests.harness.published import publish, tiny
@@ -99,9 +100,9 @@ def test_generating_before_training_where_ranks_stop_at_different_times(tmp_path
             ours.train()
 
 
-def with_lora(model):
+def with_lora(model, dropout=0.1):
     torch.manual_seed(1)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, init_lora_weights=False)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=dropout, init_lora_weights=False)
     return peft.get_peft_model(model, config)
 
 
@@ -124,11 +125,11 @@ def test_lora_before_or_after_sharding(when, tmp_path):
     assert_equal(state(opened), state(ours.model))
 
 
-def resumable(folder, kind=Trainer, lora=False, **changes):
-    model = tiny("llama", attention_dropout=0.2)
+def resumable(folder, kind=Trainer, lora=False, dropout=0.2, **changes):
+    model = tiny("llama", attention_dropout=dropout)
     usual = {"max_steps": 5, "save_strategy": "steps", "save_steps": 2}
     args = arguments(folder, **usual | changes)
-    return kind(with_lora(model) if lora else model, args, None, rows(12), rows(5))
+    return kind(with_lora(model, dropout) if lora else model, args, None, rows(12), rows(5))
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
@@ -200,16 +201,17 @@ def as_fsdp_saves(folder, trainer, kind):
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 @pytest.mark.parametrize("kind", ["ddp", "ddp with lora", "full", "sharded"])
 def test_a_checkpoint_of_the_stock_trainer_resumes(kind, tmp_path):
-    lora = "lora" in kind
+    # The stock Trainer saves the generators of only the devices that it knows.
+    lora, dropout = "lora" in kind, 0.0 if IS_SIMULATED else 0.2
     launched()
-    stock = resumable(tmp_path / "stock", transformers.Trainer, lora, max_steps=3)
+    stock = resumable(tmp_path / "stock", transformers.Trainer, lora, dropout, max_steps=3)
     stock.train()
     expected = state(stock.model)
     dist.barrier()
     if "ddp" not in kind:
         as_fsdp_saves(tmp_path / "stock" / "checkpoint-2", stock, kind)
     launched(**FSDP)
-    ours = resumable(tmp_path / "ours", lora=lora, max_steps=3)
+    ours = resumable(tmp_path / "ours", lora=lora, dropout=dropout, max_steps=3)
     ours.train(str(tmp_path / "stock" / "checkpoint-2"))
     assert_same(state(ours.model), expected)
 

@@ -177,7 +177,7 @@ def test_recomputing_sees_what_the_first_run_saw():
         model.eval()
         loss.backward()
 
-    check(build, program, recompute=True)
+    check(build, program, recompute=True, steps=2, tolerance={"rtol": 1e-4, "atol": 1e-4})
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import shardwise as sw
 from shardwise._hooks import sites
 from shardwise._wire import transport
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net
 from tests.harness.oracle import mesh, plain_step, rank, ranks
 from tests.harness.published import tiny
@@ -54,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.cpu("compares with the CPU's kernels and allocator")
 @pytest.mark.ranks(2, 3, **ONE_TRANSPORT)
 @pytest.mark.parametrize("case", CASES)
 def test_the_peak_is_that_of_a_real_step(case):
@@ -130,8 +132,9 @@ def test_a_running_job_has_the_same_parts():
         model(torch.randn(40_000, 64)).sum().backward()
         optimizer.step()
     after = sw.memory(model).parts
+    steps = 4 * 4 if DEVICE == "cpu" else 0  # AdamW counts them on the host.
     assert after["gradients"] - before["gradients"] == nbytes
-    assert after["optimizer_state"] - before["optimizer_state"] == 2 * nbytes + 4 * 4
+    assert after["optimizer_state"] - before["optimizer_state"] == 2 * nbytes + steps
     assert seen[0]["gathered_weights"] - before["gathered_weights"] == 64 * 64 * 4
     assert measured.parts.keys() == sw.plan(Net(), ranks=2).parts.keys()
     assert measured.peak_bytes == sum(measured.parts.values()) >= nbytes

@@ -16,6 +16,7 @@ from tests.harness.oracle import check, plain_step, rank
 
 ONE = {"transports": ("p2p",), "exact": True}
 ALONE = {"transports": ("p2p", "collective"), "alone": True}
+in_a_collective = pytest.mark.cpu("a simulated collective blocks the host until its peers arrive")
 
 
 def warmed_up(build=Net):
@@ -99,6 +100,7 @@ def test_a_rank_that_never_calls_backward(tmp_path):
 
 
 @pytest.mark.ranks(3, **ALONE)
+@in_a_collective
 def test_a_rank_that_is_stuck_inside_forward(tmp_path):
     model = warmed_up()
     if rank() == 2:
@@ -131,6 +133,7 @@ def test_a_rank_that_dies_in_backward():
 
 
 @pytest.mark.ranks(2, **ALONE)
+@in_a_collective
 def test_the_users_collective_on_one_rank_only(tmp_path):
     model = warmed_up()
     if rank() == 1:
@@ -143,6 +146,7 @@ def test_the_users_collective_on_one_rank_only(tmp_path):
 
 @pytest.mark.parametrize("operation", ["gather", "reduce"])
 @pytest.mark.ranks(2, transports=("collective",), alone=True)
+@in_a_collective
 def test_a_rank_whose_collective_runs_out_of_memory(operation, tmp_path):
     model = warmed_up()
     if rank() == 0:

@@ -30,6 +30,7 @@ class Host:
         self._is_apart = device.type != "cpu"
         self._pinned = pinned and self._is_apart
         self._up, self._down = self._module.Stream(), self._module.Stream()
+        self._has_uploads = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Host":
         return self
@@ -57,12 +58,14 @@ class Host:
 
     def uploading(self) -> contextlib.AbstractContextManager[Any]:
         """Copies and collectives inside wait for the work so far. Yields the event of their end."""
+        self._has_uploads = self._is_apart
         return self._beside(self._up)
 
     def finish_uploads(self) -> None:
         """After this, the host may edit the shards."""
-        if self._is_apart:
+        if self._has_uploads:  # Else a step of another model, without offload, would wait too.
             self._up.synchronize()
+            self._has_uploads = False
 
     def download(self, tensor: Tensor) -> tuple[Tensor, Any]:
         """A copy, which is complete after the event. Keep the original until then."""

@@ -37,6 +37,19 @@ def _adapt_hub_kernels(modeling_utils):
     )
 
 
+def _load_through_host(load_file, _, args, kwargs):
+    def load(filename, device="cpu", **options):
+        if torch.device(device).type != "sim":
+            return load_file(filename, device, **options)
+        return {name: each.to(device) for name, each in load_file(filename, **options).items()}
+
+    return load(*args, **kwargs)
+
+
+def _adapt_safetensors(module):
+    wrapt.wrap_function_wrapper(module, "load_file", _load_through_host)
+
+
 def _compile_without_inductor(compile_with_inductor, wrapper, args, kwargs):
     """Inductor has no code for this device. Dynamo and AOTAutograd still do their part."""
     graph, inputs = args
@@ -49,6 +62,7 @@ def register():
     wrapt.register_post_import_hook(_adapt_accelerate, "accelerate.state")
     wrapt.register_post_import_hook(_adapt_trainer, "transformers.training_args")
     wrapt.register_post_import_hook(_adapt_hub_kernels, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_adapt_safetensors, "safetensors.torch")
     wrapt.wrap_function_wrapper(
         torch._TorchCompileInductorWrapper, "__call__", _compile_without_inductor
     )

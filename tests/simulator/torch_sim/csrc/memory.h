@@ -19,6 +19,7 @@ constexpr int kPoison = 0xFF;
 inline char* poisoned(size_t nbytes) {
   constexpr size_t alignment = 512;
   void* data = aligned_alloc(alignment, (nbytes / alignment + 1) * alignment);
+  TORCH_CHECK_WITH(OutOfMemoryError, data, "sim: cannot allocate ", nbytes, " bytes");
   return static_cast<char*>(memset(data, kPoison, nbytes));
 }
 
