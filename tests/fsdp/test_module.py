@@ -11,7 +11,16 @@ from shardwise._engine.messages import GATHER
 from tests.fsdp.test_fully_shard import by_blocks
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net, runtime_of
-from tests.harness.oracle import assert_same, built, check, full, is_sharded, plain_step, ranks
+from tests.harness.oracle import (
+    assert_same,
+    built,
+    check,
+    full,
+    is_sharded,
+    mesh,
+    plain_step,
+    ranks,
+)
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -159,6 +168,43 @@ def test_custom_collectives():
     assert (gather.calls > 0, reduce.calls) == ((True, 3) if ranks() > 1 else (False, 0))
     with pytest.raises(RuntimeError, match="cannot be combined"):
         model.blocks[1].set_allocate_memory_from_process_group_for_comm(True)
+
+
+def test_finalizing_by_hand_reduces_what_was_accumulated():
+    model, plain = by_blocks(built(Net)), built(Net)
+    model.set_manual_backward_finalization(True)
+    model.set_unshard_in_current_stream(True)
+    model.set_requires_gradient_sync(False)
+    for each in (model, model, plain, plain):
+        each(torch.ones(2, 6)).sum().backward()
+    model.set_requires_gradient_sync(True)
+    model.finalize_backward(async_op=True).wait()
+    assert model.head.weight.grad.placements == model.head.weight.placements
+    assert_same(model.head.weight.grad, plain.head.weight.grad)
+    device = torch.get_device_module(model.head.weight.device)
+    assert model.get_all_gather_copy_in_stream() == device.current_stream()
+
+
+def test_setters_that_cannot_be_honoured():
+    model = by_blocks(Net())
+    for name in ("keep_unsharded_storage", "reduce_scatter_input_fn", "custom_all_reduce"):
+        with pytest.raises(ValueError, match=name):
+            getattr(model, f"set_{name}")(print)
+
+
+@pytest.mark.ranks(4)
+def test_a_custom_all_reduce():
+    calls = []
+
+    def all_reduce(**arguments):
+        calls.append(arguments["group"].size())
+        return dist.all_reduce(**arguments)
+
+    def shard(model):
+        by_blocks(model, mesh=mesh(2, 2, 1)).blocks[1].set_custom_all_reduce(all_reduce)
+
+    check(Net, shard=shard)
+    assert calls == [2] * 3
 
 
 def head_gradient(prepare):

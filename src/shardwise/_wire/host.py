@@ -29,7 +29,7 @@ class Host:
         self._module: Any = torch.get_device_module(device.type)
         self._is_apart = device.type != "cpu"
         self._pinned = pinned and self._is_apart
-        self._up, self._down = self._module.Stream(), self._module.Stream()
+        self.upload_stream, self._down = self._module.Stream(), self._module.Stream()
         self._has_uploads = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Host":
@@ -59,12 +59,12 @@ class Host:
     def uploading(self) -> contextlib.AbstractContextManager[Any]:
         """Copies and collectives inside wait for the work so far. Yields the event of their end."""
         self._has_uploads = self._is_apart
-        return self._beside(self._up)
+        return self._beside(self.upload_stream)
 
     def finish_uploads(self) -> None:
         """After this, the host may edit the shards."""
         if self._has_uploads:  # Else a step of another model, without offload, would wait too.
-            self._up.synchronize()
+            self.upload_stream.synchronize()
             self._has_uploads = False
 
     def download(self, tensor: Tensor) -> tuple[Tensor, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._wire.link import Link
 from shardwise._wire.pool import Pool
-from shardwise._wire.transport import Collective
+from shardwise._wire.transport import Collective, Transport
 
 
 class Custom(Collective):
@@ -43,6 +43,22 @@ class Custom(Collective):
             op=dist.ReduceOp.SUM,
             async_op=True,
         )
+
+
+class CustomSum(Collective):
+    """Calls an object with torch's `AllReduce` interface, or `dist.all_reduce` for `None`."""
+
+    def __init__(self, replaced: Transport, comm: Any) -> None:
+        super().__init__(replaced.group, replaced.pool)
+        self._comm = comm or dist.all_reduce
+
+    @property
+    def route(self) -> tuple[Any, ...]:
+        return *super().route, id(self._comm)
+
+    def sum(self, tensor: Tensor) -> list[Any]:
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return [self._comm(tensor=tensor, group=self.group, op=dist.ReduceOp.SUM, async_op=True)]
 
 
 def backend_pool(link: Link, group: dist.ProcessGroup) -> Pool:

@@ -105,6 +105,22 @@ class FSDPModule:
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Either value holds already: every backward leaves complete gradients and no state."""
 
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """No-op, kept for FSDP2's signature: `finalize_backward` works in either mode."""
+
+    def finalize_backward(self, *, async_op: bool = False) -> UnshardHandle | None:
+        """Reduce the gradients that were accumulated without sync, if sync is on again."""
+        if all(each.sync and each.sync_replicas for each in _settings(self, recurse=True)):
+            _runtime(self).passes.flush("finalize_backward()")
+        return UnshardHandle([]) if async_op else None  # Nothing is left to wait for.
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        if keep:
+            raise ValueError(
+                "set_keep_unsharded_storage(True) is not supported: gathered weights share pooled "
+                "buffers, so their addresses change. Leave it out, along with CUDA graphs."
+            )
+
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
@@ -147,6 +163,31 @@ class FSDPModule:
             settings.reducer = _comms.Custom(
                 settings.reducer.group, _runtime(self).link.device, comm
             )
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """`comm` sums gradients among the replicas, in place. `None` restores the default."""
+        for settings in _settings(self):
+            if settings.replicas is None:
+                raise ValueError("set_custom_all_reduce needs a mesh with several replicas.")
+            settings.replicas = _comms.CustomSum(settings.replicas, comm)
+
+    def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
+        if fn is not None:
+            raise ValueError(
+                "set_reduce_scatter_input_fn is not supported: shardwise lays out its "
+                "reduce-scatter buffers differently from FSDP2. Leave it out."
+            )
+
+    def set_unshard_in_current_stream(
+        self, unshard_in_current_stream: bool, *, recurse: bool = True
+    ) -> None:
+        """No-op, kept for FSDP2's signature: all buffers belong to the current stream already."""
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        """The stream that uploads offloaded shards. Without offload, the current one."""
+        host = next((each.host for each in _settings(self, recurse=True) if each.host), None)
+        module = torch.get_device_module(_runtime(self).link.device)
+        return module.current_stream() if host is None else host.upload_stream
 
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
         """`hook` may edit the flat result of each reduce, on `stream` if one is given."""
