@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise import _private
+from tests.harness.devices import DEVICE
 from tests.harness.models import Net, net_with, runtime_of
 from tests.harness.oracle import assert_same, built, check, is_sharded, plain_step, rank
 
@@ -82,3 +83,17 @@ def test_recomputing_walks_each_part_of_the_graph_once(own):
         return len(seen)
 
     assert nodes_walked(16) <= 4.5 * nodes_walked(4)
+
+
+def test_a_forward_on_a_side_stream():
+    model, plain, x = sw.shard(built(Net)), built(Net), torch.ones(3, 6)
+    side, own = torch.Stream(DEVICE), torch.accelerator.current_stream()
+    for _ in range(3):
+        side.wait_stream(own)
+        with side:
+            loss = model(x).sum()
+        own.wait_stream(side)
+        loss.backward()
+        plain(x).sum().backward()
+    assert_same(model.stem.weight.grad, plain.stem.weight.grad)
+    torch.accelerator.synchronize()

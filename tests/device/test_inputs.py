@@ -52,6 +52,15 @@ def test_containers_are_searched_and_given_back():
     check(net_with(forward), program)
 
 
+def test_an_edit_reaches_the_callers_tensor_unless_another_argument_overlaps_it():
+    model, x = sw.shard(net_with(lambda self, a, b: self.head(a.mul_(2)))()), torch.ones(4, 6)
+    with torch.no_grad():
+        model(x[:2], x[2:])
+        assert x[:, 0].tolist() == [2, 2, 1, 1]
+        with pytest.raises(RuntimeError, match="shares memory with another"):
+            model(x, x[:2])
+
+
 def test_a_pinned_batch_may_be_refilled_at_once():
     model, batch = sw.shard(built(Net)), torch.ones(3, 6).pin_memory()
     output = model(batch)

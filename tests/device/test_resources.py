@@ -78,7 +78,7 @@ LAYOUTS = {
 
 @simulated
 @like_nccl
-@pytest.mark.ranks(4)
+@pytest.mark.ranks(4, exact=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_steady_step_never_makes_the_host_wait(layout):
     model = sw.shard(Net(), **LAYOUTS[layout]())

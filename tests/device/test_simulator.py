@@ -76,3 +76,10 @@ def test_a_program_with_a_race_fails(tmp_path):
     code = "import torch\nx = torch.ones(4, device='sim')\nwith torch.Stream(): x.add_(1)"
     with pytest.raises(AssertionError, match="Races on the simulated device"):
         commands.run([sys.executable, "-c", code], tmp_path)
+
+
+def test_batch_norm_keeps_running_statistics():
+    x, norms = torch.randn(4, 5), [torch.nn.BatchNorm1d(5).to(each) for each in ("cpu", "sim")]
+    for norm in norms:
+        norm(x.to(norm.weight.device)).sum().backward()
+    torch.testing.assert_close(norms[1].running_var.cpu(), norms[0].running_var)

@@ -41,6 +41,7 @@ def test_which_collective_sums_bf16_gradients_in_fp32(name):
     assert torch.equal(model.weight.grad.full_tensor(), expected)
     names = " ".join(each.name for each in profiler.events() if each.name.startswith("c10d::"))
     is_all_to_all = name == "all-to-all" or (name == "strict" and ranks() % 2 == 1)
+    is_all_to_all &= ranks() > 1
     assert ("alltoall" in names, "reduce_scatter" in names) == (is_all_to_all, not is_all_to_all)
 
 

@@ -136,8 +136,28 @@ class Cast:
         self.restore_containers()
         for original, new in self._tensors:
             if _private.version(new) and not (original.is_leaf and original.requires_grad):
+                self._refuse_overlap(original)
                 edited = new.to(original.device)
                 original.copy_(torch.where(edited == original.to(new.dtype), original, edited))
+
+    def _refuse_overlap(self, edited: Tensor) -> None:
+        others = (each for each, _ in self._tensors if each is not edited)
+        if any(_overlap(edited, each) for each in others):
+            raise RuntimeError(
+                "The forward edits an argument in place that shares memory with another, and it "
+                "was given separate copies of them. Move and cast the batch before you slice it."
+            )
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have an element in common."""
+    if any(each.layout != torch.strided for each in (first, second)):
+        return False
+    if first.untyped_storage() is not second.untyped_storage() or first.dtype != second.dtype:
+        return False
+    used = torch.zeros(first.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
+    used.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(used.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
 def cast_arguments(cast: Cast, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:

@@ -37,6 +37,16 @@ def _convolution_backward(grad, x, weight, *settings):
     return _through_cpu(aten.convolution_backward, grad, x, weight, [grad.shape[1]], *settings)
 
 
+def _batch_norm(x, weight, bias, mean, variance, *settings):
+    """Its schema does not say that it updates the running statistics."""
+    given = tree_map_only(torch.Tensor, torch.Tensor.cpu, (x, weight, bias, mean, variance))
+    results = aten.native_batch_norm(*given, *settings)
+    for statistic, updated in zip((mean, variance), given[3:], strict=True):
+        if statistic is not None:
+            statistic.data.copy_(updated)
+    return tuple(each.to(x.device) for each in results)
+
+
 def _histogram(values, *settings):
     """CUDA counts integers too."""
     return _through_cpu(aten.histc, values.double(), *settings).to(values.dtype)
@@ -82,6 +92,7 @@ def register():
     convolution = functools.partial(_through_cpu, aten.convolution)
     _library.impl("convolution_overrideable", convolution, "PrivateUse1")
     _library.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
+    _library.impl("native_batch_norm", _batch_norm, "PrivateUse1")
     _library.impl("histc", _histogram, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)

@@ -101,14 +101,16 @@ struct DeviceMemory : c10::DeviceAllocator {
 };
 inline DeviceMemory& memory = *new DeviceMemory;
 
-// The block's own stream may reuse it at once, so that must have waited for all other uses.
+// The block's own stream may reuse it as soon as the recorded streams have done their work so far.
+// So one of those streams must have waited for each use.
 inline void DeviceMemory::release(void* data) {
   if (!data) return;
   Lock lock(mutex);
   Block block = std::move(memory.blocks.extract(static_cast<char*>(data)).mapped());
-  Clock& clock = clock_of(block.stream);
+  block.recorded.insert(block.stream);
   for (auto& access : block.accesses) {
-    if (clock[access.stream] < access.time && !block.recorded.count(access.stream)) {
+    auto has_waited = [&](StreamId stream) { return clock_of(stream)[access.stream] >= access.time; };
+    if (std::none_of(block.recorded.begin(), block.recorded.end(), has_waited)) {
       report_race(c10::str("memory is freed on stream ", block.stream, " during ", access.op,
                            " on stream ", access.stream));
     }
