@@ -8,7 +8,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.harness.devices import DEVICE
+from tests.harness.devices import BACKEND, DEVICE
 from tests.harness.oracle import assert_same, is_sharded, rank, ranks
 from tests.harness.published import contents, tiny
 from tests.harness.runs import first_rank_only
@@ -22,6 +22,8 @@ def launched(**variables):
         del os.environ[name]
     own = {"RANK": rank(), "LOCAL_RANK": rank(), "WORLD_SIZE": ranks(), "OMP_NUM_THREADS": 1}
     own |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": ranks()}
+    if DEVICE != "cpu" and BACKEND == "gloo":  # Accelerate takes the card of LOCAL_RANK.
+        own |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     own |= {"ACCELERATE_USE_CPU": DEVICE == "cpu", **variables}
     os.environ.update({name: str(value) for name, value in own.items()})
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,6 +1,7 @@
 """A script that knows nothing of shardwise, and writes down what it finds."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def kinds(model):
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 found = {"arguments": sys.argv[2:], "loaded": kinds(model)}
 data = [{"input_ids": row, "labels": row} for row in torch.arange(48).view(8, 6)]
-args = Seq2SeqTrainingArguments("out", max_steps=2, per_device_train_batch_size=2, optim="sgd")
+batch = 4 // int(os.environ.get("WORLD_SIZE", 1))
+args = Seq2SeqTrainingArguments("out", max_steps=2, per_device_train_batch_size=batch, optim="sgd")
 trainer = Own(model, args, train_dataset=data)
 found |= {"loss": trainer.train().training_loss, "trained": kinds(model)}
 found["prepared"] = kinds(Accelerator().prepare(torch.nn.Linear(2, 2)))
