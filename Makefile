@@ -26,7 +26,7 @@ GPU_PYTHON = $(ON_GPU) HF_HUB_OFFLINE=1 $(if $(wildcard $(ENV))$(if $(ENV),,give
 ON_SHARED_CARD = SHARDWISE_TEST_BACKEND=gloo $(GPU_PYTHON) $(PYTEST)
 GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
 
-.PHONY: demo test test-device test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
+.PHONY: demo test test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
 	bench-all bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
 	bench-scale bench-xla
 
@@ -38,6 +38,9 @@ test: $(ENV)
 
 test-device: $(ENV)
 	$(SIMULATED) $(PYTHON) $(PYTEST) $(ARGS)
+
+test-operators: $(ENV)
+	SHARDWISE_TEST_OPERATORS=all $(PYTHON) -m pytest -q tests/eager/test_operator_database.py $(ARGS)
 
 test-latest:
 	python3 -m venv .venv-latest
@@ -60,7 +63,7 @@ test-gpu-engine:
 	$(ON_SHARED_CARD) tests/engine tests/api tests/wire/test_transport.py $(ARGS)
 
 test-gpu-hooks:
-	$(ON_SHARED_CARD) tests/hooks tests/fsdp tests/device $(ARGS)
+	$(ON_SHARED_CARD) tests/hooks tests/eager tests/fsdp tests/device $(ARGS)
 
 test-gpu-meshes:
 	$(ON_SHARED_CARD) tests/meshes tests/checkpoint $(ARGS)

@@ -20,7 +20,7 @@ from tests.harness.models import llama
 from tests.harness.oracle import built
 
 LAYERS = ["__main__", "_command", "hf", "xla", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
-LAYERS += ["_engine", "_wire", "_files", "_options", "_layout", "_text", "_private"]
+LAYERS += ["_eager", "_engine", "_wire", "_files", "_options", "_layout", "_text", "_private"]
 LAYERS += ["_torch_check"]
 
 

@@ -22,7 +22,8 @@ from torch.distributed.tensor import _random as dtensor_random
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
-from torch.utils import _pytree
+from torch.optim.optimizer import _foreach_supported_types as _optimizers_types
+from torch.utils import _foreach_utils, _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -111,6 +112,9 @@ leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 no_torch_function = _C.DisableTorchFunction
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+with_torch_function = _C._EnableTorchFunction
+has_torch_function: Callable[[Sequence[Any]], bool] = _C._has_torch_function
+"""False while torch functions are switched off."""
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
@@ -159,6 +163,14 @@ def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextMan
     return torch.autograd._unsafe_preserve_version_counter(counted)
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version moves with this one's."""
+    with hidden():
+        counter = tensor.detach()
+        _C.TensorBase.data.__set__(counter, tensor.new_empty(0))
+    return counter
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -177,7 +189,7 @@ def like(template: Any, part: Tensor) -> DTensor:
 
 
 def is_laid_out_as(tensor: Any, template: Any) -> bool:
-    if type(tensor) is not DTensor:
+    if not isinstance(tensor, DTensor):
         return False
     own: Any = tensor._spec
     other = template._spec
@@ -242,6 +254,33 @@ CONVERT = torch.ops.aten._to_copy.default
 """The operator behind `Tensor.to`."""
 
 
+def overloads_of(func: Any) -> list[Any]:
+    """The operator overloads that a function from `torch.ops` stands for. None for any other."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+def name_of_operator(overload: Any) -> tuple[str, str]:
+    """Its namespace and its name."""
+    return tuple(overload._schema.name.split("::"))  # type: ignore[return-value]
+
+
+def written_by(overload: Any) -> list[tuple[int | None, str]]:
+    """The position, if it has one, and the name of each argument that the schema says it writes."""
+    return [
+        (None if each.kwarg_only else index, each.name)
+        for index, each in enumerate(overload._schema.arguments)
+        if each.alias_info is not None and each.alias_info.is_write
+    ]
+
+
+def allow_foreach(kind: type) -> None:
+    """Optimizers and clipping use their foreach kernels only for the classes on these lists."""
+    for allowed in (_optimizers_types, _foreach_utils._foreach_supported_types):
+        allowed.append(kind)
+
+
 def mutates(operator: Any) -> bool:
     return operator._schema.is_mutable
 
@@ -255,13 +294,6 @@ def plain_as_replicated() -> Iterator[None]:
         yield
     finally:
         dispatcher._allow_implicit_replication = before
-
-
-def wrap_overflow_check(wrap: Callable[[Any], Any]) -> None:
-    """Replace DTensor's handler of the operation behind `GradScaler.unscale_`."""
-    handlers = DTensor._op_dispatcher._custom_op_handlers
-    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    handlers[op] = wrap(handlers[op])
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:

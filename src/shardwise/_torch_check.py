@@ -18,7 +18,8 @@ USED_IN_FUNCTIONS = {
         nn.Module._call_impl nn.Module._apply nn.Module._compiled_call_impl
         nn.RNNBase._weights_have_changed utils.data.DataLoader._get_iterator
         optim.Optimizer.profile_hook_step
-        ops.aten._amp_foreach_non_finite_check_and_unscale_.default._schema
+        ops.aten.add.Tensor._schema _ops.OpOverload _ops.OpOverloadPacket
+        utils._foreach_utils._foreach_supported_types
     """,
     "torch._C": """
         _len_torch_dispatch_stack _set_grad_enabled _is_fwd_grad_enabled _will_engine_execute_node
@@ -38,7 +39,7 @@ USED_IN_FUNCTIONS = {
     """,
     "torch.distributed.tensor": """
         DTensor._local_tensor DTensor._spec DTensor._op_dispatcher._allow_implicit_replication
-        DTensor._op_dispatcher._custom_op_handlers DeviceMesh._flatten
+        DeviceMesh._flatten
         _random._rng_tracker _random.OffsetBasedRNGTracker
     """,
 }

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 import shardwise as sw
+from shardwise._engine.shard_tensor import ShardTensor
 from tests.harness.devices import DEVICE
 
 BF16 = {"rtol": 0.05, "atol": 0.03}
@@ -154,5 +155,5 @@ def check(
             each.step()
             each.zero_grad()
     assert_same_model(model, replicas[own], "at the end", **tolerance)
-    assert all(type(each) in (DTensor, torch.nn.Parameter) for each in model.parameters())
+    assert all(type(each) in (ShardTensor, torch.nn.Parameter) for each in model.parameters())
     return model

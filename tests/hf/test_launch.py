@@ -59,8 +59,8 @@ def test_a_script_as_it_is(base, tmp_path):
     assert found == {
         "arguments": ["--config_file", "x"],
         "loaded": ["Unread"],
-        "trained": ["DTensor"],
-        "prepared": ["DTensor"],
+        "trained": ["ShardTensor"],
+        "prepared": ["ShardTensor"],
     }
 
 

@@ -153,18 +153,6 @@ def test_a_momentum_encoder_updated_inside_forward():
     check(net_with(forward))
 
 
-def test_edits_in_forward_keep_the_precision_of_other_elements():
-    def forward(self, x):
-        self.head.weight.data[0] = 1.0
-        return self.head(x)
-
-    reference, model = built(Net), sw.shard(built(net_with(forward)), precision="bf16")
-    with pytest.warns(UserWarning, match=r"head\.weight is edited in torch.bfloat16"):
-        model(torch.randn(3, 6))
-    reference.head.weight.data[0] = 1.0
-    assert_same(model.head.weight, reference.head.weight, rtol=0, atol=0)
-
-
 def test_deepcopy_is_a_model_of_its_own():
     def shard(models):
         sw.shard(models[0])

@@ -1,8 +1,10 @@
 """`no_sync`, `join` and `gathered`."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from shardwise import _private
@@ -10,6 +12,7 @@ from shardwise._api.consensus import same_weights, together
 from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
 from shardwise._engine import lending
 from shardwise._engine.edits import write_back_whole
+from shardwise._engine.origins import leaves
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
 from shardwise._hooks import growth, tensor_groups
@@ -73,14 +76,16 @@ def join(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def gathered(model: nn.Module, writeback: bool = False) -> Iterator[None]:
+def gathered(model: nn.Module, writeback: bool | None = None) -> Iterator[None]:
     """Give a model, or any submodule, plain full weights in the shards' dtype.
 
         with shardwise.gathered(model.head, writeback=True), torch.no_grad():
             nn.init.orthogonal_(model.head.weight)
 
-    Every rank enters and leaves. Inside, a rank may call that module alone. `writeback` keeps
-    edits: each element takes its value from the first rank that changed it.
+    Every rank enters and leaves. Inside, a rank may call that module alone.
+
+    `writeback=True` keeps edits: each element takes its value from the first rank that changed it.
+    `False` discards them. By default an edit raises on leaving, so that none is lost unnoticed.
     """
     weights = weights_under(model, "gathered")
     with contextlib.ExitStack() as stack:
@@ -94,8 +99,8 @@ def gathered(model: nn.Module, writeback: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterator[None]:
-    phase = f"gathered(writeback={bool(writeback)})"
+def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) -> Iterator[None]:
+    phase = f"gathered(writeback={writeback})"
     same_weights(runtime, phase, weights)
     for weight in weights:
         runtime.unsharded.end(weight.unit)
@@ -103,8 +108,14 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
     try:
         for weight in borrowed:
             lending.lend(weight, lending.whole(weight))
+        sums = {each: _checksum(each) for each in borrowed if writeback is None}
         with together(runtime, f"the end of {phase}") as vote:
             yield
+            for weight in (each for each in sums if sums[each] != _checksum(each)):
+                raise RuntimeError(
+                    f"{weight.name} was modified inside shardwise.gathered(), which holds a copy. "
+                    "Pass writeback=True to keep such edits, or writeback=False to discard them."
+                )
             vote.union["grads"] = any(
                 w.stand_in is not None and w.stand_in.grad is not None for w in borrowed
             )
@@ -133,6 +144,25 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool) -> Iterat
         growth.replace(weight, full)
     if vote.union["grads"]:
         runtime.passes.flush(f"the end of {phase}")
+
+
+def _checksum(weight: Weight) -> int:
+    """Of the lent copy's bytes: the sums of its rows and columns, as a square of integers.
+
+    Values show an edit however it was made, and these sums also show one that only reorders them.
+    """
+    assert weight.stand_in is not None
+    found = list(weight.stand_in.shape)
+    with _private.hidden():
+        for leaf in leaves(weight.stand_in):
+            data = leaf.detach().contiguous().view(-1).view(torch.uint8)
+            words = data[: len(data) // 4 * 4].clone() if data.storage_offset() % 4 else data
+            words = words[: len(data) // 4 * 4].view(torch.int32)
+            side = math.isqrt(len(words))
+            square = words[: side * side].view(side, side)
+            sums = [square.sum(dim, dtype=torch.int32) for dim in (0, 1)]
+            found += torch.cat([*sums, data[4 * side * side :].int()]).tolist()
+    return hash(tuple(found))
 
 
 def _keep_edits(weight: Weight) -> None:

@@ -16,28 +16,25 @@ from shardwise import _options, _private
 from shardwise._api import connecting, consensus, inventory, reading
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
+from shardwise._eager import meshes
 from shardwise._engine import unreduced
 from shardwise._engine.grid import from_local
 from shardwise._engine.lazy import Retired
 from shardwise._engine.origins import leaves
 from shardwise._engine.runtime import Runtime
+from shardwise._engine.shard_tensor import tags_of
 from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._files import unread
 from shardwise._hooks import (
-    backward,
     blocks,
-    calls,
     compiling,
-    dtensors,
     growth,
     loading,
-    meshes,
-    mixing,
-    optimizers,
-    out_of_memory,
+    patches,
     sites,
     slots,
     tensor_groups,
+    wrapping,
 )
 from shardwise._hooks.sites import Site
 from shardwise._wire import pieces, transport
@@ -104,8 +101,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
     meshes.register(recipe.grid, runtime, recipe.precision.param_dtype)
-    for hooks in (backward, dtensors, mixing, optimizers, growth, out_of_memory):
-        hooks.watch()
+    patches.install()
 
 
 def unit_name(head: nn.Module, found: Inventory) -> str:
@@ -165,9 +161,13 @@ def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
 
 
 def keeps_dtype(entry: Entry) -> bool:
-    """Kernels want a norm's weights in the dtype of its running statistics."""
+    """Kernels want a norm's weights in the dtype of its running statistics.
+
+    An embedding with `max_norm` edits its weight in each forward, so it needs the exact values.
+    """
     return entry.is_exempt or any(
-        isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None
+        (isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None)
+        or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None)
         for module, _ in entry.places
     )
 
@@ -206,7 +206,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     values = from_local(local, grid.mesh, grid.placements(entry.split, entry.cut), shape)
     shard = _private.as_parameter(values, old.requires_grad)
     if not _private.is_wrapper_subclass(old):
-        vars(shard).update(vars(old))
+        vars(shard).update(tags_of(old))
     if getattr(old, "grad_dtype", old.dtype) not in (old.dtype, None):
         shard.grad_dtype = old.grad_dtype
     _private.move_hooks(old, shard)
@@ -260,7 +260,7 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
         sites.survey(root)
     for module in found.modules:
         if sites.site(module).units:
-            calls.attach(module)
+            wrapping.attach(module)
 
 
 def _adopt(recipe: Recipe, root: nn.Module) -> None:

@@ -41,7 +41,7 @@ def export(
     # PEFT calls a prompt encoder to save it, and only the first rank saves.
     encoder = _private.children_of(model).get("prompt_encoder")
     is_called = hf_saving.is_peft(model) and encoder is not None and sites.units_under(encoder)
-    with gathered(encoder) if encoder and is_called else contextlib.nullcontext():
+    with gathered(encoder, writeback=False) if encoder and is_called else contextlib.nullcontext():
         _export(path, model, dtype)
 
 

@@ -117,6 +117,8 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
         raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")
     for unit in units:
         unit.runtime.unsharded.end(unit)
+        for weight in unit.weights if writes else ():
+            weight.check_drift()
     if not allows_gathered and any(w.stand_in is not None for u in units for w in u.weights):
         raise RuntimeError(
             f"{phase} cannot be called inside shardwise.gathered(), where the model has copies of "

@@ -1,21 +1,24 @@
 """Keeping in-place edits that were made to full weights."""
 
-import warnings
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _private
 from shardwise._engine import lending
+from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
 from shardwise._wire.link import Axis
 
-LOW_PRECISION_EDIT = (
-    "{} is edited in {}, the dtype that the model computes in, which loses precision. "
-    "Edit it between steps, or through `parameters()`."
-)
+
+def low_precision_edit(weight: Weight) -> RuntimeError:
+    return RuntimeError(
+        f"{weight.name} is modified in place while the model computes with a {weight.dtype} copy "
+        f"of it, which would lose the precision of its {weight.local.dtype} shard and drop small "
+        "changes. Edit it between steps, or keep it in its own dtype with "
+        "Precision(param_dtype_override_fn=...)."
+    )
 
 
 def _differs(values: Tensor, before: Tensor) -> Tensor:
@@ -57,8 +60,7 @@ def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
     """
     split, shard, what = weight.split, weight.local, f"the edits to {weight.name}"
     link, axis = weight.grid.link, weight.grid.shard
-    if dtype.itemsize < shard.dtype.itemsize:
-        warnings.warn(LOW_PRECISION_EDIT.format(weight.name, dtype), stacklevel=1)
+    lineage_of(weight.shard).note()
     if not split.piece:
         return
     before = shard.reshape(-1).to(link.device)

@@ -11,6 +11,7 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shardwise import _private
+from shardwise._engine.shard_tensor import ShardTensor, marked
 
 
 def is_foreign(value: object) -> bool:
@@ -23,11 +24,16 @@ def gather(value: Tensor) -> Tensor:
     placements = _shift(inner.placements, value.dim() - inner.dim())
     placements = tuple(Replicate() if each.is_partial() else each for each in placements)
     with _private.no_torch_function():
-        return _Gather.apply(value, (inner.device_mesh, placements))
+        return _Gather.apply(value, (inner.device_mesh, placements, isinstance(inner, ShardTensor)))
 
 
 def _shift(placements: Any, dims: int) -> tuple[Any, ...]:
     return tuple(Shard(max(each.dim + dims, 0)) if each.is_shard() else each for each in placements)
+
+
+def _batched(layout: Any) -> Any:
+    mesh, placements, is_ours = layout
+    return mesh, _shift(placements, 1), is_ours
 
 
 class _Linear(Function):
@@ -55,17 +61,18 @@ class _Gather(_Linear):
 
     @staticmethod
     def vmap(info: Any, dims: Any, value: Tensor, layout: Any) -> tuple[Tensor, int]:  # type: ignore[override]
-        return _Gather.apply(value.movedim(dims[0], 0), (layout[0], _shift(layout[1], 1))), 0
+        return _Gather.apply(value.movedim(dims[0], 0), _batched(layout)), 0
 
 
 class _Mean(_Linear):
     @staticmethod
     def forward(grad: Tensor, layout: Any) -> Tensor:  # type: ignore[override]
-        mesh, placements = layout
+        mesh, placements, is_ours = layout
         parts = DTensor.from_local(
             grad.contiguous() / mesh.size(), mesh, [Partial()] * mesh.ndim, run_check=False
         )
-        return parts.redistribute(placements=placements)
+        mean = parts.redistribute(placements=placements)
+        return marked(mean) if is_ours else mean
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -77,4 +84,4 @@ class _Mean(_Linear):
 
     @staticmethod
     def vmap(info: Any, dims: Any, grad: Tensor, layout: Any) -> tuple[Tensor, int]:  # type: ignore[override]
-        return _Mean.apply(grad.movedim(dims[0], 0), (layout[0], _shift(layout[1], 1))), 0
+        return _Mean.apply(grad.movedim(dims[0], 0), _batched(layout)), 0

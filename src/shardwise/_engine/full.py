@@ -1,11 +1,14 @@
 """What the model sees in place of a parameter while it computes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._engine import aliases
 from shardwise._engine.unit import Weight
 
 _plain: Any = torch.Tensor
@@ -26,7 +29,6 @@ class FullWeight(nn.Parameter):
 
     weight: Weight
     _edits: Edits
-    _aliases: tuple[Tensor, ...] = ()
     _rebound = False
     _node: Any
 
@@ -38,11 +40,7 @@ class FullWeight(nn.Parameter):
     def report(self) -> None:
         """Note any edit so far. The memory of an edited weight stays until the pass ends."""
         tracked = _private.version(self)
-        if (
-            tracked
-            or self._rebound
-            or (self._aliases and any(map(_private.version, self._aliases)))
-        ):
+        if tracked or self._rebound or (self.weight.has_aliases and aliases.is_edited(self)):
             self._edits[self.weight] = _plain.data.__get__(self)
             if tracked:
                 self._edits.tracked.add(self.weight)
@@ -55,13 +53,19 @@ class FullWeight(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        # Each `.data` counts its own edits.
         alias = _plain.data.__get__(self)
-        self._aliases += (alias,)
+        aliases.note_data(alias)
+        if self.weight.is_cast_down:
+            vars(alias)["_full"], alias.__class__ = self, _Data
         return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if type(value) is _Data and vars(value)["_full"] is self:  # As after `weight.data *= 2`.
+            return
+        if isinstance(value, DTensor):  # As from another parameter's `.data`.
+            self.weight.shard.data = value
+            return _plain.data.__set__(self, self.weight.unit.runtime.read(self.weight).detach())
         if value.shape != self.shape:
             raise RuntimeError(
                 f"{self.weight.name} cannot change its shape during forward. "
@@ -114,3 +118,34 @@ class FullWeight(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class _Data(Tensor):
+    """The `.data` of a `FullWeight` that has fewer bits than its shard."""
+
+    __torch_function__ = _private.NO_TORCH_FUNCTION
+
+
+def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
+    """An edit by plain numbers is made on the shard itself, so it keeps the shard's precision."""
+    method = getattr(Tensor, name)
+
+    @_private.opaque
+    def edit(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        weight = vars(tensor).get("_full", tensor).weight
+        is_refused = tensor.requires_grad and torch.is_grad_enabled()
+        has_tensors = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+        if is_refused or has_tensors or not weight.is_cast_down:
+            return method(tensor, *args, **kwargs)
+        with _private.keeping_versions([tensor]):
+            method(tensor, *args, **kwargs)
+        method(weight.shard.data, *args, **kwargs)
+        return tensor
+
+    return edit
+
+
+_BY_NUMBERS = "add_ sub_ mul_ div_ clamp_ clip_ clamp_min_ clamp_max_ fill_ zero_"
+for _name in (*_BY_NUMBERS.split(), "__iadd__", "__isub__", "__imul__", "__itruediv__"):
+    for _kind in (FullWeight, _Data):
+        setattr(_kind, _name, _also_on_the_shard(_name))

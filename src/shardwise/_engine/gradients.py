@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine import unreduced
 from shardwise._engine.reduce import Reduce
+from shardwise._engine.shard_tensor import Lineage, marked
 from shardwise._engine.unit import Unit, Weight, mask_of
 
 
@@ -63,14 +64,14 @@ def deliver(results: dict[Weight, Tensor]) -> None:
 class _Hook:
     """A user's gradient hook. It never gets `None`, and may mix in plain full-size tensors."""
 
-    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
-        self._hook = hook
+    def __init__(self, hook: Callable[[Tensor], Tensor | None], weight_id: int) -> None:
+        self._hook, self._weight_id = hook, weight_id
 
     def __call__(self, grad: DTensor | None) -> Tensor | None:
         if grad is None:
             return None
         with _private.plain_as_replicated():
-            result = self._hook(grad)
+            result = self._hook(marked(grad, Lineage(self._weight_id)))
         if result is None or not isinstance(grad, DTensor):
             return result
         if not isinstance(result, DTensor):
@@ -82,7 +83,7 @@ def adapt_hooks(weight: Weight) -> None:
     hooks = _private.hooks_of(weight.shard)
     for key, hook in hooks.items():
         if not isinstance(hook, _Hook):
-            hooks[key] = _Hook(hook)
+            hooks[key] = _Hook(hook, weight.id)
 
 
 class Gradients:

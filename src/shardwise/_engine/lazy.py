@@ -1,9 +1,8 @@
 """Parameters that the model reaches other than by `module.weight`: through `parameters()`, a
 list of its own, an argument, or a reference from before sharding."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,36 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._engine.operators import Kind, Operator, operator_of
+from shardwise._engine.shard_tensor import ShardTensor
 from shardwise._engine.unit import Weight, weight_of
 
-COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
-_ALIASES = {"data", "detach"}
-DESCRIPTIONS = {
-    *("size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "get_device"),
-    *("is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_signed", "is_conj"),
-    *("data_ptr", "untyped_storage", "storage_offset", "retain_grad", "backward", "grad"),
-    *("register_hook", "register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
-    *("__len__", "__hash__", "__repr__", "__format__", "__dir__", "__deepcopy__", "__reduce_ex__"),
-}  # fmt: skip
-_NAMING_THE_CLASS = {"__repr__", "__deepcopy__", "__reduce_ex__", "grad", "backward"}
 _PLACES = {"device", "get_device", "is_cpu", "is_cuda"}
 _FACTORIES = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
-_AUGMENTED = {
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__idiv__",
-    "__ipow__",
-    "__setitem__",
-}
 
 
-def is_in_place(name: str) -> bool:
-    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
-
-
-class Lazy(DTensor):
+class Lazy(ShardTensor):
     """The class of a shard while a model runs: computing with it gathers the weight."""
 
     __slots__ = ()
@@ -52,8 +30,10 @@ class Lazy(DTensor):
         given = (args, kwargs or {})
         tensors = [each for each in _private.leaves_of(given) if isinstance(each, Tensor)]
         weights = [weight for each in tensors if (weight := weight_of(each)) is not None]
+        if not weights or weights[0].unit.runtime.owner.is_other:
+            return ShardTensor.__torch_function__(func, (), *given)
         runtime = weights[0].unit.runtime
-        name, access = _private.name_of(func)
+        name, op = _private.name_of(func)[0], operator_of(func)
         first = weight_of(tensors[0])
         if first is not None and name in _FACTORIES:
             return func(
@@ -65,22 +45,8 @@ class Lazy(DTensor):
             return func(torch.empty(0, device=runtime.link.device))
         if first is not None and name == "dtype":
             return _seen_dtype(first)
-
-        edits = first is not None and (is_in_place(name) or access == "__set__" or name in _ALIASES)
-        # In a forward, values from plain tensors may be one rank's own: see `write_back`.
-        merges = runtime.gives_full and any(not isinstance(t, DTensor) and t.dim() for t in tensors)
-        describes = name in DESCRIPTIONS or (access and name not in COMPUTED_PROPERTIES)
-        along = weights[0].grid.tensor_mesh  # Where activations are, under tensor parallelism.
-        among_shards = any(type(e) is DTensor and e.device_mesh != along for e in tensors)
-        if describes or among_shards or (edits and not merges):
-            if edits and name != "grad":
-                for weight in weights:
-                    runtime.invalidate(weight.unit)
-            if describes and not edits and name not in _NAMING_THE_CLASS:
-                with _private.no_subclass_torch_function():
-                    return func(*args, **given[1])
-            with _as_shards(weights):
-                return func(*args, **given[1])
+        if _stays_a_shard(op, given, tensors, weights[0]):
+            return ShardTensor.__torch_function__(func, (), *given)
 
         def read(value: Any) -> Any:
             weight = weight_of(value)
@@ -90,20 +56,26 @@ class Lazy(DTensor):
         return func(*args, **kwargs)
 
 
+def _stays_a_shard(op: Operator, given: Any, tensors: list[Tensor], weight: Weight) -> bool:
+    """Whether the operation runs as it would outside the model, and not on the gathered weight."""
+    runtime = weight.unit.runtime
+    if op.kind in (Kind.METADATA, Kind.ALIAS, Kind.AUTOGRAD):
+        return True
+    along = weight.grid.tensor_mesh  # Where activations are, under tensor parallelism.
+    others = (each for each in tensors if isinstance(each, DTensor) and type(each) is not Lazy)
+    if any(each.device_mesh != along for each in others):
+        return True
+    if any(map(weight_of, op.targets(*given))):
+        # In a forward, values from plain tensors may be one rank's own: see `write_back`.
+        plain = (each for each in tensors if not isinstance(each, DTensor))
+        return not (runtime.gives_full and any(each.dim() for each in plain))
+    # A method such as `reset_parameters` edits through views, and a gathered copy would round.
+    is_idle = runtime.passes.current is None and not runtime.computing
+    return op.makes_views and is_idle and weight.is_cast_down and not torch.is_grad_enabled()
+
+
 def _seen_dtype(weight: Weight) -> torch.dtype:
     return weight.dtype if weight.unit.runtime.computing else weight.local.dtype
-
-
-@contextlib.contextmanager
-def _as_shards(weights: list[Weight]) -> Iterator[None]:
-    lazy: list[Any] = [weight.shard for weight in weights if type(weight.shard) is Lazy]
-    for shard in lazy:
-        shard.__class__ = DTensor
-    try:
-        yield
-    finally:
-        for shard in lazy if weights[0].unit.runtime.is_lazy else ():
-            shard.__class__ = Lazy
 
 
 class Retired(nn.Parameter):

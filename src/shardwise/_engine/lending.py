@@ -7,12 +7,14 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.gather import Gather
 from shardwise._engine.origins import leaves
+from shardwise._engine.shard_tensor import tags_of
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
 
 
 def whole(weight: Weight) -> Tensor:
     """The whole weight in the shard's dtype, in memory of its own. All ranks call this."""
+    weight.check_drift()
     with _private.hidden():
         if weight.extension is not None:
             return _private.like(weight.shard, weight.local).full_tensor()
@@ -29,7 +31,7 @@ def whole(weight: Weight) -> Tensor:
 def lend(weight: Weight, full: Tensor) -> nn.Parameter:
     with _private.hidden():
         stand_in = nn.Parameter(full.data, weight.shard.requires_grad)
-    vars(stand_in).update(vars(weight.shard))
+    vars(stand_in).update(tags_of(weight.shard))
     for slots, name in weight.own_slots():
         slots.store(name, stand_in)
     weight.stand_in = stand_in

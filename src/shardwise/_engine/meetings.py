@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise._engine import drift
+from shardwise._engine.owner import BUSY, Owner
 from shardwise._engine.unit import Roster, Unit
 from shardwise._wire.link import Link
 from shardwise._wire.votes import Vote
@@ -69,6 +71,7 @@ class Meetings:
     def __init__(self, link: Link, roster: Roster) -> None:
         self._link = link
         self.roster = roster
+        self.owner = Owner()
         self.joined = False
         self.join_is_abandoned = False
 
@@ -89,6 +92,8 @@ class Meetings:
         vote: Vote | None = None,
         error: BaseException | None = None,
         place: str = "",
+        *,
+        checks_drift: bool = True,
     ) -> tuple[Vote, dict[int, Unit], list[int]]:
         """Check that all ranks are at `phase`. Returns the merged vote, live units and dead ids.
 
@@ -107,7 +112,8 @@ class Meetings:
         ids = {"fewest": roster.next_id, "most": -roster.next_id}
         lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
         union = {**union, **{("dead", id): 1 for id in roster.missing_from(alive)}}
-        verdict = self._link.agree(Vote(lowest, union), f"the others to reach {phase}{place}")
+        lowest |= drift.propose(alive) if checks_drift else {}
+        verdict = self._agree(Vote(lowest, union), f"the others to reach {phase}{place}")
 
         dead = [key[1] for key in verdict.union if key[0] == "dead"]
         roster.next_id = -verdict.lowest["most"]
@@ -127,7 +133,18 @@ class Meetings:
             raise_failure(verdict, "join()" if phase in (FORWARD, BACKWARD, LEAVE) else phase)
             if not self.joined:
                 _check_phases(verdict)
+            if checks_drift and "failure" not in verdict.lowest:
+                drift.check(self._link, verdict, alive)
         return verdict, alive, dead
+
+    def _agree(self, vote: Vote, what: str) -> Vote:
+        """A second thread on only some ranks is turned away, and the training threads try again."""
+        is_guest = self.owner.is_held_by_guest
+        vote.union["threads"] = 1 << is_guest
+        while (verdict := self._link.agree(vote, what)).union["threads"] == 0b11:
+            if is_guest:
+                raise RuntimeError(BUSY)
+        return verdict
 
 
 def phases(verdict: Vote) -> dict[str, int]:

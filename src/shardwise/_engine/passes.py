@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine import meetings
-from shardwise._engine.edits import write_back
+from shardwise._engine import aliases, meetings
+from shardwise._engine.edits import low_precision_edit, write_back
 from shardwise._engine.full import Edits
 from shardwise._engine.gather import Portion
 from shardwise._engine.gradients import Contribution, Gradients, deliver
@@ -57,6 +57,8 @@ class Passes:
         self.residence = Residence(self.schedule)
         self.current: Pass | None = None
         self.observers: list[Callable[[str], None]] = []
+        self.backward_count = 0
+        """Of all backwards so far, those that this rank only served included."""
         self._changed = changed
         self._settled: Pass | None = None
         self._forwards: tuple[int, ...] = ()
@@ -118,16 +120,31 @@ class Passes:
     # Opening
 
     def meet(
-        self, phase: str, vote: Vote | None = None, error: BaseException | None = None
+        self,
+        phase: str,
+        vote: Vote | None = None,
+        error: BaseException | None = None,
+        *,
+        checks_drift: bool = True,
     ) -> Vote:
         """A round outside any pass, before something that all ranks do in the same way."""
-        self.interrupt()
-        verdict, _, dead = self.meetings.meet(phase, vote, error)
-        self.schedule.forget(dead)
+        with self.meetings.owner.held():
+            self.interrupt()
+            verdict, _, dead = self.meetings.meet(phase, vote, error, checks_drift=checks_drift)
+            self.schedule.forget(dead)
         return verdict
 
     def open(self, phase: str, kind: int | None, error: BaseException | None = None) -> Pass | None:
         """Returns `None` if no rank has any work, which is how a `join` ends."""
+        owner = self.meetings.owner
+        with owner.held():
+            current = self._open(phase, kind, error)
+            if current is not None:
+                owner.acquire()  # Until the pass closes.
+                aliases.watchers.add(self)
+        return current
+
+    def _open(self, phase: str, kind: int | None, error: BaseException | None) -> Pass | None:
         self.interrupt()
         self.observe("the loss" if phase == BACKWARD else "what came before a forward")
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
@@ -149,6 +166,7 @@ class Passes:
             cargoes = {id: Cargo(cargo.nbytes) for id, cargo in cargoes.items()}
         is_served = ("phase", LEAVE) in verdict.lowest
         self.current = Pass(phase, kind, units, cargoes, is_served=is_served)
+        self.backward_count += ("phase", BACKWARD) in verdict.lowest
         self.schedule.begin(kind, reverse=reverse)
         self.residence.backward = phase == BACKWARD
         self.gradients.is_flushing = phase not in (FORWARD, BACKWARD, LEAVE)
@@ -162,6 +180,7 @@ class Passes:
         assert current is not None
         current.with_grad = torch.is_grad_enabled()
         if current.with_grad:
+            self.meetings.owner.start_step()
             before = () if self._backwards else self._forwards
             self._forwards, self._backwards = (*before, kind)[-_REMEMBERED:], 0
 
@@ -173,6 +192,7 @@ class Passes:
             syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
             current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
             assert current is not None
+            self.meetings.owner.take_over()
             self._backwards = min(self._backwards + 1, _REMEMBERED)
             current.task = _private.current_task()
             _private.after_backward(_Ending(self, current))
@@ -267,6 +287,8 @@ class Passes:
             if current.phase != FORWARD and not watch.broken:  # Else messages may be under way.
                 self.link.pool.release()
             self._changed()
+            aliases.watchers.discard(self)
+            self.meetings.owner.release()
         if current.phase != BACKWARD:
             deliver(current.results)
 
@@ -292,6 +314,9 @@ class Passes:
                 self._keep(current, edits, verdict)
                 return
             self.gradients.abandon()
+            # Which gradients have arrived differs between ranks, and so what `zero_grad` clears.
+            for weight in (each for unit in current.units.values() for each in unit.weights):
+                weight.cleared_at = self.backward_count
         except BaseException as second:
             self.link.watch.broken = self.link.watch.broken or str(second)
             raise
@@ -319,6 +344,8 @@ class Passes:
                 f"{weight.name} is edited in the forward, which would store its 8-bit values. "
                 "Edit it between steps, or leave out gather_dtype."
             )
+        for weight in (each for each in edits if each.is_cast_down):
+            raise low_precision_edit(weight)
         if current.accumulates:
             self._reduce_waiting()
         self.schedule.drain()

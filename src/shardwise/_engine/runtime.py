@@ -14,6 +14,7 @@ from shardwise._engine.lazy import Lazy
 from shardwise._engine.meetings import BACKWARD, FORWARD
 from shardwise._engine.passes import Passes
 from shardwise._engine.saved import Walk
+from shardwise._engine.shard_tensor import ShardTensor
 from shardwise._engine.unit import Roster, Unit, Weight
 from shardwise._engine.unsharded import Unsharded
 from shardwise._wire.link import Link
@@ -41,6 +42,8 @@ class Scope:
     """How many it has opened. A backward or a step inside it makes that more than one."""
     opened: Callable[[], None] | None = None
     """Called when it has opened one."""
+    is_apart: bool = False
+    """Whether it is a method without tensors on a second thread, which sees the model at rest."""
 
 
 @_private.opaque
@@ -71,8 +74,9 @@ class Runtime:
         self.link = link
         self.roster = Roster()
         self.passes = Passes(link, self.roster, self._pass_changed)
+        self.owner = self.passes.meetings.owner
         self.scopes: list[Scope] = []
-        self.computing = False
+        self._computing = False
         self.in_gathered_call = False
         """Whether a module with plain weights is running, which needs no scope."""
         self.is_lazy = False
@@ -87,6 +91,11 @@ class Runtime:
         return self
 
     @property
+    def computing(self) -> bool:
+        """Whether this thread is inside a call that computes with the weights."""
+        return self._computing and not self.owner.is_other
+
+    @property
     def in_backward(self) -> bool:
         return self.passes.current is not None and self.passes.current.phase == BACKWARD
 
@@ -98,10 +107,18 @@ class Runtime:
     # Calls
 
     def enter(self, scope: Scope, *, eager: bool) -> None:
+        if not scope.computes and self.owner.is_guest:
+            scope.is_apart = True
+            return
         in_backward = _private.current_task() != _private.NO_TASK
+        self.owner.acquire()
         if not self.scopes:
-            if not in_backward:
-                self.passes.interrupt()
+            try:
+                if not in_backward:
+                    self.passes.interrupt()
+            except BaseException:
+                self.owner.release()
+                raise
             self._walk = Walk(self.passes.residence)
         self.scopes.append(scope)
         for unit in scope.held:
@@ -122,6 +139,13 @@ class Runtime:
             raise
 
     def exit(self, scope: Scope, outputs: Sequence[Tensor], error: BaseException | None) -> None:
+        if not scope.is_apart:
+            try:
+                self._exit(scope, outputs, error)
+            finally:
+                self.owner.release()
+
+    def _exit(self, scope: Scope, outputs: Sequence[Tensor], error: BaseException | None) -> None:
         passes = self.passes
         try:
             self._hand_over(scope, outputs)
@@ -202,7 +226,8 @@ class Runtime:
 
     def pause(self, paused: bool) -> None:
         """While an optimizer steps inside one of the model's methods, shards are plain shards."""
-        self._refresh(paused=paused)
+        if not self.owner.is_other:
+            self._refresh(paused=paused)
 
     def _pass_changed(self) -> None:
         self._tokens, self._lap = {}, set()
@@ -210,13 +235,13 @@ class Runtime:
 
     def _refresh(self, *, paused: bool) -> None:
         self.paused = paused
-        self.computing = not paused and any(scope.computes for scope in self.scopes)
+        self._computing = not paused and any(scope.computes for scope in self.scopes)
         lazy = not paused and (bool(self.scopes) or self.in_backward)
         if lazy != self.is_lazy:
             self.is_lazy = lazy
             weights = self.roster.weights() if lazy else self._lazy
             for weight in weights:
-                weight.shard.__class__ = Lazy if lazy else DTensor
+                weight.shard.__class__ = Lazy if lazy else ShardTensor
             self._lazy = weights if lazy else []
 
     # Weights
@@ -241,6 +266,8 @@ class Runtime:
         residence = self.in_pass().residence
         with _private.hidden():
             _check_device(unit.weights[0])
+            for weight in unit.weights:
+                weight.check_drift()
             resident = residence.fetch(unit)
             if resident.visit is None:
                 # With gradients even under `no_grad`: the visit may outlast that block.
@@ -270,6 +297,7 @@ class Runtime:
             residence.fetch(unit).kept = not unit.calls
 
     def invalidate(self, unit: Unit) -> None:
-        """The unit's shards change."""
-        with _private.hidden():
-            self.passes.residence.drop(unit)
+        """The unit's shards change. Another thread's pass keeps the copies that it has."""
+        if not self.owner.is_other:
+            with _private.hidden():
+                self.passes.residence.drop(unit)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.grid import Cut, Grid
 from shardwise._engine.messages import Cargo, shared_limit
+from shardwise._engine.shard_tensor import Lineage, lineage_of, marked
 from shardwise._layout import Split
 from shardwise._options import Precision, computed_in, is_rounded, summed_in
 from shardwise._wire.host import Host
@@ -106,6 +107,8 @@ class Weight:
 
     unit: "Unit"
     index: int
+    count = 0
+    """How many the process has made."""
 
     def __init__(
         self,
@@ -117,8 +120,9 @@ class Weight:
         *,
         keeps_dtype: bool,
     ) -> None:
+        Weight.count += 1
         self.name = name
-        self.shard = shard
+        self.shard = marked(shard)
         self.shape = shard.shape
         self.grid, self.split, self.cut = grid, split, cut
         self.keeps_dtype = keeps_dtype
@@ -129,7 +133,22 @@ class Weight:
         """For a tensor subclass with gather hooks: the module and the policy that they get."""
         self.stand_in: Tensor | None = None
         """A plain full parameter that has the shard's place for a while."""
+        self.has_aliases = False
+        """Whether the model has ever taken `.data` or `.numpy()` of a gathered copy."""
+        self.cleared_at = 0
+        """How many backwards had run when the user last cleared its gradient."""
+        self.drift: str | None = None
+        """The error, once the ranks are known to have changed it differently."""
         _by_shard[id(shard)] = self
+
+    @property
+    def id(self) -> int:
+        """The same on every rank."""
+        return hash((self.unit.id, self.index))
+
+    def check_drift(self) -> None:
+        if self.drift is not None:
+            raise RuntimeError(self.drift)
 
     @property
     def local(self) -> Tensor:
@@ -145,6 +164,11 @@ class Weight:
         """The dtype that the model computes in."""
         wanted = None if self.keeps_dtype else self.unit.settings.precision.param_dtype
         return computed_in(self.local.dtype, wanted)
+
+    @property
+    def is_cast_down(self) -> bool:
+        """Whether the model computes with fewer bits than the shard has."""
+        return self.dtype.itemsize < self.local.dtype.itemsize
 
     @property
     def is_rounded(self) -> bool:
@@ -178,7 +202,8 @@ class Weight:
         for slots, name in self.own_slots():
             slots.store(name, shard)
         del _by_shard[id(self.shard)]
-        self.shard = shard
+        self.shard = marked(shard, Lineage(hash((lineage_of(self.shard).value, 1))))
+        self.drift = None
         _by_shard[id(shard)] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
@@ -187,11 +212,13 @@ class Weight:
             with _private.hidden():
                 local, host = self.local.clone(), self.unit.settings.host
                 values = _private.like(self.shard, host.holding(local) if host else local)
-                shard = memo[id(self.shard)] = nn.Parameter(values, self.shard.requires_grad)
+                shard = memo[id(self.shard)] = _private.as_parameter(
+                    values, self.shard.requires_grad
+                )
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
         layout = (self.grid, self.split, self.cut)
         new = memo[id(self)] = Weight(self.name, shard, *layout, keeps_dtype=self.keeps_dtype)  # type: ignore[arg-type]
-        new.index = self.index
+        new.index, new.drift = self.index, self.drift
         new.unit, new.slots, new.extension = copy.deepcopy(
             (self.unit, self.slots, self.extension), memo
         )
@@ -209,6 +236,7 @@ class Unit:
         """How many calls of the unit's modules are running and have a scope."""
         for index, weight in enumerate(weights):
             weight.unit, weight.index = self, index
+            marked(weight.shard, Lineage(weight.id))
         self.numel = sum(weight.shape.numel() for weight in weights)
 
     @property
@@ -233,6 +261,8 @@ class Unit:
         new = memo[id(self)] = Unit(self.name, [], copy.copy(self.settings), self.runtime)
         new.numel = self.numel
         new.weights = [copy.deepcopy(weight, memo) for weight in self.weights]
+        for weight in new.weights:
+            marked(weight.shard, Lineage(hash((new.id, weight.index))))
         return new
 
 

@@ -1,18 +1,25 @@
 """Units that the user has gathered ahead of their forward, with `FSDPModule.unshard`."""
 
-import warnings
+import torch
+from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine import lending
+from shardwise._engine import aliases, lending
+from shardwise._engine.edits import low_precision_edit
 from shardwise._engine.gather import Gather
+from shardwise._engine.origins import leaves
 from shardwise._engine.residence import Residence
-from shardwise._engine.unit import Unit
+from shardwise._engine.shard_tensor import lineage_of
+from shardwise._engine.unit import Unit, Weight
+from shardwise._wire import pieces
 
 
 class Unsharded:
     def __init__(self, residence: Residence) -> None:
         self._residence = residence
         self._units: dict[Unit, Gather | None] = {}
+        self._addresses: dict[Weight, int] = {}
+        """Of the full parameters' memory, which `.data =` changes."""
 
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._units
@@ -32,22 +39,54 @@ class Unsharded:
             with _private.hidden():
                 fulls = gather.finish()
             self._residence.keep(unit, fulls)
+            aliases.watchers.add(self)
             for weight, full in zip(unit.weights, fulls, strict=True):
                 if weight.cut is not None and not weight.cut.is_summed:
                     full = weight.grid.spread(full, weight.cut, weight.shape)
                 lending.forward_gradients(weight, lending.lend(weight, full))
+                self._addresses[weight] = _values_of(weight).data_ptr()
 
     def end(self, unit: Unit) -> None:
         """Put the shards back. The gathered weights stay for the next forward."""
         if unit in self._units:
             self.finish(unit)
             del self._units[unit]
+            if not self._units:
+                aliases.watchers.discard(self)
+            edited = {each: _values_of(each) for each in unit.weights if self._is_edited(each)}
             for weight in unit.weights:
-                if weight.stand_in is not None and _private.version(weight.stand_in):
-                    self._residence.drop(unit)
-                    warnings.warn(
-                        f"The edit to {weight.name} after unshard() is lost, as under FSDP2. "
-                        "Make it inside shardwise.gathered(module, writeback=True).",
-                        stacklevel=1,
-                    )
                 lending.take_back(weight)
+            if edited:
+                self._residence.drop(unit)
+            for weight, full in edited.items():
+                _keep_own_part(weight, full)
+
+    def _is_edited(self, weight: Weight) -> bool:
+        address = self._addresses.pop(weight, None)
+        if weight.stand_in is None:
+            return False
+        full = _values_of(weight)
+        if _private.version(weight.stand_in) or full.data_ptr() != address:
+            return True
+        return weight.has_aliases and aliases.is_edited(full)
+
+
+def _values_of(weight: Weight) -> Tensor:
+    full = weight.stand_in
+    assert full is not None
+    return leaves(full)[0] if _private.is_wrapper_subclass(full) else full
+
+
+def _keep_own_part(weight: Weight, full: Tensor) -> None:
+    """Without communication. If only some ranks have made the edit, the lineages will tell."""
+    if weight.is_cast_down:
+        raise low_precision_edit(weight)
+    if weight.is_rounded or weight.extension or full.shape != weight.split.shape:
+        raise RuntimeError(
+            f"The edit to {weight.name} after unshard() cannot be kept. Make it inside "
+            "shardwise.gathered(module, writeback=True)."
+        )
+    with _private.hidden():
+        weight.local.copy_(pieces.own_part(full, weight.split, weight.grid.shard.rank))
+    torch.autograd.graph.increment_version(weight.shard)
+    lineage_of(weight.shard).note()

@@ -1,11 +1,6 @@
-"""Wrapping every way into a module: calling it, its `forward`, and its class's own methods.
-
-The wrappers sit on the instance, so the class, its name and the module's hooks stay as they are.
-"""
+"""What happens around a call of a sharded module, or of one of its methods."""
 
 import functools
-import inspect
-import types
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +10,8 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Scope
-from shardwise._engine.unit import Slots
-from shardwise._hooks import blocks, growth, moves, out_of_memory, sites
-from shardwise._hooks.compiling import entry, is_entry, outer
+from shardwise._hooks import blocks, growth, out_of_memory, sites
+from shardwise._hooks.compiling import entry, outer
 from shardwise._hooks.sites import Site
 from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
 
@@ -40,7 +34,7 @@ def _is_gathered(site: Site) -> bool:
     )
 
 
-def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     function = sites.original(module, _private.CALL)
     if _is_inside(site):
@@ -48,7 +42,7 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return _run(module, "forward", function, args, kwargs)
 
 
-def _forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
+def forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
     site = sites.site(module)
     function = sites.original(module, name)
     if site.is_block or site.is_compiled_by_user or outer.target is module:
@@ -71,8 +65,8 @@ def _refuse_shards(site: Site, function: Any, state: Any) -> None:
         )
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def method(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def method(name: str) -> Callable[..., Any]:
+    def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
         site = sites.site(module)
         function = sites.original(module, name)
         if _is_inside(site):
@@ -81,7 +75,7 @@ def _method(name: str) -> Callable[..., Any]:
             _refuse_shards(site, function, kwargs.get("state_dict", args[2:]))
         return _run(module, name, function, args, kwargs)
 
-    return entry(method)
+    return entry(run)
 
 
 def _device_for_inputs(site: Site) -> torch.device | None:
@@ -154,80 +148,3 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     site.calls -= is_forward
     runtime.exit(scope, outputs, None)
     return output
-
-
-@functools.cache
-def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
-    """They keep the signatures of the methods, which libraries inspect."""
-    names = [
-        name
-        for base in kind.__mro__
-        if not base.__module__.startswith(("torch.nn.", "shardwise."))
-        for name in vars(base)
-        if not name.startswith("_") and not hasattr(nn.Module, name)
-    ]
-    found = {name: inspect.getattr_static(kind, name) for name in names}
-    wrappers = {
-        name: functools.wraps(function)(_method(name))
-        for name, function in found.items()
-        if inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
-    }
-    wrappers["forward"] = functools.wraps(kind.forward)(entry(_forward))  # type: ignore[attr-defined]
-    return {_private.CALL: entry(_call), **wrappers}
-
-
-def _is_wrapper(method: Any) -> bool:
-    return is_entry(method) or getattr(method, "__func__", None) in _BESIDE_THE_ENGINE
-
-
-def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None) -> None:
-    own: Any = vars(module).get(name)
-    if _is_wrapper(own):
-        return
-    if wrapper is None:
-        wrapper = functools.wraps(getattr(type(module), name, own))(_method(name))
-    if own is not None:
-        if not callable(own):
-            return
-        sites.site(module).own_methods[name] = own
-    vars(module)[name] = types.MethodType(wrapper, module)
-
-
-def _blank(kind: Any, wrappers: dict[str, Callable[..., Any]]) -> nn.Module:
-    module = kind.__new__(kind)
-    vars(module).update({name: types.MethodType(each, module) for name, each in wrappers.items()})
-    return module
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """How `copy` rebuilds the module, so that a copy's wrappers are bound to the copy."""
-    state = dict(module.__getstate__())
-    wrappers = {name: state.pop(name).__func__ for name in list(state) if _is_wrapper(state[name])}
-    return _blank, (type(module), _Unpicklable(wrappers)), state
-
-
-_BESIDE_THE_ENGINE = (_reduce, moves.apply, moves.flatten_parameters)
-"""Wrappers that open no pass. They stay in place in a compiled block."""
-
-
-class _Unpicklable(dict[str, Any]):
-    __reduce_ex__ = Slots.__reduce_ex__  # type: ignore[assignment]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Unpicklable":
-        return self
-
-
-def attach(module: nn.Module) -> None:
-    is_new = not _is_wrapper(vars(module).get(_private.CALL))
-    wrap(module, "__reduce_ex__", _reduce)
-    if any(weight.unit.settings.host for weight in sites.weights_of(module).values()):
-        wrap(module, _private.APPLY, moves.apply)
-    if isinstance(module, nn.RNNBase):
-        wrap(module, "flatten_parameters", moves.flatten_parameters)
-    for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
-        wrap(module, name, wrapper)
-    site, name = sites.site(module), _private.COMPILED_CALL
-    if vars(module).get(name) is not None and is_new:
-        wrap(module, name, entry(functools.partial(_forward, name=name)))
-    forward = site.own_methods.get("forward", type(module).forward)
-    site.is_compiled_by_user = name in site.own_methods or _private.is_compiled(forward)

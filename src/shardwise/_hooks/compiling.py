@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.full import FullWeight
 from shardwise._engine.unit import Slots, weight_of
-from shardwise._hooks import mixing, sites
+from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.values import PROJECTIONS, match_input
 
@@ -131,8 +131,7 @@ def _bare(block: nn.Module) -> Iterator[None]:
     with _refusing_edits(site, fulls):
         try:
             _swap(changes, fulls, Tensor)
-            with contextlib.nullcontext() if site.group is None else mixing.removed():
-                yield
+            yield
         finally:
             _swap([(table, new, old) for table, old, new in changes], fulls, FullWeight)
 

@@ -35,6 +35,11 @@ def watch() -> None:
     torch_modules.register_module_module_registration_hook(_on_registration)
 
 
+def registrations() -> int:
+    """How many parameters and modules have been added to sharded models."""
+    return _registrations
+
+
 def _has_grown(root: nn.Module) -> bool:
     stack, seen = [root], {root}
     while stack:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._eager import assignment
 from shardwise._engine.lending import shard_of
 from shardwise._engine.unit import Slots
 
@@ -23,6 +24,9 @@ def before_load(
         if value.shape != weight.shape:
             continue  # Torch reports that.
         weight.unit.runtime.invalidate(weight.unit)
+        assignment.check_owner(value)
+        if isinstance(value, DTensor) and value.device_mesh.size() == 1:
+            value = value.to_local()
         if isinstance(value, DTensor) and value.device_mesh != weight.shard.device_mesh:
             value = cast(DTensor, value.detach()).full_tensor()
         if not isinstance(value, DTensor):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._hooks import meshes, sites
+from shardwise._eager import meshes
+from shardwise._hooks import sites
 
 
 def apply(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -2,36 +2,43 @@
 
 import functools
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer
 
 from shardwise import _private
+from shardwise._eager import assignment, edits
+from shardwise._eager.dispatch import as_gradient_of
 from shardwise._engine import unreduced, usage
 from shardwise._engine.lending import shard_of
 from shardwise._engine.meetings import capture_error
+from shardwise._engine.shard_tensor import describe, lineage_of, marked
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import growth
 
 _STEP = "optimizer.step()"
+_plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 
 
 def _shard_state(state: dict[str, Any], weight: Weight) -> None:
-    """State from before sharding, or loaded from one process."""
+    """State from before sharding, or loaded from a file."""
     for key, value in state.items():
         if type(value) is Tensor and value.dim() and value.dim() == len(weight.shape):
             if value.shape == weight.shape:
-                state[key] = shard_of(weight, value)
+                state[key] = marked(shard_of(weight, value))
             else:
                 value = value.to(weight.local.device)
-                state[key] = DTensor.from_local(value, weight.shard.device_mesh, run_check=False)
+                state[key] = marked(DTensor.from_local(value, weight.grid.mesh, run_check=False))
+        elif type(value) is DTensor and value.device_mesh == weight.grid.mesh:
+            assignment.check_owner(value)
+            if (value.shape, value.placements) == (weight.shape, weight.shard.placements):
+                value = _private.like(weight.shard, _private.local(value))
+            state[key] = marked(value)
 
 
 def _latest(parameter: Tensor) -> Tensor:
@@ -60,14 +67,48 @@ def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
     return weights, others
 
 
-@_private.opaque
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _parameters(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
+    """As `rebind`. That it has no shards is remembered, so that such a step costs no more."""
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    now = (count, growth.registrations(), Weight.count)
+    if _plain_at.get(optimizer) == now:
+        return [], []
     weights, others = rebind(optimizer)
     if others:
         growth.adopt_for_optimizer(others)
         weights, others = rebind(optimizer)
-    if weights:
-        usage.optimizers.add(optimizer)
+    if not weights:
+        _plain_at[optimizer] = now
+    return weights, others
+
+
+def _around(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's hooks would not do: they are skipped after an error, and do not tell nested steps."""
+
+    @functools.wraps(step)
+    def stepping(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        weights = _before_step(optimizer)
+        if not weights:
+            return step(optimizer, *args, **kwargs)
+        outer = edits.step.is_running
+        edits.step.is_running, edits.step.agreed = True, frozenset()
+        compiler = _private.set_compiler(None)  # It cannot trace operations on shards.
+        try:
+            return step(optimizer, *args, **kwargs)
+        finally:
+            _private.set_compiler(compiler)
+            edits.step.is_running = outer
+            _after_step(optimizer, weights)
+
+    return _private.opaque(stepping, recursive=False)
+
+
+@_private.opaque
+def _before_step(optimizer: Optimizer) -> list[Weight]:
+    weights, others = _parameters(optimizer)
+    if not weights:
+        return []
+    usage.optimizers.add(optimizer)
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
@@ -89,6 +130,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             waiting = any(unreduced.part_of(weight) is not None for weight in own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
+    return weights
 
 
 def _bring_scale_to_host(optimizer: Optimizer) -> None:
@@ -109,22 +151,35 @@ def _warn_of_plain(parameters: list[Tensor]) -> None:
         )
 
 
+def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """All numbers that a group's step depends on: its learning rate, its count of steps."""
+    first = optimizer.state.get(group["params"][0], {}) if group["params"] else {}
+    values = [each for key, each in group.items() if key not in ("params", "param_names")]
+    if isinstance(group.get("lr"), Tensor):
+        values.append(group["lr"].item())  # Also from the device, though that waits for it.
+    return describe([*values, len(first), first.get("step")])
+
+
 @_private.opaque
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    found = (weight_of(each) for group in optimizer.param_groups for each in group["params"])
-    weights = [weight for weight in found if weight is not None]
-    # Fused optimizers leave a DTensor's version as it was.
+def _after_step(optimizer: Optimizer, weights: list[Weight]) -> None:
+    changed = []
     with _private.no_torch_function():
-        changed = [weight for weight in weights if weight.shard.grad is not None]
-    torch.autograd.graph.increment_version([weight.shard for weight in changed])
-    for unit in dict.fromkeys(weight.unit for weight in changed):
+        for group in optimizer.param_groups:
+            settings = _settings_of(optimizer, group)
+            for weight in filter(None, map(weight_of, group["params"])):
+                if (grad := as_gradient_of(weight.shard, weight.shard.grad)) is not None:
+                    lineage_of(weight.shard).note(settings, describe(grad), weight.cleared_at)
+                    changed.append(weight.shard)
+    # Fused optimizers leave a DTensor's version as it was.
+    torch.autograd.graph.increment_version(changed)
+    for unit in dict.fromkeys(weight.unit for weight in weights):
         unit.runtime.invalidate(unit)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.pause(False)
+        runtime.owner.is_in_step = False
         runtime.passes.observe("the optimizer's step")
 
 
 @functools.cache
 def watch() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    _private.wrap_steps(_around)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from shardwise import _private
+from shardwise._eager import meshes
 from shardwise._engine import usage
 from shardwise._engine.meetings import BackwardError
 from shardwise._engine.runtime import Runtime
-from shardwise._hooks import meshes
 from shardwise._text import size, table
 
 

@@ -63,17 +63,6 @@ def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
                 ]
 
 
-def operands(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an operator's arguments or results, in order. Those nest only in lists."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += operands(value)
-    return found
-
-
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
 

@@ -16,7 +16,7 @@ from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.shard import device_type_of
-from shardwise._hooks import calls, sites
+from shardwise._hooks import sites, wrapping
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._wire.host import Host
 from shardwise.fsdp._module import FSDPModule, check_sharded
@@ -175,7 +175,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
     sites.site(module).forwards |= {method_name}
-    calls.wrap(module, method_name)
+    wrapping.wrap(module, method_name)
 
 
 def share_comm_ctx(modules: list[FSDPModule]) -> None:

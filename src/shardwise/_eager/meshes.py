@@ -1,13 +1,13 @@
-"""The meshes that shardwise shards over, which tell its DTensors from anyone else's."""
+"""The meshes that shardwise shards over, which lead from a sharded tensor to its ranks."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
+from shardwise._engine.shard_tensor import ShardTensor
 
 
 @dataclass
@@ -33,7 +33,7 @@ def runtimes() -> list[Runtime]:
 
 
 def use_of(tensor: object) -> Use | None:
-    return _uses.get(tensor.device_mesh) if isinstance(tensor, DTensor) else None
+    return _uses.get(tensor.device_mesh) if isinstance(tensor, ShardTensor) else None
 
 
 def is_offloaded(tensor: object) -> bool:

@@ -1,0 +1,1 @@
+"""What makes shards act as plain tensors outside a forward or backward."""

@@ -1,0 +1,96 @@
+"""`tensor.data = value` where either side is sharded, which torch gets wrong in silence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import edits, views
+from shardwise._engine.edits import low_precision_edit
+from shardwise._engine.grid import is_partial
+from shardwise._engine.operators import Kind, Operator
+from shardwise._engine.shard_tensor import ShardTensor, digest, marked
+from shardwise._engine.unit import Weight, weight_of
+
+_plain: Any = torch.Tensor
+_SET_DATA = Operator(".data =", Kind.OTHER, digest("data"))
+
+
+def check_owner(value: Tensor) -> None:
+    """A DTensor from a file remembers the rank that saved it, and holds that rank's part."""
+    if type(value) is not DTensor or views.is_whole(value):
+        return
+    mesh = value.device_mesh
+    with _private.hidden():
+        ranks = mesh.mesh
+        saver = int(ranks[tuple(mesh.get_coordinate() or ())]) if mesh.get_coordinate() else None
+        is_other_job = mesh.size() > 1 and int(ranks.max()) >= dist.get_world_size()
+    if saver is not None and (saver != dist.get_rank() or is_other_job):
+        raise RuntimeError(
+            f"This DTensor holds only the part that rank {saver} of {mesh.size()} had, and this is "
+            f"rank {dist.get_rank()} of {dist.get_world_size()}. torch.save of a sharded state "
+            "dict writes only the saving rank's shards. Save with shardwise.save, "
+            "shardwise.export or shardwise.full_state_dict."
+        )
+
+
+def whole_of(value: Tensor) -> Tensor:
+    """A plain copy of a sharded tensor. All ranks call this, unless they have the values."""
+    with _private.no_subclass_torch_function():
+        check_owner(value)
+        views.refresh(_SET_DATA, [value])
+        if views.is_whole(value):
+            own = _private.local(value).detach()
+            return own.clone() if views.is_view(value) else own
+        edits.agree(_SET_DATA, [value])
+        return views.gathered(value)
+
+
+def rebind(tensor: DTensor, value: DTensor) -> None:
+    with _private.hidden():
+        _plain.data.__set__(tensor, value)
+        _private.replace_local(tensor, value)
+
+
+def set_data(replace: Callable[[Weight, Tensor], None], tensor: ShardTensor, value: Tensor) -> None:
+    """`replace` gives a weight's places to a parameter of another shape."""
+    weight = weight_of(tensor)
+    with _private.no_subclass_torch_function():
+        is_computing = weight is not None and weight.unit.runtime.computing
+        if weight and is_computing and weight.is_cast_down and value.dtype == weight.dtype:
+            raise low_precision_edit(weight)
+        check_owner(value)
+        is_alike = isinstance(value, ShardTensor) and value.device_mesh == tensor.device_mesh
+        is_alike = is_alike and value.shape == tensor.shape and not views.is_view(value)
+        is_alike = is_alike and (is_partial(tensor) or value.placements == tensor.placements)  # type: ignore[attr-defined]
+        lineage = (
+            edits.shared_lineage(value) if is_alike else edits.derived(_SET_DATA, [tensor, value])
+        )
+        if is_alike or (isinstance(value, DTensor) and value.is_meta):
+            new = _private.like(value, _private.local(value))
+        else:
+            whole = whole_of(value) if isinstance(value, DTensor) else value
+            if weight is not None and whole.shape != tensor.shape:
+                weight.unit.runtime.invalidate(weight.unit)
+                return replace(weight, whole)
+            new = _laid_out(whole, tensor)
+        if weight is not None:
+            with _private.hidden():
+                new = _private.like(tensor, _private.local(new).contiguous())
+            weight.unit.runtime.invalidate(weight.unit)
+            weight.drift = None
+        rebind(tensor, new)
+        edits.shared_lineage(marked(tensor, lineage))
+    return None
+
+
+def _laid_out(whole: Tensor, template: DTensor) -> DTensor:
+    with _private.hidden():
+        value = DTensor.from_local(whole.detach(), template.device_mesh, run_check=False)
+        if whole.shape == template.shape and not is_partial(template):
+            value = value.redistribute(placements=template.placements)
+        return value

@@ -1,0 +1,181 @@
+"""Operations on shards, their gradients and what is made from them, in code outside the model.
+
+Torch refuses many operations on DTensors, and gets others wrong in silence: an edit through a view
+is lost, `.item()` reads one rank's part of a sum, and all shards draw the same random numbers. So
+each operation on a `ShardTensor` takes one of three ways:
+
+1. Local (`local.py`): torch's tags prove that it is right on each rank's part alone.
+2. Together (`together.py`): the ranks check that they all run it on the same tensors, and then
+   run it on the gathered values. What it writes is written back.
+3. Refused, with an error that names the operation, the weight and the cure.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import assignment, edits, local, overflow, sums, together, views
+from shardwise._engine.operators import Kind, Operator, operands, operator_of
+from shardwise._engine.shard_tensor import Lineage, ShardTensor, has_lineage, marked
+from shardwise._engine.unit import Weight, weight_of
+
+_plain: Any = Tensor
+_GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
+_OFTEN_ASKED = {
+    *(getattr(_plain, name).__get__ for name in ("is_sparse", "dtype", "device", "requires_grad")),
+    torch.is_complex,
+}
+"""By optimizers, of each parameter in each step."""
+
+
+class _Backward(threading.local):
+    is_ours = False
+    """Whether a backward is starting from here, where torch functions are off."""
+
+
+_backward = _Backward()
+
+
+@_private.opaque
+def _torch_function(
+    cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    if types != (ShardTensor,) and not all(e is Tensor or issubclass(e, DTensor) for e in types):
+        return NotImplemented
+    kwargs = kwargs or {}
+    with _private.no_subclass_torch_function():
+        if func in _OFTEN_ASKED or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func == _GET_GRAD:
+            return as_gradient_of(args[0], func(*args))
+        if func == _SET_GRAD and args[1] is None and (weight := weight_of(args[0])) is not None:
+            weight.cleared_at = weight.unit.runtime.passes.backward_count
+        return _dispatch(operator_of(func), func, args, kwargs)
+
+
+def as_gradient_of(tensor: Tensor, grad: Any) -> Any:
+    """Autograd and the engine make gradients without a lineage. Each gets one when it is read."""
+    if isinstance(grad, DTensor) and not has_lineage(grad):
+        weight = weight_of(tensor)
+        marked(grad, Lineage(0 if weight is None else hash((weight.id, 1))))
+    return grad
+
+
+def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    kind = op.kind
+    if kind is Kind.METADATA:
+        return func(*args, **kwargs)
+    if kind is Kind.ALIAS:
+        source = operands((*args, *kwargs.values()))[0]
+        return marked(func(*args, **kwargs), edits.shared_lineage(source))
+    if kind is Kind.AUTOGRAD:
+        return _run_autograd(func, args, kwargs)
+    if kind is Kind.UNSCALE:
+        return overflow.check_and_unscale(func, *args, **kwargs)
+    if kind is Kind.POINTWISE and not torch.is_grad_enabled():  # As in an optimizer's step.
+        result = local.on_equal_layouts(op, func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+
+    tensors = operands((*args, *kwargs.values()))
+    if any(each.is_meta for each in tensors if isinstance(each, DTensor)):
+        return func(*args, **kwargs)
+    if op.name == "view_as" and args[0] is args[-1]:  # How torch finds a leaf's node.
+        return func(*args, **kwargs)
+    if kind is Kind.REFUSED:
+        raise together.refusal(op, tensors)
+    for each in tensors:
+        assignment.check_owner(each)
+    views.refresh(op, tensors)
+    if kind is Kind.CONVERSION:
+        return _convert(op, func, args, kwargs)
+    with torch.no_grad() if op.is_init else contextlib.nullcontext():
+        return _compute(op, func, args, kwargs, tensors)
+
+
+def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    with_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    result = NotImplemented
+    if op.kind is Kind.POINTWISE:
+        run = local.with_autograd if with_grad else local.on_parts
+        result = run(op, func, args, kwargs)
+    elif op.kind is Kind.SUM:
+        result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
+    if result is NotImplemented:
+        result = together.run(op, func, args, kwargs, with_grad=with_grad)
+    return result
+
+
+def _convert(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    source = operands((*args, *kwargs.values()))[0]
+    if op.name.startswith("new") and operands((*args[1:], *kwargs.values())):
+        return together.run(op, func, args, kwargs, with_grad=False)  # They have the values.
+    if not isinstance(source, DTensor):  # As in `plain.to(shard)`.
+        args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
+    result = func(*args, **kwargs)
+    if result is not source and isinstance(result, DTensor):
+        is_same = _private.local(result) is _private.local(source)
+        marked(result, edits.shared_lineage(source) if is_same else edits.derived(op, [source]))
+    return result
+
+
+def _run_autograd(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _backward.is_ours = True
+    try:
+        result = func(*args, **kwargs)
+    finally:
+        _backward.is_ours = False
+    if func is torch.autograd.grad and len(args) > 1:
+        for tensor, grad in zip(args[1], result, strict=False):
+            if isinstance(tensor, ShardTensor):
+                as_gradient_of(tensor, grad)
+    return result
+
+
+def _with_torch_functions(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """They would otherwise stay off for the whole backward, hooks included."""
+
+    @functools.wraps(run_backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        is_ours, _backward.is_ours = _backward.is_ours, False
+        with _private.with_torch_function() if is_ours else contextlib.nullcontext():
+            return run_backward(*args, **kwargs)
+
+    return run
+
+
+_TO_LOCAL = Operator("to_local", Kind.OTHER, 1)
+_FULL_TENSOR = Operator("full_tensor", Kind.OTHER, 2)
+
+
+def _to_local(tensor: ShardTensor, **options: Any) -> Tensor:
+    if _private.has_torch_function((tensor,)):  # Else the engine is calling.
+        with _private.no_subclass_torch_function():
+            views.refresh(_TO_LOCAL, [tensor])
+    return DTensor.to_local(tensor, **options)
+
+
+def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
+    is_users = _private.has_torch_function((tensor,))
+    with _private.no_subclass_torch_function():
+        if is_users:
+            views.refresh(_FULL_TENSOR, [tensor])
+        if is_users and not views.is_whole(tensor):
+            edits.agree(_FULL_TENSOR, [tensor], also_in_join=False)
+        return DTensor.full_tensor(tensor, **options)
+
+
+@functools.cache
+def watch(replace: Callable[[Weight, Tensor], None]) -> None:
+    kind: Any = ShardTensor
+    kind.__torch_function__ = classmethod(_torch_function)
+    kind.data = property(_plain.data.__get__, functools.partial(assignment.set_data, replace))
+    kind.to_local, kind.full_tensor = _to_local, _full_tensor
+    _private.wrap_backward(_with_torch_functions)

@@ -1,0 +1,112 @@
+"""Keeping lineages, and checking by them that all ranks run an operation on the same tensors."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _private
+from shardwise._eager.meshes import use_of
+from shardwise._engine.operators import Operator
+from shardwise._engine.shard_tensor import Lineage, ShardTensor, describe, lineage_of
+from shardwise._engine.unit import Weight, weight_of
+from shardwise._engine.unreduced import is_unreduced
+from shardwise._wire.votes import Vote
+
+PHASE = "a computation with a sharded tensor outside the model"
+
+
+class _Step(threading.local):
+    """An optimizer's step. It enters its weights' lineages as a whole, which is much quicker."""
+
+    is_running = False
+    agreed: frozenset[object] = frozenset()
+    """The runtimes whose ranks are known to be in it too."""
+
+
+step = _Step()
+
+
+def weight_behind(tensor: Tensor) -> Weight | None:
+    """The weight whose shard this is, or is an alias of."""
+    weight = weight_of(tensor)
+    if weight is None and isinstance(tensor, ShardTensor):
+        reference = lineage_of(tensor).weight
+        weight = None if reference is None else reference()
+    return weight
+
+
+def name_of(tensors: Iterable[Tensor]) -> str:
+    weights = filter(None, map(weight_behind, tensors))
+    return next((weight.name for weight in weights), "a sharded tensor")
+
+
+def shared_lineage(tensor: Tensor) -> Lineage:
+    """For an alias of the tensor."""
+    lineage = lineage_of(tensor)
+    if (weight := weight_of(tensor)) is not None:
+        lineage.weight = weakref.ref(weight)
+    return lineage
+
+
+def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
+    """For a result."""
+    return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
+
+
+def note_edit(op: Operator, targets: Sequence[Tensor], arguments: Iterable[Any]) -> None:
+    """After a write to the targets' own parts."""
+    torch.autograd.graph.increment_version(targets)
+    if step.is_running:
+        return
+    change = derived(op, arguments).value
+    units = set()
+    for target in targets:
+        # Each rank may scale its own share of a gradient as it likes.
+        if isinstance(target, ShardTensor) and not is_unreduced(target):
+            lineage_of(target).note(change)
+        if (weight := weight_behind(target)) is not None:
+            units.add(weight.unit)
+            if op.name in ("copy_", "_foreach_copy_"):
+                weight.drift = None
+    for unit in units:
+        unit.runtime.invalidate(unit)
+
+
+def agree(op: Operator, tensors: Sequence[Tensor], *, also_in_join: bool = True) -> None:
+    """Before a collective on these tensors: check that all ranks are here, with the same ones.
+
+    Inside a pass the ranks cannot meet, since they follow its schedule at their own pace.
+    """
+    for runtime in dict.fromkeys(use.runtime for use in map(use_of, tensors) if use is not None):
+        with runtime.owner.held():
+            passes, in_backward = runtime.passes, _private.current_task() != _private.NO_TASK
+            if passes.current is not None or (step.is_running and runtime in step.agreed):
+                continue
+            if passes.meetings.joined and (in_backward or not also_in_join):
+                continue
+            own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
+            mark = hash((op.id, *own))
+            vote = Vote({"least operation": (mark, op.name, name_of(tensors))}, {})
+            vote.lowest["most operation"] = (-mark, *vote.lowest["least operation"][1:])
+            verdict = passes.meet(PHASE, vote, checks_drift=False).lowest
+        if verdict["least operation"][0] != -verdict["most operation"][0]:
+            raise RuntimeError(
+                _different(verdict["least operation"][1:], verdict["most operation"][1:])
+            )
+        if step.is_running:
+            step.agreed |= {runtime}
+
+
+def _different(one: tuple[str, str], other: tuple[str, str]) -> str:
+    what = f"{one[0]} of {one[1]} on one rank, and {other[0]} of {other[1]} on another"
+    if one == other:
+        what = f"{one[0]} of {one[1]}, which they have chosen, computed or edited differently"
+    return (
+        f"The ranks went different ways: they ask for {what}. Each rank holds only a part of a "
+        "sharded tensor, so all must run the same operations on the same tensors, with the same "
+        "numbers. For work that differs between ranks, use shardwise.gathered()."
+    )

@@ -1,0 +1,198 @@
+"""Pointwise operations, which each rank runs on its own part without any communication.
+
+Each function returns `NotImplemented` for a call that it cannot prove right.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import edits, views
+from shardwise._engine.edits import low_precision_edit
+from shardwise._engine.grid import is_partial
+from shardwise._engine.operators import SCALINGS, Operator, operands
+from shardwise._engine.shard_tensor import Lineage, ShardTensor, marked
+from shardwise._engine.unreduced import is_unreduced
+from shardwise._files import boxes
+
+Function = Callable[..., Any]
+
+
+def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
+    """The quick way, for operands that are all laid out as the first, or are numbers."""
+    if not args or "out" in kwargs or isinstance(args[0], (list, tuple)) != op.takes_lists:
+        return NotImplemented
+    first = args[0] if op.takes_lists else args[:1]
+    if not first or not all(isinstance(each, ShardTensor) for each in first):
+        return NotImplemented
+    layouts = {each.placements: each for each in first}.values()
+    if first[0].is_meta or any(map(is_partial, layouts)):
+        return NotImplemented
+
+    def part(value: Any) -> Any:
+        values = value if isinstance(value, (list, tuple)) else (value,)
+        if not any(map(_has_elements, values)):
+            return value
+        if len(values) != len(first) or not all(map(_private.is_laid_out_as, values, first)):
+            return NotImplemented
+        if has_wholes and any(map(views.is_view, values)):
+            return NotImplemented
+        return list(map(_private.local, values)) if values is value else _private.local(value)
+
+    has_wholes = any(map(views.is_whole, layouts))
+    return _run(op, func, args, kwargs, first, part)
+
+
+def _has_elements(value: Any) -> bool:
+    """Whether it is more than a number or a plain scalar, such as a count of steps."""
+    return isinstance(value, Tensor) and (type(value) is not Tensor or value.dim() > 0)
+
+
+def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
+    """For any operands that broadcast to a sharded one. Whole ones are cut to this rank's part."""
+    targets = op.targets(args, kwargs)
+    if op.takes_lists:
+        lists = [each for each in (*args, *kwargs.values()) if isinstance(each, (list, tuple))]
+        rows = [[each[i] for each in lists if len(each) > i] for i in range(len(lists[0]))]
+        templates = [_template(operands(row), row[:1] if targets else []) for row in rows]
+    else:
+        tensors = operands((*args, *kwargs.values()))
+        templates = [_template(tensors, targets)]
+        if op.name in SCALINGS and is_unreduced(tensors[0]):
+            templates = [] if any(each.dim() for each in tensors[1:]) else tensors[:1]
+    if not templates or any(each is None for each in templates):
+        return NotImplemented
+
+    def part(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            if not operands(value):
+                return value
+            if len(value) != len(templates):
+                return NotImplemented
+            parts = list(map(_part_for, value, templates))
+            return NotImplemented if any(each is NotImplemented for each in parts) else parts
+        if not isinstance(value, Tensor):
+            return value
+        if not op.takes_lists:
+            return _part_for(value, templates[0])
+        if isinstance(value, DTensor):  # One number for all the lists' tensors.
+            return _private.local(value) if views.is_whole(value) else NotImplemented
+        return value
+
+    if targets:
+        _refuse_low_precision(targets, operands((*args, *kwargs.values())))
+    return _run(op, func, args, kwargs, templates, part)
+
+
+def _template(tensors: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor | None:
+    """The tensor whose layout the result has."""
+    if targets:
+        is_plain = not isinstance(targets[0], DTensor)
+        fits = len(targets) == 1 and (is_plain or not is_partial(targets[0]))
+        return targets[0] if fits and not views.is_view(targets[0]) else None
+    if not any(isinstance(each, DTensor) for each in tensors):
+        return tensors[0] if tensors else None
+    if any(each.dim() and not isinstance(each, DTensor) for each in tensors):
+        return None  # A plain operand may be this rank's own, so the result is plain and whole.
+    return next((each for each in tensors if views.is_sharded(each)), None)
+
+
+def _part_for(value: Any, template: Any) -> Any:
+    """The elements of an operand that meet this rank's part of the template."""
+    if not isinstance(value, Tensor):
+        return value
+    if isinstance(value, DTensor):
+        if not views.is_whole(value):
+            is_alike = isinstance(template, DTensor) and _is_alike(value, template)
+            return _private.local(value) if is_alike else NotImplemented
+        value = _private.local(value)
+    if not value.dim() and not template.dim():
+        return value
+    if not value.dim():
+        return value if value.is_cpu else value.to(template.device)
+    if value.layout != torch.strided or not _broadcasts(value.shape, template.shape):
+        return NotImplemented
+    if isinstance(template, DTensor):
+        whole, own = boxes.whole(template.shape), _private.box_of(template)
+        value = boxes.view(value.expand(template.shape), whole, own) if own != whole else value
+    return value.to(template.device)
+
+
+def _is_alike(one: DTensor, other: DTensor) -> bool:
+    return (one.shape, one.placements, one.device_mesh) == (
+        other.shape,
+        other.placements,
+        other.device_mesh,
+    )
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(own in (1, other) for own, other in pairs)
+
+
+def _refuse_low_precision(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """In a forward, such values may be the weight's own, rounded."""
+    for weight in filter(None, map(edits.weight_behind, targets)):
+        is_rounded = any(each.dim() and each.dtype == weight.dtype for each in tensors)
+        if weight.unit.runtime.computing and weight.is_cast_down and is_rounded:
+            raise low_precision_edit(weight)
+
+
+def _run(
+    op: Operator, func: Function, args: Any, kwargs: Any, templates: Sequence[Any], part: Function
+) -> Any:
+    own = [part(each) for each in args]
+    named = {key: part(each) for key, each in kwargs.items()}
+    if any(each is NotImplemented for each in (*own, *named.values())):
+        return NotImplemented
+    first = own[0] if own and isinstance(own[0], Tensor) else None
+    before = None if first is None else _private.version(first)
+    result = func(*own, **named)
+    arguments = (*args, *kwargs.values())
+    if op.written and "out" not in kwargs and op.takes_lists:
+        edits.note_edit(op, templates, arguments)
+        return None if result is None else args[0]
+    targets = op.targets(args, kwargs) if op.written or kwargs else []
+    # Not every edit is declared: `relu(x, True)`.
+    if not targets and first is not None and _private.version(first) != before:
+        targets = args[:1]
+    if targets:
+        edits.note_edit(op, targets, arguments)
+        return None if result is None else targets[0]
+    if op.takes_lists:
+        shared = edits.derived(op, arguments).value
+        lineages = (Lineage(hash((shared, index))) for index in range(len(result)))
+        return tuple(map(_like, templates, result, lineages))
+    if result is first:
+        return args[0]
+    # A conjugate is a view, and `frexp` gives two tensors.
+    if not isinstance(result, Tensor) or _private.is_view(result):
+        return NotImplemented
+    return _like(templates[0], result, edits.derived(op, arguments))
+
+
+def _like(template: Any, part: Tensor, lineage: Lineage) -> Tensor:
+    return marked(_private.like(template, part), lineage) if isinstance(template, DTensor) else part
+
+
+def with_autograd(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
+    """DTensor's own rules, where all operands are sharded alike."""
+    arguments = (*args, *kwargs.values())
+    tensors: list[Any] = operands(arguments)
+    if op.targets(args, kwargs) or op.takes_lists or any(each is True for each in arguments):
+        return NotImplemented
+    if not all(views.is_sharded(each) and _is_alike(each, tensors[0]) for each in tensors):
+        return NotImplemented
+    # A factor, such as the size of the batch, may be one rank's own.
+    if "pow" not in op.name and any(isinstance(each, (int, float)) for each in arguments):
+        return NotImplemented
+    try:
+        result = func(*args, **kwargs)
+    except NotImplementedError:
+        return NotImplemented
+    return result if result is tensors[0] else marked(result, edits.derived(op, arguments))

@@ -1,0 +1,28 @@
+"""GradScaler's check for overflows, which must come out the same on all ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager.meshes import is_offloaded, use_of
+
+
+def check_and_unscale(
+    op: Callable[..., Any], grads: Sequence[Tensor], found: Tensor, scale: Tensor
+) -> None:
+    """Torch shares an overflow only if the first gradient is sharded, and refuses plain ones."""
+    if any(map(is_offloaded, grads)):
+        # The scaler has asked for `found` and `scale` on the host, and not waited for them.
+        torch.accelerator.current_stream().synchronize()
+    op([_private.local(e) if isinstance(e, DTensor) else e for e in grads], found, scale)
+    for grid in dict.fromkeys(use.grid for use in map(use_of, grads) if use is not None):
+        found.copy_(grid.stacked(found, "the check for overflows").amax(0))
+    others = (each for each in grads if isinstance(each, DTensor) and use_of(each) is None)
+    for mesh in dict.fromkeys(each.device_mesh for each in others):
+        for axis in range(mesh.ndim):
+            dist.all_reduce(found, dist.ReduceOp.MAX, mesh.get_group(axis))

@@ -1,0 +1,72 @@
+"""Sums and norms, for which the ranks exchange their parts' results and not the parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardwise._eager import edits, views
+from shardwise._engine import foreign
+from shardwise._engine.grid import is_partial
+from shardwise._engine.operators import Operator, operands
+from shardwise._engine.shard_tensor import marked
+
+
+def of_parts(
+    op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_grad: bool
+) -> Any:
+    """`NotImplemented` for a call that DTensor's own rules could get wrong."""
+    tensors = operands((*args, *kwargs.values()))
+    if not _has_plain_order(op, args, kwargs) or kwargs.get("out") is not None:
+        return NotImplemented
+    if op.takes_lists and not with_grad:
+        return _of_list(op, func, args, kwargs)
+    if op.takes_lists or len(tensors) > 1 or not views.is_sharded(tensors[0]):
+        return NotImplemented
+    if not tensors[0].is_floating_point():
+        return NotImplemented
+    # On torch 2.14 a norm that records a graph communicates, so the ranks meet before that.
+    try:
+        with torch.no_grad():
+            result = func(*args, **kwargs)
+    except NotImplementedError:
+        return NotImplemented
+    if is_partial(result):
+        edits.agree(op, tensors)
+    result = func(*args, **kwargs) if with_grad else result
+    if is_partial(result):
+        full = foreign.gather(result).to(result.dtype)
+        result = DTensor.from_local(full, result.device_mesh, run_check=False)
+    return marked(result, edits.derived(op, (*args, *kwargs.values())))
+
+
+def _has_plain_order(op: Operator, args: Any, kwargs: Any) -> bool:
+    """Not a singular value, a count, or a maximum, of which an empty part has none."""
+    if op.name == "sum":
+        return True
+    order = kwargs.get("p", kwargs.get("ord", args[1] if len(args) > 1 else 2))
+    return order in ("fro", None) or (isinstance(order, (int, float)) and 1 <= order < torch.inf)
+
+
+def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """One exchange for all the tensors that share a mesh, placements and a dtype."""
+    tensors, groups = args[0], dict[Any, list[int]]()
+    for index, each in enumerate(tensors):
+        is_part = views.is_sharded(each) and each.is_floating_point()
+        key = (each.device_mesh, each.placements, each.dtype) if is_part else None
+        groups.setdefault(key, []).append(index)
+    edits.agree(op, [each for each in tensors if isinstance(each, DTensor)])
+    results: list[Any] = [None] * len(tensors)
+    for key, indices in groups.items():
+        group = [tensors[index] for index in indices]
+        if key is None:
+            norms = [func([views.gathered(each)], *args[1:], **kwargs)[0] for each in group]
+        else:
+            parts = func(group, *args[1:], **kwargs)
+            norms = foreign.gather(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]
+        for index, each, norm in zip(indices, group, norms, strict=True):
+            if isinstance(each, DTensor):
+                norm = DTensor.from_local(norm, each.device_mesh, run_check=False)
+            results[index] = marked(norm, edits.derived(op, (each, *args[1:])))
+    return tuple(results)

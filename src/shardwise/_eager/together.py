@@ -1,0 +1,168 @@
+"""Running a function on the gathered values of DTensors, with the effects of one process.
+
+A result is a replicated DTensor, or a plain tensor if an argument was. Either is this rank's own
+value: gradients are averaged where a shard was gathered.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import assignment, edits, views
+from shardwise._eager.meshes import use_of
+from shardwise._engine import foreign
+from shardwise._engine.operators import Kind, Operator
+from shardwise._engine.shard_tensor import ShardTensor, marked
+
+
+def refusal(op: Operator, tensors: Sequence[Tensor]) -> RuntimeError:
+    return RuntimeError(
+        f"{op.name} is not supported on {edits.name_of(tensors)}, which is sharded: it would act "
+        "on the memory or the shape of a temporary copy. Run it inside "
+        "`with shardwise.gathered(module, writeback=True):`, or on `.full_tensor()`."
+    )
+
+
+def _is_own(tensor: Any, *, with_grad: bool) -> bool:
+    """Whether this rank has the whole value, and no gradient of it needs averaging."""
+    return views.is_whole(tensor) and not (with_grad and tensor.is_leaf and tensor.requires_grad)
+
+
+@dataclass
+class _Operand:
+    """A DTensor argument, and the plain tensor that stands in for it."""
+
+    tensor: DTensor
+    plain: Tensor
+    version: int
+    is_copy: bool
+    """Whether `plain` has the tensor's exact values, in memory of its own."""
+
+
+def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_grad: bool) -> Any:
+    arguments = (*args, *kwargs.values())
+    leaves, rebuild = _private.flatten((args, kwargs))
+    spread = list({id(each): each for each in leaves if isinstance(each, DTensor)}.values())
+    plain = [e for e in leaves if isinstance(e, Tensor) and not isinstance(e, DTensor)]
+    if not spread:
+        raise refusal(op, [])  # It is inside an object that we cannot search.
+    targets = {id(each) for each in op.targets(args, kwargs)}
+    for each in spread:
+        if with_grad and id(each) in targets:
+            _check_edit_with_grad(each)
+    needs_values = op.kind is not Kind.RANDOM_FILL or len(spread) > 1
+    shared = [each for each in spread if not _is_own(each, with_grad=with_grad)]
+    if shared and needs_values:
+        edits.agree(op, shared)
+
+    # Beside the model's outputs, weights take the dtype and the device that it computes in.
+    dtypes = {dtype for use in map(use_of, spread) if use is not None for dtype in use.dtypes}
+    dtype = None if targets else next((each.dtype for each in plain if each.dtype in dtypes), None)
+    device = None if targets else next((each.device for each in plain if each.dim()), None)
+    given: dict[int, _Operand] = {}
+    for each in spread:
+        whole = exact = _whole(each, needs_values=needs_values, with_grad=with_grad)
+        if not op.makes_views:
+            whole = (
+                whole.to(dtype) if dtype and whole.dim() and whole.is_floating_point() else whole
+            )
+            whole = whole.to(device) if device else whole
+        whole = whole.clone() if with_grad and id(each) in targets else whole
+        is_copy = whole is exact and needs_values and views.is_sharded(each)
+        given[id(each)] = _Operand(each, whole, _private.version(whole), is_copy)
+
+    args, kwargs = rebuild(given[id(e)].plain if id(e) in given else e for e in leaves)
+    result = func(*args, **kwargs)
+    if isinstance(result, dist.Work):  # It writes the copy later.
+        result.wait()
+    for key, each in given.items():
+        if key in targets or _private.version(each.plain) != each.version:
+            targets.add(key)
+            _write_back(op, each, arguments, with_grad=with_grad)
+        elif each.is_copy:
+            # Some kernels write without saying so, as batch norm does to its statistics.
+            with _private.keeping_versions([_private.local(each.tensor)]):
+                views.copy_own_part(each.tensor, each.plain)
+
+    originals = {id(each.plain): each.tensor for each in given.values()}
+    as_plain = any(each.dim() or each.requires_grad for each in plain)
+    mesh = next((each for each in spread if isinstance(each, ShardTensor)), spread[0]).device_mesh
+    lineage, count = edits.derived(op, arguments).value, iter(range(2**62))
+
+    def wrapped(value: Any) -> Any:
+        if isinstance(value, numpy.ndarray):
+            value.flags.writeable = False  # An edit would not reach the shards.
+        if not isinstance(value, Tensor) or any(value is each for each in plain):
+            return value
+        if id(value) in originals:
+            return originals[id(value)]
+        if value.layout != torch.strided or value.device.type != mesh.device_type:
+            return value
+        if as_plain and views.source_of(value) is None:
+            return value
+        value = DTensor.from_local(value, mesh, run_check=False)
+        if op.kind is Kind.RANDOM_FILL and views.is_sharded(spread[0]):
+            value = value.redistribute(placements=spread[0].placements)
+        return marked(value, edits.derived(op, (lineage, next(count))))
+
+    return _private.map_leaves(wrapped, result)
+
+
+def _whole(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
+    if _is_own(tensor, with_grad=with_grad):
+        # Through autograd only where needed: without it, a view can be edited and reshaped.
+        needs_graph = with_grad and tensor.requires_grad
+        return DTensor.to_local(tensor) if needs_graph else _private.local(tensor).detach()
+    if not needs_values:
+        with _private.hidden():
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    whole = foreign.gather(tensor) if with_grad else views.gathered(tensor)
+    if not _private.is_wrapper_subclass(whole):
+        views.Source(tensor, whole)
+    return whole
+
+
+def _check_edit_with_grad(tensor: DTensor) -> None:
+    if tensor.is_leaf and tensor.requires_grad:
+        raise RuntimeError(
+            f"{edits.name_of([tensor])}: a leaf Variable that requires grad is being used in an "
+            "in-place operation. Edit it under torch.no_grad()."
+        )
+    if views.is_view(tensor):
+        raise RuntimeError(
+            "A view of a sharded tensor cannot be edited in place with gradients on. "
+            "Use torch.no_grad(), or the out-of-place operation."
+        )
+
+
+def _write_back(op: Operator, operand: _Operand, arguments: Any, *, with_grad: bool) -> None:
+    target, whole = operand.tensor, operand.plain
+    if with_grad and whole.requires_grad:
+        _check_edit_with_grad(target)
+        edited = DTensor.from_local(whole, target.device_mesh, run_check=False)
+        target.copy_(edited.redistribute(placements=target.placements))
+        return edits.note_edit(op, [target], arguments)
+    source = views.source_of(target)
+    is_rearranged = whole.shape != target.shape or (
+        views.is_whole(target) and whole.stride() != _private.local(target).stride()
+    )
+    if is_rearranged:
+        if edits.weight_behind(target) is not None:
+            raise refusal(op, [target])
+        return assignment.rebind(
+            target, DTensor.from_local(whole, target.device_mesh, run_check=False)
+        )
+    if source is not None:
+        source.write_back(op, _private.local(target), arguments)
+        torch.autograd.graph.increment_version(target)
+        return None
+    if not views.is_whole(target) or whole.data_ptr() != _private.local(target).data_ptr():
+        views.copy_own_part(target, whole)
+    return edits.note_edit(op, [target], arguments)

@@ -1,0 +1,104 @@
+"""Views of shards, such as `p[0]` and `p.data.view(-1)`.
+
+Such a view is a replicated DTensor that points into a gathered copy of its *source*. An edit to it
+is written back to the source's shards. When the source has changed, the copy is gathered again
+before the view is next used.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import edits
+from shardwise._engine import foreign
+from shardwise._engine.grid import is_partial
+from shardwise._engine.operators import Operator
+from shardwise._engine.shard_tensor import lineage_of, marked
+from shardwise._files import boxes
+
+_SOURCE = "shardwise_source"
+
+
+def is_whole(tensor: Any) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and not is_partial(tensor) and not is_whole(tensor)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole values, outside autograd. All ranks call this, unless they have them already."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with _private.hidden():
+        return _private.local(tensor) if is_whole(tensor) else foreign.gather(tensor)
+
+
+def copy_own_part(target: DTensor, whole: Tensor) -> None:
+    own = boxes.view(whole, boxes.whole(target.shape), _private.box_of(target))
+    with _private.hidden():
+        _private.local(target).copy_(own)
+
+
+class Source:
+    """Lives on the storage of a gathered copy, so that each view of the copy leads to it."""
+
+    def __init__(self, tensor: DTensor, copy: Tensor) -> None:
+        with _private.hidden():
+            self.tensor = marked(tensor.detach(), edits.shared_lineage(tensor))
+        self._part = _private.local(tensor)
+        self._state = self._state_now()
+        setattr(copy.untyped_storage(), _SOURCE, self)
+
+    def _state_now(self) -> tuple[int, ...]:
+        versions = map(_private.version, (self.tensor, self._part))
+        return lineage_of(self.tensor).value, *versions
+
+    @property
+    def is_stale(self) -> bool:
+        return self._state != self._state_now()
+
+    def _copy_behind(self, view: Tensor) -> Tensor:
+        flat = torch.empty(0, dtype=self.tensor.dtype, device=view.device)
+        return flat.set_(view.untyped_storage())[: self.tensor.numel()].view(self.tensor.shape)
+
+    def refresh(self, view: Tensor) -> None:
+        with _private.hidden():
+            self._copy_behind(view).copy_(gathered(self.tensor))
+        torch.autograd.graph.increment_version(view)
+        self._state = self._state_now()
+
+    def write_back(self, op: Operator, view: Tensor, arguments: Sequence[Any]) -> None:
+        """After an edit to a view of the copy."""
+        with _private.hidden():
+            copy_own_part(self.tensor, self._copy_behind(view))
+        edits.note_edit(op, [self.tensor], arguments)
+        self._state = self._state_now()
+
+
+def source_of(tensor: Tensor) -> Source | None:
+    if isinstance(tensor, DTensor):
+        tensor = _private.local(tensor)
+    is_simple = tensor.layout == torch.strided and not _private.is_transformed(tensor)
+    if not is_simple or _private.is_wrapper_subclass(tensor):
+        return None
+    return getattr(tensor.untyped_storage(), _SOURCE, None)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and source_of(tensor) is not None
+
+
+def refresh(op: Operator, tensors: Sequence[Tensor]) -> None:
+    """Bring the views among an operation's tensors up to date."""
+    for tensor in tensors:
+        source = source_of(tensor) if isinstance(tensor, DTensor) else None
+        if source is not None and source.is_stale:
+            if not is_whole(source.tensor):
+                edits.agree(op, [source.tensor])
+            source.refresh(_private.local(tensor))

@@ -1,0 +1,88 @@
+"""Which thread is running a sharded model.
+
+A pass belongs to the thread that opened it. To all others the model is at rest, so that they can
+read its shapes and devices. They may run it too, while the thread that trains is between steps.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from shardwise import _private
+
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
+BUSY = (
+    "This thread cannot use the sharded model while another is training or running it, since all "
+    "ranks must communicate in one order. Use it from the training thread, or between steps while "
+    "that thread waits, and do the same on every rank."
+)
+
+
+class Owner:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+        self._depth = 0
+        self._forks = len(_forks)
+        self.trainer = threading.current_thread()
+        """The thread that ran the last backward, or that sharded the model."""
+        self.is_in_step = False
+        """From a forward with gradients until the optimizer has stepped."""
+
+    @property
+    def is_other(self) -> bool:
+        """Whether another thread is using the model. Autograd's own threads never count."""
+        holder = self._holder
+        if holder is None or holder == threading.get_ident():
+            return False
+        return _private.current_task() == _private.NO_TASK
+
+    @property
+    def is_guest(self) -> bool:
+        if threading.current_thread() is self.trainer or not self.trainer.is_alive():
+            return False
+        return self._holder != threading.get_ident() and _private.current_task() == _private.NO_TASK
+
+    @property
+    def is_held_by_guest(self) -> bool:
+        return self._holder != self.trainer.ident and self.trainer.is_alive()
+
+    def start_step(self) -> None:
+        self.is_in_step |= not self.is_held_by_guest
+
+    def take_over(self) -> None:
+        """The holder is running a backward, so it is the one that trains."""
+        if self._holder == threading.get_ident():
+            self.trainer = threading.current_thread()
+
+    def acquire(self) -> None:
+        """The training thread waits for its turn. Any other is refused at once."""
+        if len(_forks) != self._forks:
+            raise RuntimeError(
+                "A sharded model cannot be used in a forked process, such as a DataLoader's "
+                "worker, which has no connection to the other ranks. Call it in the main process."
+            )
+        if self._holder is None or self.is_other:
+            is_guest = self.is_guest
+            if (is_guest and self.is_in_step) or not self._lock.acquire(blocking=not is_guest):
+                raise RuntimeError(BUSY)
+            self._holder = threading.get_ident()
+        self._depth += 1
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._holder = None
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.acquire()
+        try:
+            yield
+        finally:
+            self.release()

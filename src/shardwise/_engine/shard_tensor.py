@@ -1,0 +1,119 @@
+"""The DTensor subclass of shards, their gradients, and whatever is computed from those.
+
+Other DTensors in the process keep torch's behaviour. The subclass gets its own from `_eager`.
+
+Each such tensor has a *lineage*: a hash of the weight that it comes from, and of the operations and
+numbers that have gone into it. Ranks that did the same have the same lineage. So ranks can check
+that they hold parts of one tensor, without looking at any values.
+"""
+
+import copy
+import weakref
+import zlib
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+
+T = TypeVar("T")
+_LINEAGE = "shardwise_lineage"
+
+
+class Lineage:
+    """Shared by a tensor and its aliases, such as `.data` and `detach()`."""
+
+    __slots__ = ("value", "weight")
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+        self.weight: weakref.ref[Any] | None = None
+        """The `Weight`, if these are its shard and the shard's aliases."""
+
+    def note(self, *changes: int) -> None:
+        self.value = hash((self.value, *changes))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Lineage":
+        return Lineage(self.value)
+
+
+def digest(value: object) -> int:
+    """The same in every process, which the `hash` of a string, `None` or NaN is not."""
+    return zlib.crc32(repr(value).encode())
+
+
+class ShardTensor(DTensor):
+    __slots__ = ()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Reached from autograd and from `_eager`, for what DTensor itself does right."""
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        return _private.map_leaves(marked, result)
+
+    @staticmethod
+    def __tensor_unflatten__(*parts: Any) -> DTensor:  # type: ignore[override]
+        return marked(DTensor.__tensor_unflatten__(*parts))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
+        if id(self) not in memo:
+            if not self.is_leaf:
+                raise RuntimeError(
+                    "Only Tensors created explicitly by the user (graph leaves) support the "
+                    "deepcopy protocol at the moment."
+                )
+            values = self.detach().clone().requires_grad_(self.requires_grad)
+            new = memo[id(self)] = marked(values)
+            vars(new).update(copy.deepcopy(vars(self), memo))
+            new.grad = copy.deepcopy(self.grad, memo)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain DTensor, which `torch.load` accepts under `weights_only`."""
+        plain = _private.like(self, _private.local(self)).requires_grad_(self.requires_grad)
+        vars(plain).update({k: v for k, v in vars(self).items() if k != _LINEAGE})
+        return plain.__reduce_ex__(protocol)
+
+
+_private.allow_foreach(ShardTensor)
+
+
+def marked(value: T, lineage: Lineage | None = None) -> T:
+    """`value` itself, which becomes a `ShardTensor` if it is a DTensor."""
+    if type(value) is DTensor:
+        value.__class__ = ShardTensor  # type: ignore[assignment]
+    if lineage is not None and isinstance(value, ShardTensor):
+        value.__dict__[_LINEAGE] = lineage
+    return value
+
+
+def has_lineage(tensor: Tensor) -> bool:
+    return _LINEAGE in tensor.__dict__
+
+
+def lineage_of(tensor: Tensor) -> Lineage:
+    found = tensor.__dict__.get(_LINEAGE)
+    if found is None:
+        found = tensor.__dict__[_LINEAGE] = Lineage(0)
+    return found
+
+
+def tags_of(tensor: Tensor) -> dict[str, Any]:
+    """Its attributes, without the lineage."""
+    return {name: value for name, value in vars(tensor).items() if name != _LINEAGE}
+
+
+def describe(value: Any) -> int:
+    """What an argument adds to a lineage. Of plain tensors, only numbers on the host are read."""
+    if isinstance(value, ShardTensor):
+        return lineage_of(value).value
+    if isinstance(value, (list, tuple)):
+        return hash(tuple(map(describe, value)))
+    if isinstance(value, Tensor):
+        is_number = type(value) is Tensor and value.is_cpu and not value.dim()
+        return digest(value.item()) if is_number and not _private.is_transformed(value) else 0
+    if isinstance(value, slice):
+        return describe((value.start, value.stop, value.step))
+    return digest(value) if isinstance(value, (int, float, complex, torch.dtype)) else 0

@@ -1,0 +1,96 @@
+"""Ranks that change the weights differently get an error by the next agreement."""
+
+import pytest
+import torch
+
+import shardwise as sw
+from tests.harness.models import Net, runtime_of
+from tests.harness.oracle import assert_same, built, check, plain_step, rank
+
+pytestmark = pytest.mark.ranks(2, 3, transports=("p2p",))
+
+
+def _plateau(model, optimizer):
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for loss in (1.0, 0.5 + rank()):
+        scheduler.step(loss)
+    optimizer.step()
+
+
+def _stale_gradients(model, optimizer):
+    rank() or optimizer.zero_grad()
+    plain_step(model, 0, 0)
+    optimizer.step()
+
+
+def _own_clip(model, optimizer):
+    rank() or torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+    optimizer.step()
+
+
+def _own_state(model, optimizer):
+    rank() or optimizer.state.clear()
+    optimizer.step()
+
+
+DRIFTS = {
+    "a skipped step": lambda model, optimizer: rank() or optimizer.step(),
+    "a learning rate": _plateau,
+    "zero_grad": _stale_gradients,
+    "a clip": _own_clip,
+    "the optimizer's state": _own_state,
+    "load_state_dict": lambda model, _: rank() or model.load_state_dict(Net().state_dict()),
+    "assign": lambda model, _: rank() or model.load_state_dict(Net().state_dict(), assign=True),
+    "an edit": lambda model, _: rank() or model.head.weight.data.zero_(),
+    "a factor": lambda model, _: model.head.weight.data.mul_(1 + rank()),
+    "a row": lambda model, _: model.head.weight.data.__setitem__(rank(), 0),
+    "data =": lambda model, _: rank() or setattr(model.head.bias, "data", torch.ones(5)),
+}
+
+
+@pytest.mark.parametrize("drift", DRIFTS)
+def test_drift_is_refused_until_a_checkpoint_is_loaded(drift, tmp_path):
+    model, x = sw.shard(built(Net)), torch.ones(6)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    plain_step(model, 0, 0)
+    optimizer.step()
+    expected = model(x)
+    sw.save(tmp_path, model)
+    DRIFTS[drift](model, optimizer)
+    for work in (lambda: model(x), lambda: model(x), lambda: sw.save(tmp_path, model)):
+        with pytest.raises(RuntimeError, match=r"drifted apart: rank \d has changed \w+\.\w+"):
+            work()
+    check(Net, steps=1)  # Other models go on.
+    sw.load(tmp_path, model)
+    assert_same(model(x), expected)
+
+
+def test_a_save_is_the_next_agreement(tmp_path):
+    model = sw.shard(Net())
+    rank() or model.head.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="drifted apart"):
+        sw.save(tmp_path / "run", model)
+    assert not (tmp_path / "run").exists()
+
+
+def test_what_only_reads_or_is_a_ranks_own_is_no_drift():
+    def program(model, rank, step):
+        if rank == 0:
+            model.state_dict(), model.head.weight.detach() * 3, model.head.weight.grad
+            model.zero_grad()
+        plain_step(model, rank, step)
+
+    check(Net, program)
+
+
+def test_the_check_costs_no_message():
+    model = sw.shard(Net())
+    optimizer, link, rounds = torch.optim.SGD(model.parameters()), runtime_of(model).link, []
+    for step in range(3):
+        if step == 2:
+            link.agree = lambda *args: (rounds.append(args), type(link).agree(link, *args))[1]
+        plain_step(model, 0, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+    del link.agree
+    assert len(rounds) == 4
