@@ -94,22 +94,19 @@ def test_ranks_that_ask_for_different_things(choice):
 
 @pytest.mark.parametrize("of", ["data", "grad"])
 def test_a_view_follows_its_weight(of):
-    views = {}
-
-    def program(model, rank, step):
-        torch.manual_seed(step)  # So that a rank's gradient is the mean.
-        plain_step(model, rank, step)
-        if model not in views:
-            views[model] = getattr(model.head.weight, of).view(-1)
-        views[model].clamp_(-0.3, 0.3)
-        return views[model][4:].clone(), views[model].sum()
-
-    def keeping_gradients(parameters):
-        optimizer = torch.optim.AdamW(parameters, lr=0.1, eps=1e-3, fused=True)
-        optimizer.zero_grad = lambda: None
-        return optimizer
-
-    check(Net, program, optimizer=keeping_gradients)
+    results = []
+    for model in (sw.shard(built(Net)), built(Net)):
+        optimizer, seen = torch.optim.AdamW(model.parameters(), 0.1, eps=1e-3, fused=True), []
+        torch.manual_seed(1)
+        plain_step(model, 0, 0)
+        view = getattr(model.head.weight, of).view(-1)
+        for _ in range(3):
+            optimizer.step()
+            view.clamp_(-0.3, 0.3)
+            plain_step(model, 0, 0)
+            seen += [view[4:].clone(), view.sum()]
+        results.append((seen, model.state_dict()))
+    assert_same(*results)
 
 
 def test_a_view_with_gradients_that_is_kept_between_steps():
@@ -217,6 +214,27 @@ def test_an_edit_in_forward_that_autograd_does_not_see(edit):
         return Net.forward(self, x)
 
     check(net_with(forward))
+
+
+def test_a_kernel_that_writes_through_a_pointer_in_forward():
+    def forward(self, x):
+        torch._foreach_add_([torch.from_dlpack(self.head.weight.detach())], 0.1)
+        return Net.forward(self, x)
+
+    check(net_with(forward))
+
+
+def test_a_weight_that_the_model_keeps_from_an_earlier_forward():
+    def forward(self, x):
+        return Net.forward(self, x) * vars(self).setdefault("kept", self.head.bias)
+
+    model = check(net_with(forward))
+    vars(model).pop("kept")
+    with torch.no_grad():
+        model(torch.ones(6))
+        model.kept.zero_()
+    with pytest.raises(RuntimeError, match=r"head\.bias was modified through a reference"):
+        model(torch.ones(6))
 
 
 @pytest.mark.cpu("NumPy")

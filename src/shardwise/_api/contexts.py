@@ -1,18 +1,15 @@
 """`no_sync`, `join` and `gathered`."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
-import torch
 from torch import nn
 
 from shardwise import _private
 from shardwise._api.consensus import same_weights, together
 from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
-from shardwise._engine import lending
+from shardwise._engine import aliases, lending
 from shardwise._engine.edits import write_back_whole
-from shardwise._engine.origins import leaves
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
 from shardwise._hooks import growth, tensor_groups
@@ -147,22 +144,9 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
 
 
 def _checksum(weight: Weight) -> int:
-    """Of the lent copy's bytes: the sums of its rows and columns, as a square of integers.
-
-    Values show an edit however it was made, and these sums also show one that only reorders them.
-    """
+    """Values show an edit however it was made."""
     assert weight.stand_in is not None
-    found = list(weight.stand_in.shape)
-    with _private.hidden():
-        for leaf in leaves(weight.stand_in):
-            data = leaf.detach().contiguous().view(-1).view(torch.uint8)
-            words = data[: len(data) // 4 * 4].clone() if data.storage_offset() % 4 else data
-            words = words[: len(data) // 4 * 4].view(torch.int32)
-            side = math.isqrt(len(words))
-            square = words[: side * side].view(side, side)
-            sums = [square.sum(dim, dtype=torch.int32) for dim in (0, 1)]
-            found += torch.cat([*sums, data[4 * side * side :].int()]).tolist()
-    return hash(tuple(found))
+    return aliases.checksum(weight.stand_in)
 
 
 def _keep_edits(weight: Weight) -> None:

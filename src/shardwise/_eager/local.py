@@ -186,7 +186,8 @@ def with_autograd(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
     tensors: list[Any] = operands(arguments)
     if op.targets(args, kwargs) or op.takes_lists or any(each is True for each in arguments):
         return NotImplemented
-    if not all(views.is_sharded(each) and _is_alike(each, tensors[0]) for each in tensors):
+    are_alike = all(views.is_sharded(each) and _is_alike(each, tensors[0]) for each in tensors)
+    if op.has_backward_kernel or not are_alike:
         return NotImplemented
     # A factor, such as the size of the batch, may be one rank's own.
     if "pow" not in op.name and any(isinstance(each, (int, float)) for each in arguments):

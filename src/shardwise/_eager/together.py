@@ -42,6 +42,8 @@ class _Operand:
     tensor: DTensor
     plain: Tensor
     version: int
+    node: Any
+    """Its `grad_fn`, which an edit replaces if autograd records it."""
     is_copy: bool
     """Whether `plain` has the tensor's exact values, in memory of its own."""
 
@@ -76,7 +78,7 @@ def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_
             whole = whole.to(device) if device else whole
         whole = whole.clone() if with_grad and id(each) in targets else whole
         is_copy = whole is exact and needs_values and views.is_sharded(each)
-        given[id(each)] = _Operand(each, whole, _private.version(whole), is_copy)
+        given[id(each)] = _Operand(each, whole, _private.version(whole), whole.grad_fn, is_copy)
 
     args, kwargs = rebuild(given[id(e)].plain if id(e) in given else e for e in leaves)
     result = func(*args, **kwargs)
@@ -144,7 +146,7 @@ def _check_edit_with_grad(tensor: DTensor) -> None:
 
 def _write_back(op: Operator, operand: _Operand, arguments: Any, *, with_grad: bool) -> None:
     target, whole = operand.tensor, operand.plain
-    if with_grad and whole.requires_grad:
+    if with_grad and whole.grad_fn is not operand.node:
         _check_edit_with_grad(target)
         edited = DTensor.from_local(whole, target.device_mesh, run_check=False)
         target.copy_(edited.redistribute(placements=target.placements))

@@ -1,13 +1,13 @@
 """Noticing edits to gathered weights that their version counters do not show."""
 
-import zlib
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.origins import origin_of
+from shardwise._engine.origins import leaves, origin_of
 
 _PROBES = "shardwise_probes"
 """On a gathered weight's storage: functions that say whether it has been edited."""
@@ -33,14 +33,29 @@ def note_data(alias: Tensor) -> None:
 
 def note_numpy(tensor: Tensor) -> None:
     if tensor.is_cpu and (probes := _probes_of(tensor)) is not None:
-        before = _checksum(tensor)
-        probes.append(lambda full: _checksum(full) != before)
+        before = checksum(_storage_of(tensor))
+        probes.append(lambda full: checksum(_storage_of(full)) != before)
 
 
-def _checksum(tensor: Tensor) -> int:
+def _storage_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of its bytes, as a square of integers: the sums of the rows and columns.
+
+    These also show an edit that only reorders values. On a device, this waits for the result.
+    """
+    found = list(tensor.shape)
     with _private.hidden():
-        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-        return zlib.crc32(Tensor.numpy(data).data)
+        for leaf in leaves(tensor):
+            data = leaf.detach().contiguous().view(-1).view(torch.uint8)
+            data = data.clone() if data.storage_offset() % 4 else data
+            side = math.isqrt(len(data) // 4)
+            square = data[: 4 * side * side].view(torch.int32).view(side, side)
+            sums = [square.sum(dim, dtype=torch.int32) for dim in (0, 1)]
+            found += torch.cat([*sums, data[4 * side * side :].int()]).tolist()
+    return hash(tuple(found))
 
 
 def is_edited(full: Tensor) -> bool:

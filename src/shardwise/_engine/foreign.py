@@ -69,7 +69,10 @@ class _Mean(_Linear):
     def forward(grad: Tensor, layout: Any) -> Tensor:  # type: ignore[override]
         mesh, placements, is_ours = layout
         parts = DTensor.from_local(
-            grad.contiguous() / mesh.size(), mesh, [Partial()] * mesh.ndim, run_check=False
+            grad.to_dense().contiguous() / mesh.size(),
+            mesh,
+            [Partial()] * mesh.ndim,
+            run_check=False,
         )
         mean = parts.redistribute(placements=placements)
         return marked(mean) if is_ours else mean

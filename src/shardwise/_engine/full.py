@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import aliases
+from shardwise._engine.lazy import Retired
 from shardwise._engine.unit import Weight
 
 _plain: Any = torch.Tensor
@@ -21,6 +22,8 @@ class Edits(dict[Weight, Tensor]):
         super().__init__()
         self.tracked: set[Weight] = set()
         """Those edited in a way that autograd notices: not through `.data`."""
+        self.unseen: set[Weight] = set()
+        """Those edited in a way that only their values show."""
         self.refused: Weight | None = None
 
 
@@ -30,6 +33,8 @@ class FullWeight(nn.Parameter):
     weight: Weight
     _edits: Edits
     _rebound = False
+    _checksum: int | None = None
+    _version_then = 0
     _node: Any
 
     @classmethod
@@ -37,10 +42,33 @@ class FullWeight(nn.Parameter):
         vars(tensor).update(weight=weight, _edits=edits, _node=type(tensor.grad_fn))
         tensor.__class__ = cls
 
+    def watch_values(self) -> None:
+        """For kernels that write through a pointer, and move no version counter."""
+        self._checksum = aliases.checksum(self)
+
+    def _is_edited(self) -> bool:
+        if _private.version(self) or self._rebound:
+            return True
+        if self._checksum is not None and self._checksum != aliases.checksum(self):
+            self._edits.unseen.add(self.weight)
+            return True
+        return self.weight.has_aliases and aliases.is_edited(self)
+
+    def end_of_pass(self) -> None:
+        """The model has kept this weight. Its edits so far have been written back."""
+        self._checksum, self._version_then = None, _private.version(self)
+
+    def expire(self) -> bool:
+        """From now on it stands for the current weight. Returns whether an edit is lost by that."""
+        weight, is_edited = self.weight, _private.version(self) != self._version_then
+        vars(self).clear()
+        vars(self)["shardwise_successor"], self.__class__ = weight, Retired  # type: ignore[assignment]
+        return is_edited
+
     def report(self) -> None:
         """Note any edit so far. The memory of an edited weight stays until the pass ends."""
-        tracked = _private.version(self)
-        if tracked or self._rebound or (self.weight.has_aliases and aliases.is_edited(self)):
+        if self._is_edited():
+            tracked = _private.version(self)
             self._edits[self.weight] = _plain.data.__get__(self)
             if tracked:
                 self._edits.tracked.add(self.weight)
@@ -125,6 +153,18 @@ class _Data(Tensor):
 
     __torch_function__ = _private.NO_TORCH_FUNCTION
 
+    def detach(self) -> Tensor:
+        """Of this class, as `nn.Parameter` demands."""
+        alias = Tensor.detach(self)
+        vars(alias)["_full"], alias.__class__ = vars(self)["_full"], _Data
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
 
 def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
     """An edit by plain numbers is made on the shard itself, so it keeps the shard's precision."""
@@ -132,7 +172,8 @@ def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
 
     @_private.opaque
     def edit(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        weight = vars(tensor).get("_full", tensor).weight
+        full = vars(tensor).get("_full", tensor)
+        weight = full.weight if type(full) is FullWeight else full.shardwise_successor
         is_refused = tensor.requires_grad and torch.is_grad_enabled()
         has_tensors = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
         if is_refused or has_tensors or not weight.is_cast_down:

@@ -87,6 +87,11 @@ class Operator:
     def takes_lists(self) -> bool:
         return self.name.startswith(("_foreach_", "_fused_"))
 
+    @property
+    def has_backward_kernel(self) -> bool:
+        """Whether its derivative is an operator of its own, for which DTensor may have no rule."""
+        return hasattr(torch.ops.aten, f"{self.name}_backward")
+
     def targets(self, args: Any, kwargs: Any) -> list[Tensor]:
         """The tensors that a call with these arguments says it writes."""
         given = [kwargs.get("out")]

@@ -31,7 +31,7 @@ class Owner:
         self.trainer = threading.current_thread()
         """The thread that ran the last backward, or that sharded the model."""
         self.is_in_step = False
-        """From a forward with gradients until the optimizer has stepped."""
+        """From a backward until the optimizer has stepped, which ranks do at different times."""
 
     @property
     def is_other(self) -> bool:
@@ -52,10 +52,8 @@ class Owner:
         return self._holder != self.trainer.ident and self.trainer.is_alive()
 
     def start_step(self) -> None:
-        self.is_in_step |= not self.is_held_by_guest
-
-    def take_over(self) -> None:
         """The holder is running a backward, so it is the one that trains."""
+        self.is_in_step = True
         if self._holder == threading.get_ident():
             self.trainer = threading.current_thread()
 

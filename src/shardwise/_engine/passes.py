@@ -176,11 +176,14 @@ class Passes:
         return self.current
 
     def open_forward(self, kind: int) -> None:
-        current = self.open(FORWARD, kind)
+        with self.meetings.owner.held():
+            lost = self.residence.expire_kept_weights()
+            current = self.open(FORWARD, kind, lost)
+        if lost is not None:
+            raise lost
         assert current is not None
         current.with_grad = torch.is_grad_enabled()
         if current.with_grad:
-            self.meetings.owner.start_step()
             before = () if self._backwards else self._forwards
             self._forwards, self._backwards = (*before, kind)[-_REMEMBERED:], 0
 
@@ -192,7 +195,7 @@ class Passes:
             syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
             current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
             assert current is not None
-            self.meetings.owner.take_over()
+            self.meetings.owner.start_step()
             self._backwards = min(self._backwards + 1, _REMEMBERED)
             current.task = _private.current_task()
             _private.after_backward(_Ending(self, current))

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import cast
 
 from torch import Tensor
 
@@ -50,6 +51,11 @@ class Residence:
         self._residents: dict[Unit, Resident] = {}
         self._last: Unit | None = None
         self._handed_out: dict[Unit, list[weakref.ref[Tensor]]] = {}
+        self._kept: list[weakref.ref[Tensor]] = []
+        """Full weights of earlier passes, to which the model or its caller still refers."""
+        self._trusted: weakref.WeakSet[Unit] = weakref.WeakSet()
+        """Units whose first forward made no edit that only their values show."""
+        self._watched: set[Unit] = set()
         self.edits = Edits()
         self.slices = Slices()
         self.backward = False
@@ -110,9 +116,13 @@ class Residence:
         resident.visit = visit
         pairs = list(zip(unit.weights, visit, strict=True))
         resident.seen = tuple(weight.for_model(full, is_whole=False) for weight, full in pairs)
+        is_watched = not self.backward and unit not in self._trusted
         for weight, full in pairs:
             if type(full) is Tensor:
                 FullWeight.dress(full, weight, self.edits)
+                if is_watched:
+                    self._watched.add(unit)
+                    cast(FullWeight, full).watch_values()
 
     def redeem(self, claim: Claim) -> list[Tensor]:
         """Fetch for one saved weight, and keep the unit until the claim's others have come."""
@@ -147,8 +157,27 @@ class Residence:
         self._schedule.discard(unit.id)
         self.slices.drop(unit)
 
+    def expire_kept_weights(self) -> RuntimeError | None:
+        """Before a forward, where they would be out of date. Returns the error for a lost edit."""
+        kept, self._kept, lost = self._kept, [], None
+        for full in (each() for each in kept):
+            if type(full) is not FullWeight:
+                continue
+            name = full.weight.name
+            if full.expire():
+                lost = RuntimeError(
+                    f"{name} was modified through a reference that an earlier forward had kept, "
+                    "and which was only a gathered copy. Read the weight from its module when you "
+                    "edit it."
+                )
+        return lost
+
     def end_pass(self, *, backward_follows: bool) -> None:
+        self._trusted |= self._watched - {weight.unit for weight in self.edits.unseen}
+        self._watched = set()
+        handed_out = [each for refs in self._handed_out.values() for each in refs]
         for unit, resident in list(self._residents.items()):
+            handed_out += map(weakref.ref, resident.visit or ())
             if self.backward and not unit.settings.reshard_after_backward:
                 resident.kept = True
             stays = resident.kept or (
@@ -158,6 +187,10 @@ class Residence:
                 del self._residents[unit]
             resident.visit, resident.seen, resident.checked = None, None, False
             resident.owed.clear()
+        for reference in handed_out:
+            if type(full := reference()) is FullWeight:
+                full.end_of_pass()
+                self._kept.append(reference)
         self.slices.end()
         self._last, self._handed_out, self.edits = None, {}, Edits()
 
