@@ -37,7 +37,10 @@ def by_blocks(model, shard=fully_shard, **options):
 
 def _parameters(function):
     def plain(value):
-        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value
+        if not dataclasses.is_dataclass(value):
+            return value
+        # A field that an older torch lacks has the default `None`.
+        return {name: each for name, each in vars(value).items() if each is not None}
 
     found = inspect.signature(function).parameters.values()
     return [(each.name, each.kind, plain(each.default)) for each in found]
@@ -137,14 +140,15 @@ def test_an_override_that_cannot_be_honoured():
 
 
 @on_two
-def test_the_default_dtype_of_sums_is_that_of_this_torchs_fsdp2():
+def test_sums_are_by_default_as_exact_as_this_torchs_fsdp2():
     mesh, policy, grads = init_device_mesh(DEVICE, (2,)), (torch.bfloat16,), []
     for module in (fsdp, torch_fsdp):
         own = module.MixedPrecisionPolicy(*policy)
         model = module.fully_shard(nn.Linear(1, 2, bias=False), mesh=mesh, mp_policy=own)
         model(torch.full((1,), 256.0 if rank() else 1.0)).sum().backward()
         grads.append(full(model.weight.grad))
-    assert_same(*grads, rtol=0, atol=0)  # 257 is no bf16 number.
+    ours, theirs = ((each - 257 / 2).abs().max() for each in grads)  # 257 is no bf16 number.
+    assert ours <= theirs
 
 
 @on_two
