@@ -382,6 +382,25 @@ def test_each_rank_loads_its_own_file():
     assert_same(model(torch.ones(6)), built(Net)(torch.ones(6)))
 
 
+def test_saving_a_view_and_a_gradient():
+    model, plain, file = sw.shard(built(Net)), built(Net), io.BytesIO()
+    for each in (model, plain):
+        each(torch.ones(6)).sum().backward()
+    torch.save([model.head.weight.detach()[1], model.head.bias.grad], file)
+    expected = [plain.head.weight.detach()[1], plain.head.bias.grad]
+    assert_same(torch.load(io.BytesIO(file.getvalue())), expected)
+
+
+def test_loading_by_swapping_tensors():
+    model = sw.shard(Net())
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict(built(Net).state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_same(model(torch.ones(6)), built(Net)(torch.ones(6)))
+
+
 # Neighbours
 
 

@@ -57,6 +57,10 @@ class ShardTensor(DTensor):
     def __tensor_unflatten__(*parts: Any) -> DTensor:  # type: ignore[override]
         return marked(DTensor.__tensor_unflatten__(*parts))
 
+    def module_load(self, other: Tensor, assign: bool = False) -> Tensor:
+        """What `load_state_dict` calls when it swaps tensors."""
+        return (other if assign else self.copy_(other)).detach()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
         if id(self) not in memo:
             if not self.is_leaf:
@@ -72,8 +76,11 @@ class ShardTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a plain DTensor, which `torch.load` accepts under `weights_only`."""
-        plain = _private.like(self, _private.local(self)).requires_grad_(self.requires_grad)
-        vars(plain).update({k: v for k, v in vars(self).items() if k != _LINEAGE})
+        with torch.no_grad():
+            part = self.to_local().detach()
+        part = part.clone() if part.storage_offset() else part  # A DTensor cannot save an offset.
+        plain = _private.like(self, part).requires_grad_(self.requires_grad)
+        vars(plain).update(tags_of(self))
         return plain.__reduce_ex__(protocol)
 
 
