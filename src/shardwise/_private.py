@@ -113,8 +113,7 @@ map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 no_torch_function = _C.DisableTorchFunction
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 with_torch_function = _C._EnableTorchFunction
-has_torch_function: Callable[[Sequence[Any]], bool] = _C._has_torch_function
-"""False while torch functions are switched off."""
+are_torch_functions_on: Callable[[], bool] = _C._is_torch_function_enabled
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 is_wrapper_subclass: Callable[[object], bool] = is_traceable_wrapper_subclass
 scale_all: Callable[[Sequence[Tensor], Tensor], object] = torch._foreach_mul_  # type: ignore[assignment]
@@ -275,7 +274,7 @@ def written_by(overload: Any) -> list[tuple[int | None, str]]:
     ]
 
 
-def allow_foreach(kind: type) -> None:
+def allow_foreach(kind: Any) -> None:
     """Optimizers and clipping use their foreach kernels only for the classes on these lists."""
     for allowed in (_optimizers_types, _foreach_utils._foreach_supported_types):
         allowed.append(kind)

@@ -132,6 +132,7 @@ def test_a_plain_tensor_takes_a_shards_data(kind):
 def test_adapters_that_are_added_and_merged_after_sharding(kind):
     import peft
 
+    torch.set_default_device(None)  # PEFT draws on the host.
     options = {"r": 2, "target_modules": ["q_proj"]}
     config = {
         "pissa": lambda: peft.LoraConfig(init_lora_weights="pissa", **options),
@@ -216,6 +217,7 @@ def test_an_edit_in_forward_that_autograd_does_not_see(edit):
     check(net_with(forward))
 
 
+@pytest.mark.cpu("DLPack")
 def test_a_kernel_that_writes_through_a_pointer_in_forward():
     def forward(self, x):
         torch._foreach_add_([torch.from_dlpack(self.head.weight.detach())], 0.1)
@@ -408,7 +410,7 @@ def test_other_dtensors_on_our_mesh_are_torchs_own():
     grid = sw.shard(Net()).head.weight.device_mesh
     own = distribute_tensor(torch.ones(4, 2), grid, [Shard(0)])
     assert type(own * 2) is DTensor and own.sum().placements[0].is_partial()
-    assert not torch.overrides.has_torch_function([own])
+    assert DTensor.__torch_function__ is torch._C._disabled_torch_function_impl
 
 
 def test_another_optimizer_is_searched_once():
@@ -423,6 +425,15 @@ def test_another_optimizer_is_searched_once():
     finally:
         optimizers.rebind = rebind
     assert not calls
+
+
+def test_a_step_that_raises_leaves_edits_tracked():
+    model = sw.shard(Net())
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(model.parameters()).step(lambda: 1 / 0)
+    rank() or model.head.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="drifted apart"):
+        model(torch.ones(6))
 
 
 def test_a_compiled_step():

@@ -41,6 +41,7 @@ def test_an_optimizer_built_before_sharding(kind, steps_before):
     reference, model = built(Net), built(Net)
     for each in (reference, model):
         optimizer = kind(each.parameters(), lr=0.01)
+        torch.optim.lr_scheduler.StepLR(optimizer, 9)  # It holds on to the class's `step`.
         for step in range(3):
             if step == steps_before and each is model:
                 sw.shard(model)

@@ -156,14 +156,14 @@ _FULL_TENSOR = Operator("full_tensor", Kind.OTHER, 2)
 
 
 def _to_local(tensor: ShardTensor, **options: Any) -> Tensor:
-    if _private.has_torch_function((tensor,)):  # Else the engine is calling.
+    if _private.are_torch_functions_on():  # Else the engine is calling.
         with _private.no_subclass_torch_function():
             views.refresh(_TO_LOCAL, [tensor])
     return DTensor.to_local(tensor, **options)
 
 
 def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
-    is_users = _private.has_torch_function((tensor,))
+    is_users = _private.are_torch_functions_on()
     with _private.no_subclass_torch_function():
         if is_users:
             views.refresh(_FULL_TENSOR, [tensor])

@@ -17,6 +17,7 @@ from shardwise._engine.unreduced import is_unreduced
 from shardwise._wire.votes import Vote
 
 PHASE = "a computation with a sharded tensor outside the model"
+_OVERWRITES = ("copy_", "_foreach_copy_")
 
 
 class _Step(threading.local):
@@ -25,6 +26,15 @@ class _Step(threading.local):
     is_running = False
     agreed: frozenset[object] = frozenset()
     """The runtimes whose ranks are known to be in it too."""
+    _outermost: int | None = None
+
+    def begin(self, optimizer: object) -> None:
+        if not self.is_running:
+            self.is_running, self._outermost = True, id(optimizer)
+        self.agreed = frozenset()
+
+    def end(self, optimizer: object) -> None:
+        self.is_running &= self._outermost != id(optimizer)
 
 
 step = _Step()
@@ -57,20 +67,26 @@ def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
     return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
 
 
-def note_edit(op: Operator, targets: Sequence[Tensor], arguments: Iterable[Any]) -> None:
+def note_edit(
+    op: Operator,
+    targets: Sequence[Tensor],
+    arguments: Iterable[Any],
+    *,
+    is_through_view: bool = False,
+) -> None:
     """After a write to the targets' own parts."""
     torch.autograd.graph.increment_version(targets)
     if step.is_running:
         return
     change = derived(op, arguments).value
-    units = set()
+    is_overwrite, units = op.name in _OVERWRITES and not is_through_view, set()
     for target in targets:
         # Each rank may scale its own share of a gradient as it likes.
         if isinstance(target, ShardTensor) and not is_unreduced(target):
             lineage_of(target).note(change)
         if (weight := weight_behind(target)) is not None:
             units.add(weight.unit)
-            if op.name in ("copy_", "_foreach_copy_"):
+            if is_overwrite:
                 weight.drift = None
     for unit in units:
         unit.runtime.invalidate(unit)

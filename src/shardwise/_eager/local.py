@@ -63,7 +63,7 @@ def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         tensors = operands((*args, *kwargs.values()))
         templates = [_template(tensors, targets)]
         if op.name in SCALINGS and is_unreduced(tensors[0]):
-            templates = [] if any(each.dim() for each in tensors[1:]) else tensors[:1]
+            templates = [None if any(each.dim() for each in tensors[1:]) else tensors[0]]
     if not templates or any(each is None for each in templates):
         return NotImplemented
 

@@ -11,11 +11,12 @@ import functools
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
 from shardwise._engine import aliases
-from shardwise._engine.lazy import current
+from shardwise._engine.lazy import Retired, current
 from shardwise._engine.shard_tensor import ShardTensor
 
 _plain: Any = Tensor
@@ -35,7 +36,7 @@ class _Data:
     @_private.opaque
     def __set__(self, tensor: Tensor, value: Any) -> None:
         value = current(value)
-        if isinstance(value, ShardTensor) and not _private.has_torch_function((tensor,)):
+        if isinstance(value, ShardTensor) and not isinstance(tensor, (DTensor, Retired)):
             value = assignment.whole_of(value)
         _DATA.__set__(tensor, value)
 

@@ -4,7 +4,8 @@ A result is a replicated DTensor, or a plain tensor if an argument was. Either i
 value: gradients are averaged where a shard was gathered.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,68 +52,82 @@ class _Operand:
 def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_grad: bool) -> Any:
     arguments = (*args, *kwargs.values())
     leaves, rebuild = _private.flatten((args, kwargs))
-    spread = list({id(each): each for each in leaves if isinstance(each, DTensor)}.values())
-    plain = [e for e in leaves if isinstance(e, Tensor) and not isinstance(e, DTensor)]
-    if not spread:
-        raise refusal(op, [])  # It is inside an object that we cannot search.
     targets = {id(each) for each in op.targets(args, kwargs)}
-    for each in spread:
-        if with_grad and id(each) in targets:
-            _check_edit_with_grad(each)
-    needs_values = op.kind is not Kind.RANDOM_FILL or len(spread) > 1
-    shared = [each for each in spread if not _is_own(each, with_grad=with_grad)]
-    if shared and needs_values:
-        edits.agree(op, shared)
+    plain = [each for each in leaves if isinstance(each, Tensor) and not isinstance(each, DTensor)]
+    spread = {id(each): each for each in leaves if isinstance(each, DTensor)}
+    given = _gather(op, spread, plain, targets, with_grad=with_grad)
 
-    # Beside the model's outputs, weights take the dtype and the device that it computes in.
-    dtypes = {dtype for use in map(use_of, spread) if use is not None for dtype in use.dtypes}
-    dtype = None if targets else next((each.dtype for each in plain if each.dtype in dtypes), None)
-    device = None if targets else next((each.device for each in plain if each.dim()), None)
-    given: dict[int, _Operand] = {}
-    for each in spread:
-        whole = exact = _whole(each, needs_values=needs_values, with_grad=with_grad)
-        if not op.makes_views:
-            whole = (
-                whole.to(dtype) if dtype and whole.dim() and whole.is_floating_point() else whole
-            )
-            whole = whole.to(device) if device else whole
-        whole = whole.clone() if with_grad and id(each) in targets else whole
-        is_copy = whole is exact and needs_values and views.is_sharded(each)
-        given[id(each)] = _Operand(each, whole, _private.version(whole), whole.grad_fn, is_copy)
-
-    args, kwargs = rebuild(given[id(e)].plain if id(e) in given else e for e in leaves)
+    args, kwargs = rebuild(given[id(each)].plain if id(each) in given else each for each in leaves)
     result = func(*args, **kwargs)
     if isinstance(result, dist.Work):  # It writes the copy later.
         result.wait()
     for key, each in given.items():
         if key in targets or _private.version(each.plain) != each.version:
-            targets.add(key)
             _write_back(op, each, arguments, with_grad=with_grad)
         elif each.is_copy:
             # Some kernels write without saying so, as batch norm does to its statistics.
             with _private.keeping_versions([_private.local(each.tensor)]):
                 views.copy_own_part(each.tensor, each.plain)
+    return _wrapped(op, result, list(given.values()), plain, arguments)
 
-    originals = {id(each.plain): each.tensor for each in given.values()}
+
+def _gather(
+    op: Operator,
+    spread: Mapping[int, DTensor],
+    plain: Sequence[Tensor],
+    targets: Collection[int],
+    *,
+    with_grad: bool,
+) -> dict[int, _Operand]:
+    """The DTensors' stand-ins. `spread`, `targets` and the result go by the DTensors' ids."""
+    if not spread:
+        raise refusal(op, [])  # It is inside an object that we cannot search.
+    for key, each in spread.items():
+        if with_grad and key in targets:
+            _check_edit_with_grad(each)
+    needs_values = op.kind is not Kind.RANDOM_FILL or len(spread) > 1
+    shared = [each for each in spread.values() if not _is_own(each, with_grad=with_grad)]
+    if shared and needs_values:
+        edits.agree(op, shared)
+
+    # Beside the model's outputs, weights take the dtype and the device that it computes in.
+    dtype = device = None
+    if not targets and not op.makes_views:
+        dtypes = {each for use in filter(None, map(use_of, spread.values())) for each in use.dtypes}
+        dtype = next((each.dtype for each in plain if each.dtype in dtypes), None)
+        device = next((each.device for each in plain if each.dim()), None)
+    given = {}
+    for key, each in spread.items():
+        whole = exact = _whole(each, needs_values=needs_values, with_grad=with_grad)
+        whole = whole.to(dtype) if dtype and whole.dim() and whole.is_floating_point() else whole
+        whole = whole.to(device) if device else whole
+        whole = whole.clone() if with_grad and key in targets else whole
+        is_copy = whole is exact and needs_values and views.is_sharded(each)
+        given[key] = _Operand(each, whole, _private.version(whole), whole.grad_fn, is_copy)
+    return given
+
+
+def _wrapped(
+    op: Operator, result: Any, given: Sequence[_Operand], plain: Sequence[Tensor], arguments: Any
+) -> Any:
+    originals = {id(each): each for each in plain} | {id(e.plain): e.tensor for e in given}
     as_plain = any(each.dim() or each.requires_grad for each in plain)
-    mesh = next((each for each in spread if isinstance(each, ShardTensor)), spread[0]).device_mesh
-    lineage, count = edits.derived(op, arguments).value, iter(range(2**62))
+    first = next((e.tensor for e in given if isinstance(e.tensor, ShardTensor)), given[0].tensor)
+    lineage, numbers = edits.derived(op, arguments).value, itertools.count()
 
     def wrapped(value: Any) -> Any:
         if isinstance(value, numpy.ndarray):
             value.flags.writeable = False  # An edit would not reach the shards.
-        if not isinstance(value, Tensor) or any(value is each for each in plain):
-            return value
-        if id(value) in originals:
-            return originals[id(value)]
-        if value.layout != torch.strided or value.device.type != mesh.device_type:
+        if not isinstance(value, Tensor) or id(value) in originals:
+            return originals.get(id(value), value)
+        if value.layout != torch.strided or value.device.type != first.device_mesh.device_type:
             return value
         if as_plain and views.source_of(value) is None:
             return value
-        value = DTensor.from_local(value, mesh, run_check=False)
-        if op.kind is Kind.RANDOM_FILL and views.is_sharded(spread[0]):
-            value = value.redistribute(placements=spread[0].placements)
-        return marked(value, edits.derived(op, (lineage, next(count))))
+        value = DTensor.from_local(value, first.device_mesh, run_check=False)
+        if op.kind is Kind.RANDOM_FILL and views.is_sharded(first):
+            value = value.redistribute(placements=first.placements)
+        return marked(value, edits.derived(op, (lineage, next(numbers))))
 
     return _private.map_leaves(wrapped, result)
 

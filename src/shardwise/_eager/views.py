@@ -50,7 +50,7 @@ class Source:
 
     def __init__(self, tensor: DTensor, copy: Tensor) -> None:
         with _private.hidden():
-            self.tensor = marked(tensor.detach(), edits.shared_lineage(tensor))
+            self.tensor: Any = marked(tensor.detach(), edits.shared_lineage(tensor))
         self._part = _private.local(tensor)
         self._state = self._state_now()
         setattr(copy.untyped_storage(), _SOURCE, self)
@@ -77,7 +77,7 @@ class Source:
         """After an edit to a view of the copy."""
         with _private.hidden():
             copy_own_part(self.tensor, self._copy_behind(view))
-        edits.note_edit(op, [self.tensor], arguments)
+        edits.note_edit(op, [self.tensor], arguments, is_through_view=True)
         self._state = self._state_now()
 
 

@@ -17,11 +17,12 @@ watchers: set[object] = set()
 
 
 def _probes_of(tensor: Tensor) -> list[Callable[[Tensor], bool]] | None:
-    origin = origin_of(tensor) if not _private.has_torch_function((tensor,)) else None
-    if origin is None:
-        return None
-    origin.weight.has_aliases = True
-    return vars(tensor.untyped_storage()).setdefault(_PROBES, [])
+    with _private.no_torch_function():
+        origin = None if _private.is_wrapper_subclass(tensor) else origin_of(tensor)
+        if origin is None:
+            return None
+        origin.weight.has_aliases = True
+        return vars(tensor.untyped_storage()).setdefault(_PROBES, [])
 
 
 def note_data(alias: Tensor) -> None:

@@ -118,6 +118,7 @@ def operands(values: Any) -> list[Tensor]:
 def operator_of(func: Any) -> Operator:
     """For the function that `__torch_function__` is given."""
     name, access = _private.name_of(func)
+    written: tuple[tuple[int | None, str], ...]
     if access:
         kind = Kind.OTHER if name in _VIEW_PROPERTIES else Kind.METADATA
         kind = Kind.ALIAS if (name, access) == ("data", "__get__") else kind

@@ -48,7 +48,9 @@ class ShardTensor(DTensor):
     __slots__ = ()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached from autograd and from `_eager`, for what DTensor itself does right."""
         result = super().__torch_dispatch__(func, types, args, kwargs)
         return _private.map_leaves(marked, result)

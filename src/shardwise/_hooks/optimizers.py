@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import Optimizer
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from shardwise import _private
 from shardwise._eager import assignment, edits
@@ -23,6 +27,7 @@ from shardwise._hooks import growth
 
 _STEP = "optimizer.step()"
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
+_states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
 
 def _shard_state(state: dict[str, Any], weight: Weight) -> None:
@@ -69,45 +74,44 @@ def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
 
 def _parameters(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
     """As `rebind`. That it has no shards is remembered, so that such a step costs no more."""
-    count = sum(len(group["params"]) for group in optimizer.param_groups)
-    now = (count, growth.registrations(), Weight.count)
+    ids = [list(map(id, group["params"])) for group in optimizer.param_groups]
+    now = (ids, growth.registrations(), Weight.count)
     if _plain_at.get(optimizer) == now:
         return [], []
     weights, others = rebind(optimizer)
     if others:
         growth.adopt_for_optimizer(others)
         weights, others = rebind(optimizer)
-    if not weights:
+    if weights:
+        _plain_at.pop(optimizer, None)
+    else:
         _plain_at[optimizer] = now
     return weights, others
 
 
 def _around(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's hooks would not do: they are skipped after an error, and do not tell nested steps."""
+    """What the hooks cannot do. An optimizer that got its scheduler before sharding lacks this."""
 
     @functools.wraps(step)
     def stepping(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        weights = _before_step(optimizer)
-        if not weights:
-            return step(optimizer, *args, **kwargs)
-        outer = edits.step.is_running
-        edits.step.is_running, edits.step.agreed = True, frozenset()
-        compiler = _private.set_compiler(None)  # It cannot trace operations on shards.
+        # The compiler cannot trace operations on shards.
+        compiler = _private.set_compiler(None)
+        if compiler is not None and not _parameters(optimizer)[0]:
+            _private.set_compiler(compiler)
         try:
             return step(optimizer, *args, **kwargs)
         finally:
             _private.set_compiler(compiler)
-            edits.step.is_running = outer
-            _after_step(optimizer, weights)
+            edits.step.end(optimizer)
 
     return _private.opaque(stepping, recursive=False)
 
 
 @_private.opaque
-def _before_step(optimizer: Optimizer) -> list[Weight]:
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
     weights, others = _parameters(optimizer)
     if not weights:
-        return []
+        return
     usage.optimizers.add(optimizer)
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
@@ -130,7 +134,8 @@ def _before_step(optimizer: Optimizer) -> list[Weight]:
             waiting = any(unreduced.part_of(weight) is not None for weight in own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
-    return weights
+    _states_before[optimizer] = sum(map(bool, optimizer.state.values()))
+    edits.step.begin(optimizer)
 
 
 def _bring_scale_to_host(optimizer: Optimizer) -> None:
@@ -157,16 +162,20 @@ def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
     values = [each for key, each in group.items() if key not in ("params", "param_names")]
     if isinstance(group.get("lr"), Tensor):
         values.append(group["lr"].item())  # Also from the device, though that waits for it.
-    return describe([*values, len(first), first.get("step")])
+    return describe([*values, _states_before.get(optimizer), first.get("step")])
 
 
 @_private.opaque
-def _after_step(optimizer: Optimizer, weights: list[Weight]) -> None:
-    changed = []
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer in _plain_at:
+        return
+    edits.step.end(optimizer)
+    weights, changed = [], []
     with _private.no_torch_function():
         for group in optimizer.param_groups:
             settings = _settings_of(optimizer, group)
             for weight in filter(None, map(weight_of, group["params"])):
+                weights.append(weight)
                 if (grad := as_gradient_of(weight.shard, weight.shard.grad)) is not None:
                     lineage_of(weight.shard).note(settings, describe(grad), weight.cleared_at)
                     changed.append(weight.shard)
@@ -182,4 +191,6 @@ def _after_step(optimizer: Optimizer, weights: list[Weight]) -> None:
 
 @functools.cache
 def watch() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
     _private.wrap_steps(_around)
