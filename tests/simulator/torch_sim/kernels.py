@@ -38,13 +38,10 @@ def _convolution_backward(grad, x, weight, *settings):
 
 
 def _batch_norm(x, weight, bias, mean, variance, *settings):
-    """Its schema does not say that it updates the running statistics."""
-    given = tree_map_only(torch.Tensor, torch.Tensor.cpu, (x, weight, bias, mean, variance))
-    results = aten.native_batch_norm(*given, *settings)
-    for statistic, updated in zip((mean, variance), given[3:], strict=True):
-        if statistic is not None:
-            statistic.data.copy_(updated)
-    return tuple(each.to(x.device) for each in results)
+    """Its own schema does not say that it updates the running statistics."""
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, *settings)
+    return aten._native_batch_norm_legit(x, weight, bias, mean.data, variance.data, *settings)
 
 
 def _histogram(values, *settings):
