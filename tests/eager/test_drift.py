@@ -65,6 +65,13 @@ def test_drift_is_refused_until_a_checkpoint_is_loaded(drift, tmp_path):
     assert_same(model(x), expected)
 
 
+def test_clipping_to_different_norms():
+    model = sw.shard(Net())
+    plain_step(model, 0, 0)
+    with pytest.raises(RuntimeError, match="different parameters, max_norm"):
+        sw.clip_grad_norm_(model, 1.0 + rank())
+
+
 def test_a_save_is_the_next_agreement(tmp_path):
     model = sw.shard(Net())
     rank() or model.head.weight.data.zero_()

@@ -78,6 +78,7 @@ CHOICES = {
     "derived": lambda a, b: ([a, b][rank()].detach() * 2).square().norm(),
     "factors": lambda a, b: (a.detach() * (rank() + 1)).norm(),
     "operations": lambda a, b: [a.sum, a.norm][rank()](),
+    "orders": lambda a, b: a.norm(1 + rank()),
     "full_tensor": lambda a, b: [a, b][rank()].full_tensor(),
     "foreach": lambda a, b: torch._foreach_norm([a.grad, b.grad][:: 1 - 2 * rank()]),
 }

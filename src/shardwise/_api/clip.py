@@ -10,6 +10,7 @@ from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._engine.grid import is_copy
 from shardwise._engine.runtime import Runtime
+from shardwise._engine.shard_tensor import describe
 from shardwise._engine.unit import weight_of
 from shardwise._hooks.slots import at_rest
 from shardwise._wire.votes import Vote
@@ -46,7 +47,16 @@ def clip_grad_norm_(
     for runtime in runtimes:
         gradients = runtime.passes.gradients
         waiting = bool(gradients.deferring_units() or gradients.unshared())
-        if runtime.passes.meet(_PHASE, Vote({}, {"waiting": waiting})).union["waiting"]:
+        ids = tuple(each.id for each in weights if each and each.unit.runtime is runtime)
+        own = hash((describe([max_norm, order]), ids))
+        vote = Vote({"least clip": own, "most clip": -own}, {"waiting": waiting})
+        verdict = runtime.passes.meet(_PHASE, vote)
+        if verdict.lowest["least clip"] != -verdict.lowest["most clip"]:
+            raise RuntimeError(
+                f"The ranks called {_PHASE} with different parameters, max_norm or norm_type. "
+                "Each scales only its part of a gradient, so pass the same on all."
+            )
+        if verdict.union["waiting"]:
             runtime.passes.flush(_PHASE)
 
     with _private.hidden():

@@ -106,10 +106,13 @@ def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tens
     if op.kind is Kind.POINTWISE:
         run = local.with_autograd if with_grad else local.on_parts
         result = run(op, func, args, kwargs)
-    elif op.kind is Kind.SUM:
-        result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
-    if result is NotImplemented:
-        result = together.run(op, func, args, kwargs, with_grad=with_grad)
+    if result is not NotImplemented:
+        return result
+    with edits.in_turn([e for e in tensors if isinstance(e, DTensor) and not views.is_whole(e)]):
+        if op.kind is Kind.SUM:
+            result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
+        if result is NotImplemented:
+            result = together.run(op, func, args, kwargs, with_grad=with_grad)
     return result
 
 

@@ -1,8 +1,9 @@
 """Keeping lineages, and checking by them that all ranks run an operation on the same tensors."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._eager.meshes import use_of
 from shardwise._engine.operators import Operator
+from shardwise._engine.runtime import Runtime
 from shardwise._engine.shard_tensor import Lineage, ShardTensor, describe, lineage_of
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._engine.unreduced import is_unreduced
@@ -92,12 +94,27 @@ def note_edit(
         unit.runtime.invalidate(unit)
 
 
-def agree(op: Operator, tensors: Sequence[Tensor], *, also_in_join: bool = True) -> None:
+@contextlib.contextmanager
+def in_turn(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Around collectives on these tensors, so that no other thread's come in between."""
+    with contextlib.ExitStack() as stack:
+        for runtime in _runtimes_of(tensors):
+            stack.enter_context(runtime.owner.held())
+        yield
+
+
+def _runtimes_of(tensors: Sequence[Tensor]) -> Iterable[Runtime]:
+    return dict.fromkeys(use.runtime for use in map(use_of, tensors) if use is not None)
+
+
+def agree(
+    op: Operator, tensors: Sequence[Tensor], *settings: Any, also_in_join: bool = True
+) -> None:
     """Before a collective on these tensors: check that all ranks are here, with the same ones.
 
     Inside a pass the ranks cannot meet, since they follow its schedule at their own pace.
     """
-    for runtime in dict.fromkeys(use.runtime for use in map(use_of, tensors) if use is not None):
+    for runtime in _runtimes_of(tensors):
         with runtime.owner.held():
             passes, in_backward = runtime.passes, _private.current_task() != _private.NO_TASK
             if passes.current is not None or (step.is_running and runtime in step.agreed):
@@ -105,7 +122,7 @@ def agree(op: Operator, tensors: Sequence[Tensor], *, also_in_join: bool = True)
             if passes.meetings.joined and (in_backward or not also_in_join):
                 continue
             own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
-            mark = hash((op.id, *own))
+            mark = hash((op.id, describe(settings), *own))
             vote = Vote({"least operation": (mark, op.name, name_of(tensors))}, {})
             vote.lowest["most operation"] = (-mark, *vote.lowest["least operation"][1:])
             verdict = passes.meet(PHASE, vote, checks_drift=False).lowest

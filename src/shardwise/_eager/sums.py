@@ -33,7 +33,7 @@ def of_parts(
     except NotImplementedError:
         return NotImplemented
     if is_partial(result):
-        edits.agree(op, tensors)
+        edits.agree(op, tensors, *args[1:], *kwargs.values())
     result = func(*args, **kwargs) if with_grad else result
     if is_partial(result):
         full = foreign.gather(result).to(result.dtype)
@@ -56,7 +56,7 @@ def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
         is_part = views.is_sharded(each) and each.is_floating_point()
         key = (each.device_mesh, each.placements, each.dtype) if is_part else None
         groups.setdefault(key, []).append(index)
-    edits.agree(op, [each for each in tensors if isinstance(each, DTensor)])
+    edits.agree(op, [each for each in tensors if isinstance(each, DTensor)], *args[1:])
     results: list[Any] = [None] * len(tensors)
     for key, indices in groups.items():
         group = [tensors[index] for index in indices]
