@@ -16,12 +16,14 @@ from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
+from shardwise._deferred.recording import deferred_init
 from shardwise._options import Precision
 from shardwise._plan.plan import plan
 
 __all__ = [
     "Precision",
     "clip_grad_norm_",
+    "deferred_init",
     "export",
     "from_pretrained",
     "full_state_dict",

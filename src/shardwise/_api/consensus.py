@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from shardwise._api.inventory import Inventory, Recipe
+from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
 from shardwise._wire.votes import Vote
@@ -55,6 +56,8 @@ def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
         )
         ties = f" with {len(entry.places)} names" if len(entry.places) > 1 else ""
         lines.append(f"{kind} {entry.name} of shape {list(tensor.shape)} and {tensor.dtype}{ties}")
+    for extra in found.extras:
+        lines.append(f"the deferred tensor {extra.name} of shape {list(extra.tensor.shape)}")
     lines.append("no further tensor")
     for entry in found.entries:
         if entry.split is not None:
@@ -76,17 +79,20 @@ def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
     vote.lowest.update(least=digest, greatest=-digest)
     with_grad = (each.split is not None and each.tensor.grad is not None for each in found.entries)
     vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
-    metas = sum(each.tensor.is_meta << index for index, each in enumerate(found.entries))
-    vote.lowest["meta"] = (rank, metas)
+    metas = sum(each.is_meta << index for index, each in enumerate(found.entries))
+    deferred = (isinstance(each.tensor, DeferredTensor) for each in found.entries)
+    vote.lowest["meta"] = (rank, metas, sum(bit << index for index, bit in enumerate(deferred)))
 
 
 def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory) -> None:
-    """Raise if the models differ. A tensor counts as meta if the first rank's is."""
+    """Raise if the models differ. A tensor counts as meta or deferred if the first rank's is."""
     if verdict.lowest["least"] != -verdict.lowest["greatest"]:
         raise ValueError(_first_difference(runtime, lines))
     for index, entry in enumerate(found.entries):
         entry.is_meta = bool(verdict.lowest["meta"][1] >> index & 1)
-        entry.has_grad = bool(verdict.union["grads"] >> index & 1) and not entry.is_meta
+        entry.is_deferred = bool(verdict.lowest["meta"][2] >> index & 1)
+        has_values = not entry.is_meta and not entry.is_deferred
+        entry.has_grad = bool(verdict.union["grads"] >> index & 1) and has_values
 
 
 def _first_difference(runtime: Runtime, lines: list[str]) -> str:

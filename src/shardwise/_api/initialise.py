@@ -18,6 +18,8 @@ from shardwise._api.inventory import Entry, Inventory
 _UNSET_BYTE = 0xA5
 
 Initialiser = Callable[[nn.Module], object]
+Order = list[tuple[nn.Module, list[nn.Module]]]
+"""Modules, children first, each with the modules above it."""
 
 
 def _method(module: nn.Module, names: Sequence[str], arguments: int) -> Any:
@@ -31,13 +33,18 @@ def _method(module: nn.Module, names: Sequence[str], arguments: int) -> Any:
     return None
 
 
-def _default_steps(
-    order: list[tuple[nn.Module, list[nn.Module]]],
-) -> Iterator[Callable[[], object]]:
+def _default_steps(order: Order) -> list[Callable[[], object]]:
     """As a constructor goes: each module's own initialiser, then the model's."""
+    return [*_module_steps(order), *_model_steps(order)]
+
+
+def _module_steps(order: Order) -> Iterator[Callable[[], object]]:
     for module, _ in order:
         if own := _method(module, ("reset_parameters", "_reset_parameters"), 0):
             yield own
+
+
+def _model_steps(order: Order) -> Iterator[Callable[[], object]]:
     for module, above in order:
         chain = [module, *above[::-1]]
         if general := next(filter(None, (_method(m, ("_init_weights",), 1) for m in chain)), None):
@@ -49,7 +56,7 @@ def _default_steps(
                 yield own
 
 
-def _children_first(root: nn.Module) -> list[tuple[nn.Module, list[nn.Module]]]:
+def _children_first(root: nn.Module) -> Order:
     order, seen = [], set()
 
     def visit(module: nn.Module, above: list[nn.Module]) -> None:
@@ -107,6 +114,27 @@ def _all_meta(root: nn.Module) -> Iterator[Callable[[], None]]:
         fill(real)
 
 
+def default_edits(root: nn.Module, entries: list[Entry]) -> dict[Entry, tuple[int, int]]:
+    """How far the defaults move each meta tensor's version: its modules' own, and all of them."""
+    order = _children_first(root)
+    above_of = dict(order)
+    owners = {module for entry in entries for module, _ in entry.places}
+    involved = owners.union(*(above_of[module] for module in owners))
+    order = [pair for pair in order if pair[0] in involved]
+    with _all_meta(root) as clear, torch.random.fork_rng([], device_type="cpu"), torch.no_grad():
+        clear()
+        # Each name has a tensor of its own here. A tied one gets the edits under all its names.
+        twins = {e: [dict.get(_table(e, m), name) for m, name in e.places] for e in entries}
+        counts = []
+        for steps in (_module_steps(order), _model_steps(order)):
+            for step in steps:
+                # One that needs values cannot have run in a constructor on meta either.
+                with contextlib.suppress(Exception):
+                    step()
+            counts.append({e: sum(map(_private.version, twins[e])) for e in entries})  # type: ignore[arg-type]
+    return {entry: (counts[0][entry], counts[1][entry]) for entry in entries}
+
+
 def materialise(
     root: nn.Module, found: Inventory, init: Initialiser | None, seed: int, device: torch.device
 ) -> Iterator[tuple[Entry, Tensor]]:
@@ -127,7 +155,7 @@ def materialise(
                 _table(entry, module)[name] = _like(entry.tensor, device)
                 involved.update((module, *above_of[module]))
             part = [pair for pair in order if pair[0] in involved]
-            steps = [lambda m=m: init(m) for m, _ in part] if init else list(_default_steps(part))  # type: ignore[misc]
+            steps = [lambda m=m: init(m) for m, _ in part] if init else _default_steps(part)  # type: ignore[misc]
             for index, step in enumerate(steps):
                 _seed(hash((seed, number, index)) % 2**63, device)
                 with torch.no_grad():
@@ -151,5 +179,11 @@ def _checked(value: Tensor | None, entry: Entry, init: Initialiser | None) -> Te
             if init
             else f"Give {owner} a reset_parameters() that sets it, or pass `init`."
         )
-        raise ValueError(f"{entry.name} is on the meta device, and nothing initialises it. {cure}")
+        where = (
+            "on the meta device" if entry.tensor.is_meta else "from torch.Tensor(...) or its like"
+        )
+        raise ValueError(
+            f"{entry.name} is {where}, and nothing initialises it. {cure} Or build the model under "
+            "shardwise.deferred_init(), which replays its constructor."
+        )
     return value.detach().to(entry.tensor.dtype)

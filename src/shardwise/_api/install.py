@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import json
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _options, _private
-from shardwise._api import connecting, consensus, inventory, reading
+from shardwise._api import attributes, connecting, consensus, doubts, inventory, reading, replaying
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
+from shardwise._deferred import recording
 from shardwise._eager import meshes
 from shardwise._engine import unreduced
 from shardwise._engine.grid import from_local
@@ -59,6 +61,11 @@ def refuse_sharded(module: nn.Module) -> None:
 def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     """`read_request` checks the options, so that a bad one on any rank stops all."""
     link = runtime.link
+    if recording.is_recording():
+        raise RuntimeError(
+            "A model cannot be sharded inside shardwise.deferred_init(). Build it inside the "
+            "`with` block, and shard it after."
+        )
     with consensus.together(runtime) as vote:
         roots, recipe, ignored = read_request()
         wire = transport.choose(_options.transport_name(), link.backend, link.device)
@@ -66,6 +73,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         if recipe.compile is not None:
             compiling.refuse_cuda_graphs(link.device, torch.compile(lambda: None, **recipe.compile))
         found = inventory.take(roots, recipe, ignored)
+        initialises = recipe.as_fsdp is None and recipe.read is None
+        doubts.mark_meta(found, initialises=initialises, has_init=recipe.init is not None)
+        replaying.note_extras(found)
         lines = consensus.describe(
             found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
         )
@@ -75,7 +85,12 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     settings = connecting.connect(recipe, wire, pack_below)
     values = _initial_values(runtime, roots[0], recipe, found)
     values |= reading.unread_parts(runtime, vote, found, recipe)
+    for entry, full in replaying.replayed(runtime, found, recipe):
+        values[entry] = _own_part(entry, full, recipe)
+        del full  # Before the next one is made.
 
+    has_meta = any(entry.tensor.is_meta for entry in found.entries)
+    replaying.make_plain(found, values)
     new = {each for each in found.modules if sites.site_of(each) is None}
     _mark_modules(runtime, roots, recipe, found)
     for head, entries in found.groups().items():
@@ -93,6 +108,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             for each in roots if head is roots[0] else [head]:
                 sites.site(each).owned = [*sites.site(each).owned, unit]
     _finish(roots, found)
+    doubts.refuse_until_set(found)
+    if has_meta:
+        unseen = {module: name for module, name in found.modules.items() if module in new}
+        attributes.guard_meta(unseen, awaits_to_empty=recipe.as_fsdp is not None)
     blocks.choose(roots, new, recipe.recompute, recipe.compile)
     if recipe.group is not None:
         _private.keep_seeds_apart(recipe.grid.tensor_mesh)
@@ -124,7 +143,11 @@ def _initial_values(
         return {}
     with consensus.together(runtime) as vote:
         vote.lowest["seed"] = (link.rank, int(torch.randint(2**62, (), device="cpu")))
-    seed = vote.lowest["seed"][1]
+        own = doubts.find(root, found) if recipe.init is None else {}
+        vote.lowest["doubts"] = (link.rank, json.dumps(own))
+    seed, reasons = vote.lowest["seed"][1], json.loads(vote.lowest["doubts"][1])
+    for entry in found.entries:
+        entry.doubt = reasons.get(entry.name)
     with (
         consensus.together(runtime),
         contextlib.closing(materialise(root, found, recipe.init, seed, link.device)) as fulls,  # type: ignore[type-var]

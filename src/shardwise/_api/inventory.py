@@ -21,8 +21,8 @@ from shardwise._options import Precision, is_exempt
 from shardwise._wire.host import Host
 
 NOT_META = (
-    "init= is for a model on the meta device, and this one has real weights. Build it under "
-    "`with torch.device('meta'):`, or call model.apply(init) before sharding."
+    "init= is for a model on the meta device, and this one has real or deferred weights. Build "
+    "it under `with torch.device('meta'):`, or call model.apply(init) before sharding."
 )
 
 
@@ -70,6 +70,10 @@ class Entry:
     is_exempt: bool = False
     """From the precision's `param_dtype`."""
     is_meta: bool = False
+    is_deferred: bool = False
+    """Both as the first rank has it."""
+    doubt: str | None = None
+    """Why its initial values may not be those that the constructor meant."""
     has_grad: bool = False
     """On any rank."""
 
@@ -81,6 +85,8 @@ class Inventory:
     heads: set[nn.Module] = field(default_factory=set)
     aliases: list[tuple[Weight, nn.Module, str]] = field(default_factory=list)
     """New names for weights that are sharded already."""
+    extras: list[Entry] = field(default_factory=list)
+    """Deferred tensors that only need their values: plain attributes, and ignored ones."""
 
     def groups(self) -> dict[nn.Module, list[Entry]]:
         """The entries of each head, in the model's order."""

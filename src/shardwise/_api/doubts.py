@@ -1,0 +1,158 @@
+"""Refusing a meta model whose constructor initialises more than the default initialisers do.
+
+The meta device forgets values, so only signs are left. A weight with such a sign is *in doubt*. The
+model's first forward raises, unless that weight has been loaded or edited since it was sharded.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+
+from shardwise import _private
+from shardwise._api import consensus, constructors, initialise
+from shardwise._api.constructors import DEFAULT_INITIALISERS, is_from
+from shardwise._api.inventory import Entry, Inventory
+from shardwise._engine.operators import operator_of
+from shardwise._engine.shard_tensor import lineage_of
+from shardwise._engine.unit import Weight
+from shardwise._hooks import sites
+
+_CONVERSIONS = (Tensor.to, Tensor.type, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_HF_INITIALISED = "_is_hf_initialized"
+
+Doubts = dict[str, tuple["weakref.ref[Weight]", str]]
+
+
+def _owners(entry: Entry, modules: dict[str, nn.Module]) -> Iterator[tuple[nn.Module, list[str]]]:
+    """The modules around a tensor, innermost first, each with the path from it to the tensor."""
+    path = entry.name.split(".")
+    for length in reversed(range(len(path))):
+        if (module := modules.get(".".join(path[:length]))) is not None:
+            yield module, path[length:]
+
+
+def _by_name(found: Inventory) -> dict[str, nn.Module]:
+    return {name: module for module, name in found.modules.items()}
+
+
+def _skipped_by_transformers(entry: Entry, modules: dict[str, nn.Module]) -> nn.Module | None:
+    """The model around this tensor, if it left out its `_init_weights` as it does on meta."""
+    if any(getattr(each, _HF_INITIALISED, False) for each in (entry.tensor, entry.places[0][0])):
+        return None
+    owners = (module for module, _ in _owners(entry, modules))
+    return next((m for m in owners if is_from(getattr(m, "post_init", None), "transformers")), None)
+
+
+def _is_unwritten(entry: Entry) -> bool:
+    """Whether it looks like `nn.Parameter(torch.Tensor(n, n))`, which is real even on meta."""
+    tensor = entry.tensor
+    if type(tensor) is not nn.Parameter or tensor.is_meta or _private.version(tensor):
+        return False
+    made = constructors.read(type(entry.places[0][0]))  # type: ignore[arg-type]
+    is_filled = made.loads.intersection(DEFAULT_INITIALISERS) or hasattr(tensor, _HF_INITIALISED)
+    return made.has_legacy_tensor and not is_filled
+
+
+def mark_meta(found: Inventory, *, initialises: bool, has_init: bool) -> None:
+    """Say which tensors count as meta. Some real ones do, if an initialiser is yet to set them."""
+    for entry in found.entries:
+        entry.is_meta = entry.tensor.is_meta
+    if initialises and any(entry.is_meta for entry in found.entries):
+        modules = _by_name(found)
+        for entry in filter(_is_unwritten, found.entries):
+            entry.is_meta = has_init or _skipped_by_transformers(entry, modules) is not None
+
+
+def find(root: nn.Module, found: Inventory) -> dict[str, str]:
+    """By name, why each weight is in doubt."""
+    modules, doubts = _by_name(found), {}
+    weights = [entry for entry in found.entries if entry.split is not None]
+    for entry in (each for each in weights if not each.is_meta and _is_unwritten(each)):
+        doubts[entry.name] = "comes from torch.Tensor(...) or its like, and may never have been set"
+    weights = [entry for entry in weights if entry.tensor.is_meta]
+    for entry, (own, total) in initialise.default_edits(root, weights).items():
+        version, skipper = _private.version(entry.tensor), _skipped_by_transformers(entry, modules)
+        expected = total if skipper is None or is_from(type(skipper), "transformers") else own
+        if version > expected:
+            doubts[entry.name] = "is edited by the constructor beyond its default initialiser"
+        elif own and not version and _is_replaced(entry, modules):
+            doubts[entry.name] = "is replaced by the constructor with values of its own"
+    for module, entries in _under_hidden_edits(weights, modules).items():
+        kind = type(module)
+        edit = constructors.read(kind).hidden_edit  # type: ignore[arg-type]
+        for entry in entries:
+            doubts.setdefault(entry.name, f"may be set through {edit} in {kind.__name__}.__init__")
+    return doubts
+
+
+def _is_replaced(entry: Entry, modules: dict[str, nn.Module]) -> bool:
+    """As by `self.head.weight = nn.Parameter(...)`. A copy of a layer has version 0 too."""
+    module, name = entry.places[0]
+    if not is_from(getattr(module, "reset_parameters", None), "torch"):
+        return False
+    for owner, path in _owners(entry, modules):
+        made = constructors.read(type(owner))  # type: ignore[arg-type]
+        is_named = len(path) == 1 or path[0] in made.loads
+        if is_named and name in made.stores and "Parameter" in made.loads:
+            return True
+    return False
+
+
+def _under_hidden_edits(
+    weights: list[Entry], modules: dict[str, nn.Module]
+) -> dict[nn.Module, list[Entry]]:
+    """For each module whose constructor has such an edit, the weights that it may concern."""
+    ranked: dict[nn.Module, dict[int, list[Entry]]] = {}
+    for entry in weights:
+        for module, path in _owners(entry, modules):
+            made = constructors.read(type(module))  # type: ignore[arg-type]
+            if made.hidden_edit is None:
+                continue
+            # A constructor that loops over its modules may mean any. Else it names the layer.
+            loops = made.loads & {"modules", "named_modules", "children", "apply"}
+            score = (path[-1] in made.loads) * (1 + (path[0] in made.loads and not loops))
+            score *= not made.loads & {"parameters", "named_parameters"}
+            ranked.setdefault(module, {}).setdefault(score, []).append(entry)
+    return {module: by_score[max(by_score)] for module, by_score in ranked.items()}
+
+
+def refuse_until_set(found: Inventory) -> None:
+    """Once the weights are placed. Each module checks, since any may be the one that is called."""
+    doubts: Doubts = {}
+    for entry in (each for each in found.entries if each.doubt is not None):
+        module, name = entry.places[0]
+        weight = sites.weights_of(module)[name]
+        doubts[weight.name] = (weakref.ref(weight), str(entry.doubt))
+    for site in map(sites.site, found.modules if doubts else ()):
+        if any(weight.name in doubts for weight in site.weights):
+            site.advise = functools.partial(_check, doubts, site.advise)
+
+
+def _is_untouched(weight: Weight | None) -> bool:
+    """Whether nothing but a change of dtype has entered its lineage."""
+    if weight is None:
+        return False
+    converted = (hash((operator_of(each).id, weight.id)) for each in _CONVERSIONS)
+    return lineage_of(weight.shard).value in (weight.id, *converted)
+
+
+def _check(doubts: Doubts, earlier: Callable[[nn.Module], bool] | None, module: nn.Module) -> bool:
+    site = sites.site(module)
+    # In a copy of the model, a weight is set if either it or its original has been.
+    unset = [
+        weight.name
+        for weight in site.weights
+        if weight.name in doubts and _is_untouched(weight)
+        if _is_untouched(doubts[weight.name][0]())
+    ]
+    if not unset:
+        return earlier is None or earlier(module)
+    others = f" So may {len(unset) - 1} more, such as {unset[-1]}." if len(unset) > 1 else ""
+    with consensus.together(site.runtime):  # A rank that loaded alone hears of it too.
+        raise RuntimeError(
+            f"{unset[0]} {doubts[unset[0]][1]}, so it may lack the values that the model needs."
+            f"{others} Build the model under shardwise.deferred_init() instead of on the meta "
+            "device, pass init= to shard, or load or initialise these weights before the forward."
+        )
