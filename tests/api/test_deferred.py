@@ -130,6 +130,7 @@ def files(self):
     file.seek(0)
     loaded = torch.load(file)
     self.stem.bias.data.copy_(loaded)
+    self.blocks[0].down.bias.data = loaded
     self.noise = nn.Parameter(loaded.normal_())
 
 

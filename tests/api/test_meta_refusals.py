@@ -165,6 +165,9 @@ def test_what_does_not_count_as_setting_it():
         nn.init.zeros_(model.head.weight)
     with pytest.raises(RuntimeError, match=f"{CURE}|drifted"):
         model(batch().double())
+    if rank() != 0:
+        nn.init.zeros_(model.head.weight)
+    assert model(batch().double()).isfinite().all()
 
 
 @pytest.mark.parametrize("build", [ZeroHead, Legacy])
@@ -196,7 +199,7 @@ def test_ordinary_layers_are_not_refused():
 
 
 def test_transformers_with_legacy_tensors_and_with_a_users_head():
-    from transformers import LlamaForCausalLM, XLNetConfig, XLNetModel
+    from transformers import XLNetConfig, XLNetModel
 
     tokens = torch.ones(1, 3, dtype=torch.int64)
     config = XLNetConfig(vocab_size=9, d_model=32, n_layer=1, n_head=2, d_inner=8)
@@ -204,10 +207,24 @@ def test_transformers_with_legacy_tensors_and_with_a_users_head():
     assert 0.015 < full(model.layer[0].rel_attn.q).std() < 0.025
     assert model(tokens)[0].isfinite().all()
 
-    class Zeroed(LlamaForCausalLM):
+    model = on_meta(llama)
+    nn.init.zeros_(model.lm_head.weight)
+    with pytest.raises(RuntimeError, match=rf"^lm_head\.weight .*{CURE}"):
+        sw.shard(model)(tokens)
+
+
+def test_a_plain_attribute_after_from_pretrained(tmp_path):
+    from transformers import LlamaForCausalLM
+
+    class Mixing(LlamaForCausalLM):
         def __init__(self, config):
             super().__init__(config)
-            nn.init.zeros_(self.lm_head.weight)
+            self.mix = torch.eye(53)
 
-    with pytest.raises(RuntimeError, match=rf"^lm_head\.weight .*{CURE}"):
-        sw.shard(on_meta(lambda: Zeroed(llama().config)))(tokens)
+        def forward(self, tokens):
+            return super().forward(tokens).logits @ self.mix
+
+    sw.export(tmp_path / "model", sw.shard(llama()))
+    model = sw.from_pretrained(tmp_path / "model", Mixing)
+    with pytest.raises(RuntimeError, match="mix is still on the meta device"):
+        model(torch.ones(1, 3, dtype=torch.int64))

@@ -18,6 +18,7 @@ DEFAULT_INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights",
 _SKIP_META = {"trunc_normal_", "orthogonal_", "dirac_", "sparse_"}
 _LEGACY_TYPE = re.compile("(Float|Double|Half|BFloat16)?Tensor")
 _IN_PLACE = re.compile(r"[a-z][a-z0-9_]*[a-z0-9]_")
+_DECORATED = (staticmethod, classmethod)
 _NAMES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 
 
@@ -30,6 +31,8 @@ class Constructor:
     hidden_edit: str | None = None
     """An initialiser that meta tensors do not show."""
     has_legacy_tensor: bool = False
+    transformers_edits: bool = False
+    """Whether code of transformers edits tensors there, which `_init_weights` then repeats."""
 
 
 def is_from(kind: object, *packages: str) -> bool:
@@ -42,7 +45,9 @@ def read(kind: type) -> Constructor:
     waiting = [vars(base).get("__init__") for base in kind.__mro__]
     seen = set()
     while waiting:
-        function = inspect.unwrap(waiting.pop())  # type: ignore[arg-type]
+        function = waiting.pop()
+        if isinstance(function, types.FunctionType):
+            function = inspect.unwrap(function)
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)
@@ -52,9 +57,11 @@ def read(kind: type) -> Constructor:
         is_trusted = is_from(function, "transformers")
         for code in _with_nested(function.__code__):
             names = _scan(code, found, is_trusted=is_trusted)
-            for name in () if is_trusted else names.difference(DEFAULT_INITIALISERS):
+            if is_trusted and any(_IN_PLACE.fullmatch(e) or "reset" in e for e in names):
+                found.transformers_edits = True
+            for name in names.difference(DEFAULT_INITIALISERS, ["post_init"]):
                 helper = inspect.getattr_static(kind, name, function.__globals__.get(name))
-                waiting.append(getattr(helper, "__func__", helper) if callable(helper) else None)
+                waiting.append(helper.__func__ if type(helper) in _DECORATED else helper)
     return found
 
 

@@ -37,12 +37,12 @@ def _by_name(found: Inventory) -> dict[str, nn.Module]:
     return {name: module for module, name in found.modules.items()}
 
 
-def _skipped_by_transformers(entry: Entry, modules: dict[str, nn.Module]) -> nn.Module | None:
-    """The model around this tensor, if it left out its `_init_weights` as it does on meta."""
+def _skipped_by_transformers(entry: Entry, modules: dict[str, nn.Module]) -> bool:
+    """Whether a model around this tensor left out its `_init_weights`, as it does on meta."""
     if any(getattr(each, _HF_INITIALISED, False) for each in (entry.tensor, entry.places[0][0])):
-        return None
+        return False
     owners = (module for module, _ in _owners(entry, modules))
-    return next((m for m in owners if is_from(getattr(m, "post_init", None), "transformers")), None)
+    return any(is_from(getattr(type(each), "post_init", None), "transformers") for each in owners)
 
 
 def _is_unwritten(entry: Entry) -> bool:
@@ -62,7 +62,7 @@ def mark_meta(found: Inventory, *, initialises: bool, has_init: bool) -> None:
     if initialises and any(entry.is_meta for entry in found.entries):
         modules = _by_name(found)
         for entry in filter(_is_unwritten, found.entries):
-            entry.is_meta = has_init or _skipped_by_transformers(entry, modules) is not None
+            entry.is_meta = has_init or _skipped_by_transformers(entry, modules)
 
 
 def find(root: nn.Module, found: Inventory) -> dict[str, str]:
@@ -73,9 +73,12 @@ def find(root: nn.Module, found: Inventory) -> dict[str, str]:
         doubts[entry.name] = "comes from torch.Tensor(...) or its like, and may never have been set"
     weights = [entry for entry in weights if entry.tensor.is_meta]
     for entry, (own, total) in initialise.default_edits(root, weights).items():
-        version, skipper = _private.version(entry.tensor), _skipped_by_transformers(entry, modules)
-        expected = total if skipper is None or is_from(type(skipper), "transformers") else own
-        if version > expected:
+        version = _private.version(entry.tensor)
+        ran_only_own = _skipped_by_transformers(entry, modules) and not any(
+            constructors.read(type(module)).transformers_edits  # type: ignore[arg-type]
+            for module, _ in _owners(entry, modules)
+        )
+        if version > (own if ran_only_own else total):
             doubts[entry.name] = "is edited by the constructor beyond its default initialiser"
         elif own and not version and _is_replaced(entry, modules):
             doubts[entry.name] = "is replaced by the constructor with values of its own"

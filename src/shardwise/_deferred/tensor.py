@@ -30,11 +30,12 @@ class DeferredTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, DeferredTensor):
-            if value.is_meta:
-                refuse("Assigning a meta tensor to .data", "Assign a new nn.Parameter")
-            value = constant(value)
-        _DATA.__set__(self, value)
+        if isinstance(value, DeferredTensor):
+            _DATA.__set__(self, value)
+        elif value.is_meta or _private.is_wrapper_subclass(value):
+            refuse("Assigning a meta tensor or a DTensor to .data", "Assign a new nn.Parameter")
+        else:
+            become(self, value)  # The two share their memory from here on.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """As torch does it: a parameter is cloned, and other tensors keep sharing their storage."""
