@@ -115,7 +115,7 @@ def test_a_checkpoint_of_something_else(tmp_path):
         (run(1, head=nn.Linear(6, 4)), None, r"head.weight with shape \[5, 6\], .* \[4, 6\]"),
         (run(1, depth=3), None, "lacks blocks.2.norm.weight, .* and 1 more"),
         (run(1, depth=1), None, "has blocks.1.norm.weight"),
-        (run(1, kind=torch.optim.SGD), None, "another kind of optimizer than SGD"),
+        (run(1, kind=torch.optim.SGD), None, "another kind of optimizer than torch.SGD"),
         (run(1, kind=lambda p, lr: torch.optim.AdamW([*p][1:])), None, "stem.weight in group 0"),
         (run(1), {"step": 0}, "has no step, only model, optimizer"),
     ):

@@ -45,9 +45,7 @@ def test_damage_fails_both_commands(tmp_path, capsys):
 
 def test_export(tmp_path, capsys):
     assert main(["export", str(VERSION_1), str(tmp_path), "--dtype", "bf16"]) == 0
-    halved = {
-        k: v.bfloat16() if v.is_floating_point() else v for k, v in expected_weights(0).items()
-    }
+    halved = {k: v.bfloat16() if k[0] == "0" else v for k, v in expected_weights(0).items()}
     assert_equal(load_file(tmp_path / "model.safetensors"), halved)
 
 

@@ -41,9 +41,10 @@ def with_adapters(*names):
 def test_each_adapter_gets_its_own_weights_and_no_full_model_beside_it(tmp_path):
     saved, loaded = with_adapters("second"), with_adapters("second")
     sw.export(tmp_path / "out", saved)
-    for folder in ("out", "out/second"):
-        with pytest.warns(UserWarning, match="alone"):
-            sw.load(tmp_path / folder, loaded)
+    with pytest.raises(OSError, match="the model also has second"):
+        sw.load(tmp_path / "out", loaded)
+    for path in ("out/adapter_model.safetensors", "out/second"):
+        sw.load(tmp_path / path, loaded)
     assert_equal(loaded.state_dict(), saved.state_dict())
     with pytest.raises(FileExistsError, match="adapter_config"):
         sw.export(tmp_path / "out", published.tiny("llama"))

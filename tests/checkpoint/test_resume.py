@@ -4,7 +4,6 @@ import collections
 import datetime
 import random
 import threading
-import warnings
 from pathlib import Path
 
 import numpy
@@ -252,11 +251,10 @@ def test_new_ranks_get_state_of_their_own(tmp_path):
     dist.barrier()
     model, _ = start(1)
     extra = {"shard of data": None, "step": None}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(OSError, match="shard of data differed among the 2 ranks"):
         sw.load(tmp_path, model, extra=extra)
+    sw.load(tmp_path, model, extra=extra, strict=False)
     assert extra == {"shard of data": rank() % 2, "step": 4}
-    assert [str(each.message)[:22] for each in caught] == ["shard of data differed"] * (rank() == 0)
     assert random.random() == random.Random(7).random()  # The ranks had agreed on this one.
 
 

@@ -156,7 +156,7 @@ class Commit:
                 "Pass the same model, optimizer and `extra` on all of them."
             ) from None
         head = {"format": "shardwise", "version": manifest.VERSION, "ranks": self._team.ranks}
-        head |= {"mesh": snapshot.mesh, "transformers": transformers}
+        head |= {"mesh": snapshot.mesh, "buffers": snapshot.buffers, "transformers": transformers}
         text = json.dumps(head | found).encode()
         if len(tensors) > checks.MAX_TENSORS or len(text) > checks.MAX_MANIFEST_BYTES:
             raise ValueError(

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api.contexts import gathered
 from shardwise._checkpoint import hf_saving, parts
-from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
+from shardwise._checkpoint.paths import read_path
+from shardwise._checkpoint.team import Team, team_of, unwrapped
 from shardwise._engine import meetings
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
@@ -35,7 +36,8 @@ def export(
 
     Args:
         path: A folder, or a name that ends in `.safetensors` for that one file.
-        dtype: For floating-point tensors. The default is the dtype of the shards.
+        dtype: For floating-point parameters. Buffers keep theirs, and a value that is too large
+            for it is an error. The default is the dtype of the shards.
     """
     model = unwrapped(model, _PHASE)
     # PEFT calls a prompt encoder to save it, and only the first rank saves.
@@ -93,7 +95,7 @@ def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any)
             hf_saving.write_configs(stage, model, dtype)
             tensors = hf_saving.as_published(model, tensors, dtype)
         else:
-            tensors = {name: weight_files.as_dtype(each, dtype) for name, each in tensors.items()}
+            tensors = weight_files.as_dtype(tensors, dtype, parts.buffer_names(model))
         weight_files.write(stage, tensors, one_file=one_file)
 
 

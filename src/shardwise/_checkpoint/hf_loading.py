@@ -7,7 +7,6 @@ dtypes, buffers and new heads applies, and none is repeated here.
 import contextlib
 import copy
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -113,7 +112,9 @@ def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_cla
         )
 
 
-def under_own_names(model: Any, tensors: dict[str, Any], source: Source) -> tuple[Any, bool]:
+def under_own_names(
+    model: Any, tensors: dict[str, Any], source: Source, *, strict: bool = False
+) -> tuple[Any, bool]:
     """Published weights as the model's state dict has them, and whether they are an adapter."""
     if not hf_saving.is_transformers(model) and not hf_saving.is_peft(model):
         return tensors, False
@@ -122,7 +123,7 @@ def under_own_names(model: Any, tensors: dict[str, Any], source: Source) -> tupl
     if hf_saving.has_adapters(model):
         if tensors.keys() <= state.keys():
             return tensors, False
-        return _adapter(model, _adapter_in(model, source.label), tensors, state)
+        return _adapter(model, _adapter_in(model, source, strict=strict), tensors, state)
     absent = hf_private.not_saved(model, {name: id(each) for name, each in state.items()})
     # Equal names may still hide a conversion, if this is a model's folder.
     may_differ = source.has_config and hf_private.converts(model, values_only=True)
@@ -150,16 +151,23 @@ def _widest(state: dict[str, Any]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def _adapter_in(model: Any, file: str) -> str:
+def _adapter_in(model: Any, source: Source, *, strict: bool) -> str:
     """Saving puts "default" at the top, and each other adapter in a folder of its name."""
-    names = list(model.peft_config)
-    name = next((each for each in (Path(file).parent.name, "default") if each in names), names[0])
-    if len(names) > 1:
-        warnings.warn(
-            f"{file} is loaded into the adapter {name!r} alone. Load others from their folders.",
-            stacklevel=2,
+    names, folder = list(model.peft_config), Path(source.label).parent.name
+    if len(names) == 1 or folder in names:
+        return folder if folder in names else names[0]
+    if "default" not in names:
+        raise MismatchError(
+            f"{source.label} does not say which of the adapters {checks.some(names)} it is for. "
+            "Put it in a folder that has the adapter's name."
         )
-    return name
+    if strict and not source.is_named:
+        others = checks.some([each for each in names if each != "default"])
+        raise MismatchError(
+            f"{source.label} has only the adapter 'default', and the model also has {others}. "
+            "Pass that file itself to load this one alone, and load each other from its folder."
+        )
+    return "default"
 
 
 def _adapter(

@@ -7,14 +7,14 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise._checkpoint import hf_private
+from shardwise._checkpoint import hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
@@ -43,19 +43,18 @@ def as_deferred(tensors: dict[str, Stored]) -> dict[str, Any]:
     return {name: Deferred(each) for name, each in tensors.items()}
 
 
-def cast(tensors: dict[str, Stored], dtype: Any, kept: str | None) -> dict[str, Stored]:
-    """`kept` is a pattern for the names that transformers keeps in fp32."""
-    return {
-        name: each if kept and re.search(kept, name) else weight_files.as_dtype(each, dtype)
-        for name, each in tensors.items()
-    }
+def kept_in_fp32(model: Any, dtype: Any, names: Iterable[str]) -> set[str]:
+    """Those of the names that transformers would not load in this dtype."""
+    pattern = hf_private.kept_in_fp32(model, dtype)
+    return {name for name in names if pattern and re.search(pattern, name)}
 
 
 def as_published(model: Any, tensors: dict[str, Stored], dtype: Any) -> dict[str, Stored]:
     """Without tied copies, and under the names and in the layout of the model's original files."""
     dropped = hf_private.not_saved(model, {name: id(each) for name, each in tensors.items()})
     tensors = {name: each for name, each in tensors.items() if name not in dropped}
-    return reverted(model, cast(tensors, dtype, hf_private.kept_in_fp32(model, dtype)))
+    kept = parts.buffer_names(model) | kept_in_fp32(model, dtype, tensors)
+    return reverted(model, weight_files.as_dtype(tensors, dtype, kept))
 
 
 def reverted(model: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -111,9 +110,9 @@ def write_adapters(
     for adapter in model.peft_config:
         for each in get_peft_model_state_dict(model, dict(state), adapter).values():
             needed.update(map(id, deferred.origins_of(deferred.stored_of(each))))
-    for name, stored in tensors.items():
-        if id(stored) in needed:
-            state[name] = weight_files.as_dtype(stored, dtype).get()
+    tensors = {name: each for name, each in tensors.items() if id(each) in needed}
+    for name, stored in weight_files.as_dtype(tensors, dtype, parts.buffer_names(model)).items():
+        state[name] = stored.get()
     with contextlib.ExitStack() as stack:
         if is_transformers(model):
             stack.enter_context(_config_unchanged(model))
@@ -144,11 +143,8 @@ def describe(model: Any) -> dict[str, Any] | None:
         "files": files,
         "not_saved": sorted(hf_private.not_saved(model, identities)),
         "kept_in_fp32": {
-            checks.dtype_name(dtype): sorted(
-                name for name in identities if kept and re.search(kept, name)
-            )
+            checks.dtype_name(dtype): sorted(kept_in_fp32(model, dtype, identities))
             for dtype in (torch.float16, torch.bfloat16)
-            for kept in [hf_private.kept_in_fp32(model, dtype)]
         },
         "converts": hf_private.converts(model),
         "base": next(e.__name__ for e in type(model).__mro__ if e.__module__.startswith(_THEIRS)),

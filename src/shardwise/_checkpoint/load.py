@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import os
-import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import hf_loading, optimizers, randomness
+from shardwise._checkpoint import exports_beside, hf_loading, optimizers, randomness
+from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import Team, read_path, team_of, unwrapped
+from shardwise._checkpoint.team import Team, team_of, unwrapped
 from shardwise._files import checks, dcp, sources, stored
 from shardwise._files.checks import MismatchError
+from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
 from shardwise._files.trees import StateOf
 
@@ -44,9 +45,14 @@ def load(
     shapes are checked before anything changes. With an optimizer or `extra`, the random number
     generators are restored too.
 
+    In a folder with both a checkpoint and an export, an optimizer or `extra` selects the
+    checkpoint. Without them the two must have the same weights, or the path must name one file.
+
     Args:
         extra: By name, objects to restore in place, and plain values to replace in this dict.
         strict: `False` allows missing and unexpected names. Shapes must match either way.
+            It also allows an optimizer of another class with the same settings, and entries of
+            `extra` that differed between ranks on another number of ranks.
 
     Returns:
         The entries of `extra`, and any other plain values that were saved in it.
@@ -59,7 +65,10 @@ def load(
     with team.together():
         own = read_path(path, _PHASE)
         wanted = read_extra(extra, optimizer)
-    with contextlib.closing(_open(team, own)) as shared:
+    resumes = optimizer is not None or extra is not None
+    is_chosen = resumes or own.name == dcp.METADATA
+    parse = sources.open_any if is_chosen else exports_beside.open_both
+    with contextlib.closing(_open(team, own, parse)) as shared:
         source = shared.found
         with shared.reading():
             plan = Plan(
@@ -67,8 +76,9 @@ def load(
             )
             planner = _Planner(plan, source, team, strict=strict)
             values = planner.all(model, optimizer, wanted)
-            if optimizer is not None or extra is not None:
+            if resumes:
                 planner.generators(model)
+            exports_beside.check_same(team, model, source)
         _read(team, shared, plan)
     _apply(team, plan)
     if isinstance(extra, MutableMapping):
@@ -79,7 +89,7 @@ def load(
 def load_part(path: Path, model: nn.Module, target: Any) -> None:
     """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
     team = team_of(model, _PHASE, writes=False)
-    with contextlib.closing(_open(team, path)) as shared:
+    with contextlib.closing(_open(team, path, sources.open_any)) as shared:
         with shared.reading():
             source = shared.found
             plan = Plan(model, optimizers.parameter_names(model, {}), source.label, strict=True)
@@ -91,12 +101,12 @@ def load_part(path: Path, model: nn.Module, target: Any) -> None:
     _apply(team, plan)
 
 
-def _open(team: Team, path: Path) -> Shared[Source]:
+def _open(team: Team, path: Path, parse: Callable[[Folder, str | None], Source]) -> Shared[Source]:
     return Shared(
         team,
         lambda: sources.split_path(path),
         lambda file: path.parent if file or path.name == dcp.METADATA else path,
-        sources.open_any,
+        parse,
     )
 
 
@@ -130,7 +140,9 @@ class _Planner:
         plan, source = self._plan, self._source
         weights, partial = source.weights(self._model_rank), False
         if source.manifest is None:
-            weights, partial = hf_loading.under_own_names(model, weights, source)
+            weights, partial = hf_loading.under_own_names(
+                model, weights, source, strict=self._strict
+            )
         plan.module(model, weights, "the model", partial=partial)
         for saved in self._find("optimizer", _OPTIMIZER_KEYS) if optimizer is not None else ():
             plan.value(optimizer, saved, "optimizer")
@@ -169,13 +181,13 @@ class _Planner:
         else:
             known = [k.removeprefix("extra.") for k in source.manifest.states if k[:4] != "rng."]
             found = [self._state(key)] if key in source.manifest.states else []
-            moved = self._ranks != self._saved_ranks and name != key and self._rank == 0
-            if found and moved and source.manifest.differs(key):
-                warnings.warn(
-                    f"{name} differed among the {self._saved_ranks} ranks that saved it, and there "
-                    f"are {self._ranks} now. Rank r gets what rank r % {self._saved_ranks} had, so "
-                    "a loader may repeat or skip samples in this epoch.",
-                    stacklevel=5,
+            moved = self._ranks != self._saved_ranks and name != key
+            if found and moved and self._strict and source.manifest.differs(key):
+                raise MismatchError(
+                    f"In {source.label}, {name} differed among the {self._saved_ranks} ranks that "
+                    f"saved it, and there are {self._ranks} now. A loader would repeat or skip "
+                    f"samples. Resume on {self._saved_ranks} ranks, leave {name} out, or pass "
+                    f"strict=False to give rank r what rank r % {self._saved_ranks} had."
                 )
         if not found and self._strict:
             raise MismatchError(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import on_xla
+from shardwise._checkpoint import on_xla, optimizer_kinds, quantized_state
 from shardwise._checkpoint.parts import plain_name
 from shardwise._files import checks
 from shardwise._files.checks import MismatchError
@@ -47,7 +47,9 @@ def state_of(optimizer: Optimizer, names: Names) -> dict[str, Any]:
         name_of.update(zip(group["params"], own, strict=True))
         group["params"] = own
     state["state"] = {name_of.get(key, key): each for key, each in state["state"].items()}
-    return state
+    for name, each in state["state"].items():
+        state["state"][name] = quantized_state.for_saving(optimizer, name, each)
+    return state | {optimizer_kinds.CLASS: optimizer_kinds.class_of(optimizer)}
 
 
 class Restorer:
@@ -57,7 +59,7 @@ class Restorer:
         self, optimizer: Optimizer, names: Names, saved: Any, label: str, *, strict: bool
     ) -> None:
         self._optimizer, self._label = optimizer, label
-        self._is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        self._is_torchs = optimizer_kinds.is_torchs(optimizer)
         self._groups = _named_groups(optimizer, names)
         self.parameters = {name: each for group in self._groups for name, each in group}
         groups = saved.get("param_groups") if isinstance(saved, dict) else None
@@ -73,7 +75,6 @@ class Restorer:
             groups[index] if members == own else _with_most(group, members, groups)
             for index, group in enumerate(own)
         ]
-        self._check_kind()
         self.rest = {key: each for key, each in saved.items() if key not in _KNOWN}
         self.state = {
             name: each
@@ -81,6 +82,7 @@ class Restorer:
             if (name := saved_names.get(str(key), key)) in self.parameters
             or str(key) not in saved_names
         }
+        self._check_kind(saved.get(optimizer_kinds.CLASS), strict=strict)
         self._check_shapes()
 
     def _saved_names(self, groups: list[dict[str, Any]]) -> dict[str, str]:
@@ -109,18 +111,21 @@ class Restorer:
             "strict=False to restore what matches."
         )
 
-    def _check_kind(self) -> None:
-        """A new torch may add settings, but not while it drops others."""
-        for group, saved in zip(self._optimizer.param_groups, self._settings, strict=True):
-            lacking = sorted(self._optimizer.defaults.keys() - (saved or group).keys())
-            surplus = (saved or {}).keys() - group.keys() - {"initial_lr"}
-            if (len(lacking) > 1 and surplus) or (self._is_torchs and surplus & _TELLING):
-                names = checks.some(sorted({*lacking, *surplus}))
-                raise MismatchError(
-                    f"{self._label} is from another kind of optimizer than "
-                    f"{type(self._optimizer).__name__}: only one of them has the settings "
-                    f"{names}. Use the same kind, or load only the model."
-                )
+    def _check_kind(self, saved_class: Any, *, strict: bool) -> None:
+        own = optimizer_kinds.class_of(self._optimizer)
+        if saved_class == own:
+            return
+        states = [v for k, v in self.state.items() if k in self.parameters and isinstance(v, dict)]
+        sign = optimizer_kinds.difference(self._optimizer, self._settings, states)
+        cure = "Use the same kind, or load only the model."
+        if sign is None and saved_class is not None and strict:
+            cure += " If the two compute the same, pass strict=False."
+        elif sign is None:
+            return
+        raise MismatchError(
+            f"{self._label} is from another kind of optimizer than {own}: "
+            f"{sign if saved_class is None else f'from {saved_class!s:.80}'}. {cure}"
+        )
 
     def _check_shapes(self) -> None:
         for name, parameter in self.parameters.items():
@@ -153,6 +158,7 @@ class Restorer:
                 optimizer.param_groups, settings, self._groups, strict=True
             )
         ]
+        codes = {name: state[name].pop(quantized_state.CODES, {}) for name in state.keys() & number}
         numbered = {number.get(name, name): each for name, each in state.items()}
         optimizer.load_state_dict({**rest, "state": numbered, "param_groups": groups})
         # Torch casts all state to the parameter's dtype, even a master copy or a counter.
@@ -165,12 +171,12 @@ class Restorer:
                 elif isinstance(value, Tensor) and isinstance(cast, Tensor):
                     is_wrong = cast.dtype != value.dtype and keeps_dtype(name, value)
                     loaded[key] = value.to(cast.device) if is_wrong else cast
+            quantized_state.restore(optimizer, parameter, codes.get(name, {}))
         for restorer in on_xla.restorers:
             restorer(optimizer)
 
 
-_KNOWN = ("state", "param_groups")
-_TELLING = {"amsgrad", "momentum_decay", "nesterov", "centered"}
+_KNOWN = ("state", "param_groups", optimizer_kinds.CLASS)
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 

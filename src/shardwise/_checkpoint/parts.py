@@ -69,6 +69,16 @@ def plain_name(name: str) -> str:
     return name.replace(f"{_private.COMPILED}.", "")
 
 
+def buffer_names(module: nn.Module) -> set[str]:
+    """Of all in its state dict that is no parameter, which an export's dtype leaves alone."""
+    buffers = {id(each) for each in module.buffers()}
+    return {
+        plain_name(name)
+        for name, each in module.state_dict(keep_vars=True).items()
+        if id(each) in buffers or name.endswith(_private.EXTRA_STATE)
+    }
+
+
 def state_of(module: nn.Module) -> dict[str, object]:
     """Its state dict, in which tied weights are one object."""
     return {name: at_rest(each) for name, each in module.state_dict(keep_vars=True).items()}

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from shardwise import _private
-from shardwise._checkpoint import optimizers, parts, randomness
+from shardwise._checkpoint import optimizers, parts, quantized_state, randomness
 from shardwise._checkpoint.snapshot import is_stateful
 from shardwise._checkpoint.team import unwrapped
 from shardwise._engine.grid import from_local, is_partial
@@ -55,11 +55,13 @@ class Plan:
         """In the saved dtype, and laid out as `like` where that makes sense."""
         mesh = like.device_mesh if isinstance(like, DTensor) else None
         with _private.hidden():
+            # A wrapper's parameter is plain until the first call, which shards its state too.
+            is_whole = mesh is None and isinstance(like, nn.Parameter)
             if mesh is not None and like.shape == stored.shape and (stored.shape or stored.cut):
                 local = _private.local(like)
                 empty = torch.empty(local.shape, dtype=stored.dtype, device=local.device)
                 tensor: Tensor = _private.like(like, empty)
-            elif stored.cut is not None and (mesh := mesh or self._mesh) is not None:
+            elif stored.cut is not None and not is_whole and (mesh := mesh or self._mesh):
                 tensor = _cut_as_saved(stored, mesh)
             else:
                 beside = isinstance(like, Tensor) and stored.shape and like.shape == stored.shape
@@ -258,6 +260,8 @@ def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
 
 def _fits(tensor: Any, stored: Stored) -> bool:
     if not isinstance(tensor, Tensor) or (isinstance(tensor, DTensor) and is_partial(tensor)):
+        return False
+    if quantized_state.is_quantized(tensor):
         return False
     return bool(stored.shape) and (tensor.shape, tensor.dtype) == (stored.shape, stored.dtype)
 

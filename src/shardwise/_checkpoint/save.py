@@ -9,7 +9,8 @@ from torch import nn
 
 from shardwise._checkpoint import background, hf_saving, snapshot
 from shardwise._checkpoint.commit import Commit
-from shardwise._checkpoint.team import read_path, team_of, unwrapped
+from shardwise._checkpoint.paths import read_path
+from shardwise._checkpoint.team import team_of, unwrapped
 
 _PHASE = "save()"
 

@@ -39,6 +39,8 @@ class Snapshot:
     trees: dict[str, bytes] = field(default_factory=dict)
     tensors: dict[str, Item] = field(default_factory=dict)
     mesh: dict[str, int] = field(default_factory=dict)
+    buffers: list[str] = field(default_factory=list)
+    """The names in the model's state that are no parameters."""
     entries: dict[str, tuple[KeyPath, str | bytes]] = field(default_factory=dict)
     """On the first rank, for torch's tools: the name of a tensor, or another value, saved."""
 
@@ -99,7 +101,7 @@ def take(team: Team, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
         if (shuffler := randomness.of_loader(value)) is not None:
             states["rng", "extra", key] = shuffler.get()
 
-    snapshot = Snapshot()
+    snapshot = Snapshot(buffers=sorted(parts.buffer_names(model)))
     for path, state in states.items():
         _add_state(snapshot, team, path, state)
     return snapshot

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,35 +11,63 @@ from typing import Any
 import torch
 
 from shardwise import _text as text
-from shardwise._checkpoint import hf_configs, hf_saving
+from shardwise._checkpoint import hf_configs, hf_saving, parts
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
+from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import matched_names
-from shardwise._checkpoint.team import read_path
 from shardwise._files import checks, sources, weight_files
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
 
+_PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)(_[a-z0-9_]+)?$")
+"""The names that torch's own layers give their parameters."""
+
+
+def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
+    """The model, without weights. Importing transformers takes seconds, so only where needed."""
+    config, _ = hf_configs.read_configs({CONFIG: config}, label, None, {}, None)
+    config.architectures = [*(config.architectures or ()), *([base] if base else [])]
+    kind, config = hf_configs.concrete(None, config, label)
+    with torch.device("meta"):
+        return kind(config)
+
+
+def _not_to_cast(source: Source, tensors: dict[str, Stored], config: Any, dtype: Any) -> set[str]:
+    """Buffers, and all that might be one. Not every kind of file tells them from parameters."""
+    if dtype is None:
+        return set()
+    if source.manifest is not None and source.manifest.buffers is not None:
+        return set(matched_names(dict.fromkeys(source.manifest.buffers), list(tensors)))
+    if any(each.cut is not None for each in tensors.values()) and source.manifest is not None:
+        return {name for name, each in tensors.items() if each.cut is None}
+    if config is not None:
+        with contextlib.suppress(OSError, ValueError, ImportError):  # It may need its own code.
+            model = _skeleton(config, source.label)
+            # Published files may have other prefixes than the model.
+            ends = {name.rpartition(".")[2] for name in parts.buffer_names(model)}
+            buffers = {name for name in tensors if name.rpartition(".")[2] in ends}
+            return buffers | hf_saving.kept_in_fp32(model, dtype, tensors)
+    unknown = {name for name in tensors if not _PARAMETER.search(name)}
+    if floats := sorted(name for name in unknown if tensors[name].dtype.is_floating_point):
+        _say(
+            f"{checks.some(floats)} may be buffers, and keep their dtype. shardwise.export has "
+            "the model, and casts all of its parameters."
+        )
+    return unknown
+
 
 def _as_published(
-    tensors: dict[str, Stored], described: dict[str, Any], dtype: Any, label: str
+    tensors: dict[str, Stored], described: dict[str, Any], dtype: Any, kept: set[str], label: str
 ) -> dict[str, Stored]:
     with checks.parsing(label):
         dropped = set(described["not_saved"])
-        kept = set(described["kept_in_fp32"].get(dtype and checks.dtype_name(dtype), ()))
-    tensors = {
-        name: weight_files.as_dtype(each, None if name in kept else dtype)
-        for name, each in tensors.items()
-        if name not in dropped
-    }
+        kept = kept | set(described["kept_in_fp32"].get(dtype and checks.dtype_name(dtype), ()))
+    tensors = {name: each for name, each in tensors.items() if name not in dropped}
+    tensors = weight_files.as_dtype(tensors, dtype, kept)
     if not described["converts"]:
         return tensors
-    # Only transformers knows how, and importing it takes seconds.
-    config, _ = hf_configs.read_configs({CONFIG: described["files"][CONFIG]}, label, None, {}, None)
-    config.architectures = [*(config.architectures or ()), str(described.get("base"))]
-    kind, config = hf_configs.concrete(None, config, label)
-    with torch.device("meta"):
-        model = kind(config)
+    model = _skeleton(described["files"][CONFIG], label, str(described.get("base")))
     return hf_saving.reverted(model, tensors)
 
 
@@ -56,12 +85,14 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
     names = (CONFIG, GENERATION_CONFIG)
     if described:
         files = {name: described["files"][name] for name in names if name in described["files"]}
-        tensors = _as_published(tensors, described, dtype, source.label)
+        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+        tensors = _as_published(tensors, described, dtype, kept, source.label)
     else:
         files = {
             name: folder.read_json(name) for name in names if source.has_config and folder.has(name)
         }
-        tensors = {name: weight_files.as_dtype(each, dtype) for name, each in tensors.items()}
+        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+        tensors = weight_files.as_dtype(tensors, dtype, kept)
     if "auto_map" in files.get(CONFIG, ()):
         _say("this model has code of its own. Copy its .py files beside the result.")
     if any(name.startswith("base_model.model.") for name in tensors):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from shardwise import _text as text
-from shardwise._checkpoint.team import read_path
+from shardwise._checkpoint.paths import read_path
 from shardwise._files import checks, sources, trees
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source

@@ -96,6 +96,8 @@ class Manifest:
             self.ranks = max(checks.natural(found["ranks"]), 1)
             self.mesh: dict[str, int] = dict(found["mesh"])
             self.transformers: dict[str, Any] | None = found["transformers"]
+            self.buffers = set(map(str, found["buffers"])) if "buffers" in found else None
+            """`None` for a checkpoint from a release that did not list them."""
             self.files = Files(folder, [checks.inside(each) for each in found["files"]])
             self.tensors = {
                 key: tensor_from(self.files, key, entry) for key, entry in found["tensors"].items()

@@ -21,6 +21,8 @@ WEIGHT_FILES = (
 )
 """In the order in which transformers looks for them."""
 
+ADAPTER = "adapter_model.safetensors"
+
 _PART = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
@@ -34,6 +36,10 @@ class Source:
     manifest: Manifest | None = None
     has_config: bool = False
     """Whether a transformers config lies beside it."""
+    is_named: bool = False
+    """Whether the path named this file, and not only its folder."""
+    export: "tuple[str, Source] | None" = None
+    """For a checkpoint, the path and contents of an export in its folder, if those were wanted."""
 
     def top(self) -> dict[str, Any]:
         """Without a wrapper such as the {"app": ...} of torch's tutorials."""
@@ -88,7 +94,7 @@ def open_any(folder: Folder, file: str | None) -> Source:
         _refuse_remains(folder)
     if file is not None or not folder.has(dcp.METADATA):
         source = open_files(folder, [file] if file else find_weights(folder))
-        source.has_config = folder.has("config.json")
+        source.has_config, source.is_named = folder.has("config.json"), file is not None
         return source
     stamp = manifest.read_stamp(folder)
     if stamp is None:

@@ -5,12 +5,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from shardwise._files import durable, safetensors
+from shardwise._files.boxes import Box
 from shardwise._files.deferred import Cast
 from shardwise._files.sources import INDEX
 from shardwise._files.stored import Stored
@@ -27,10 +28,38 @@ def is_one_file(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors" and not path.is_dir()
 
 
-def as_dtype(stored: Stored, dtype: torch.dtype | None) -> Stored:
-    """Integers and 8-bit floats stay as they are."""
-    is_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-    return Cast(stored, dtype) if dtype not in (None, stored.dtype) and is_float else stored  # type: ignore[arg-type]
+class _Rounded(Cast):
+    """A cast that refuses to turn a number into infinity."""
+
+    def __init__(self, name: str, origin: Stored, dtype: torch.dtype) -> None:
+        super().__init__(origin, dtype)
+        self._name = name
+
+    def _read(self, box: Box, out: torch.Tensor) -> None:
+        super()._read(box, out)
+        if not (infinite := out.isinf()).any():
+            return
+        exact = self.origins[0].get(box)[infinite.cpu()]
+        if (lost := exact[exact.isfinite()]).numel():
+            raise ValueError(
+                f"{self._name} has the value {lost[0].item():g}, which would be infinite in "
+                f"{self.dtype}. Export in a dtype with a wider range, such as bfloat16, or leave "
+                "the dtype out."
+            )
+
+
+def as_dtype(
+    tensors: Mapping[str, Stored], dtype: torch.dtype | None, kept: Container[str]
+) -> dict[str, Stored]:
+    """Integers, 8-bit floats and the `kept` names stay as they are."""
+
+    def cast(name: str, stored: Stored) -> Stored:
+        is_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+        if dtype is None or dtype == stored.dtype or not is_float or name in kept:
+            return stored
+        return _Rounded(name, stored, dtype)
+
+    return {name: cast(name, each) for name, each in tensors.items()}
 
 
 @contextlib.contextmanager

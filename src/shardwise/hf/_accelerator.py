@@ -21,6 +21,7 @@ from shardwise._api import world
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.export import export
+from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.team import unwrapped
 from shardwise._hooks import sites
 from shardwise._hooks.optimizers import rebind
@@ -66,6 +67,8 @@ class Accelerator(_Stock):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(_Stock).bind(*args, **kwargs).arguments
         _refuse_other_engines(given)
+        refuse_url(given.get("project_dir"), "project_dir")
+        refuse_url(getattr(given.get("project_config"), "project_dir", None), "project_dir")
         plugin, parallelism = given.pop("fsdp_plugin", None), given.pop("parallelism_config", None)
         if plugin is not None and not isinstance(plugin, accelerate.FullyShardedDataParallelPlugin):
             raise TypeError("fsdp_plugin must be a FullyShardedDataParallelPlugin.")
@@ -217,6 +220,7 @@ class Accelerator(_Stock):
         safe_serialization: bool = True,
     ) -> None:
         """As `shardwise.export`. With other arguments, the main process holds the whole model."""
+        refuse_url(save_directory, "save_model()")
         if max_shard_size is None and safe_serialization:
             return export(save_directory, model)
         super().save_model(model, save_directory, max_shard_size or "10GB", safe_serialization)

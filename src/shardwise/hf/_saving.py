@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
+from shardwise._checkpoint.paths import refuse_url
 from shardwise._hooks import sites
 
 _FOR_DDP = ("is_main_process", "save_function", "state_dict")
@@ -28,6 +29,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     stock = types.MethodType(type(model).save_pretrained, model)
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     given |= given.pop("kwargs", {})
+    refuse_url(given.get("save_directory"), "save_pretrained()")
     state = given.get("state_dict")
     if state is None and any(isinstance(each, DTensor) for each in model.parameters()):
         options = {key: value for key, value in given.items() if key not in _FOR_DDP}

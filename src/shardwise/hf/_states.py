@@ -12,12 +12,12 @@ from torch import nn
 
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.load import load, load_part
+from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.team import unwrapped
 from shardwise._files import dcp, manifest, safetensors
 from shardwise._files.folder import Folder
-
-_ADAPTER = "adapter_model.safetensors"
+from shardwise._files.sources import ADAPTER
 
 
 def is_ours(folder: Path) -> bool:
@@ -68,7 +68,7 @@ def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
         yield
         return
     adapters, kept = set(model.peft_config), set[str]()  # type: ignore[arg-type]
-    for path in (each for depth in ("", "*/") for each in folder.glob(depth + _ADAPTER)):
+    for path in (each for depth in ("", "*/") for each in folder.glob(depth + ADAPTER)):
         with contextlib.closing(Folder(path.parent)) as files:
             kept.update(safetensors.read(files, path.name))
     base = [
@@ -104,8 +104,12 @@ def _parts(accelerator: Any) -> tuple[nn.Module, Any, dict[str, Any]]:
     return extra.pop("model_0", nn.Module()), extra.pop("optimizer_0", None), extra
 
 
+def _checkpoints(accelerator: Any) -> Path:
+    return read_path(accelerator.project_dir, "project_dir") / "checkpoints"
+
+
 def _numbered(accelerator: Any) -> list[Path]:
-    folder = Path(accelerator.project_dir, "checkpoints")
+    folder = _checkpoints(accelerator)
     found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint_\d+", each.name)]
     whole = (each for each in found if any((each / name).exists() for name in _ENDS))
     return sorted(whole, key=lambda each: int(each.name.rpartition("_")[2]))
@@ -120,7 +124,7 @@ def save_state(accelerator: Any, given: Any) -> Path:
     project = accelerator.project_configuration
     is_numbered = project.automatic_checkpoint_naming
     if is_numbered:
-        folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+        folder = _checkpoints(accelerator) / f"checkpoint_{project.iteration}"
         if folder in _numbered(accelerator):
             raise ValueError(
                 f"{folder} exists already. Set project_configuration.iteration to go on after it."
@@ -128,7 +132,7 @@ def save_state(accelerator: Any, given: Any) -> Path:
     elif given is None:
         raise ValueError("save_state needs a folder, or automatic_checkpoint_naming.")
     else:
-        folder = Path(given).expanduser()
+        folder = read_path(given, "save_state()")
     for hook in accelerator._save_model_state_pre_hook.values():
         folder.mkdir(parents=True, exist_ok=True)
         hook(accelerator._models, [], str(folder))
@@ -146,7 +150,7 @@ def save_state(accelerator: Any, given: Any) -> Path:
 
 def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
     if given is not None:
-        folder = Path(given).expanduser()
+        folder = read_path(given, "load_state()")
     elif not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("load_state needs a folder, or automatic_checkpoint_naming.")
     elif found := _numbered(accelerator):

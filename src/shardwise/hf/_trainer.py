@@ -15,8 +15,11 @@ from torch import nn
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load, load_part
+from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.team import unwrapped
+from shardwise._files import dcp
+from shardwise._files.sources import ADAPTER
 from shardwise.hf import _arguments, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
 from shardwise.hf._replacing import attributes
@@ -33,6 +36,7 @@ class _Sharded(_Stock):
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
+        refuse_url(args.output_dir, "output_dir")
         if args.save_on_each_node:
             raise ValueError(f"save_on_each_node cannot be honoured. {SHARED_FOLDER}")
         if args.n_gpu > 1:
@@ -76,6 +80,7 @@ class _Sharded(_Stock):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. It writes the whole model, whatever the state dict type."""
         folder = self.args.output_dir if output_dir is None else output_dir
+        refuse_url(folder, "save_model()")
         state = None
         if self._is_checkpointing:
             self._clear(Path(folder))
@@ -133,6 +138,8 @@ class _Sharded(_Stock):
     # Resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        refuse_url(self.args.output_dir, "output_dir")
+        refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_whole(Path(self.args.output_dir))
         elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
@@ -158,9 +165,10 @@ class _Sharded(_Stock):
         elif _states.load_stock_optimizer(folder, self.model, optimizer):
             load_part(folder / "scheduler.pt", self.model, self.lr_scheduler)
         else:
-            warnings.warn(
-                f"{folder} has only the model. The optimizer and the scheduler start afresh.",
-                stacklevel=2,
+            raise ValueError(
+                f"{folder} has only the model, as save_only_model leaves it, so the optimizer and "
+                "the schedule cannot be resumed. To start a new run from those weights, call "
+                "shardwise.load(folder, trainer.model), and train without resume_from_checkpoint."
             )
 
     def _load_best_model(self) -> None:
@@ -171,10 +179,21 @@ class _Sharded(_Stock):
 def _load_weights(folder: Path, model: nn.Module) -> None:
     if _states.is_ours(folder):
         with _states.without_base(model, folder):
-            load(folder, model)
+            # The export beside it is of the same step, and need not be compared.
+            load(folder / dcp.METADATA if (folder / dcp.METADATA).exists() else folder, model)
+    elif adapters := _adapters_in(folder, model):
+        for file in adapters:
+            load(file, model)
     else:
         is_published = any(folder.glob("*model*.safetensors"))
         load(folder if is_published else _states.stock_model(folder) or folder, model)
+
+
+def _adapters_in(folder: Path, model: nn.Module) -> list[Path]:
+    """The file of each of the model's adapters. PEFT gives all but "default" a folder."""
+    names = getattr(unwrapped(model, "load()"), "peft_config", ())
+    files = [(folder if name == "default" else folder / name) / ADAPTER for name in names]
+    return files if any(each.exists() for each in files) else []
 
 
 def _is_whole(folder: Path) -> bool:

@@ -1,0 +1,74 @@
+"""Telling whether saved state is from the same kind of optimizer.
+
+Torch loads any optimizer's state into any other, settings included. Adam's state would switch
+off AdamW's weight decay. Our checkpoints name the class. Other files are judged by their settings.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardwise._files import checks
+
+CLASS = "shardwise_class"
+"""The key under which a saved state names its optimizer's class."""
+
+_DECOUPLED = "decoupled_weight_decay"
+_TELLING = {"amsgrad", "momentum_decay", "nesterov", "centered"}
+_OF_TORCH = {"foreach", "maximize", "differentiable"}
+_MOMENTS = {"RAdam": "exp_avg_sq", "Adamax": "exp_inf", "Adagrad": "sum", "Adadelta": "acc_delta"}
+"""For torch's optimizers whose settings do not tell them from all others."""
+
+
+def inner(optimizer: Optimizer) -> Optimizer:
+    """Without wrappers that only pass its state on, such as Accelerate's."""
+    wrapped = vars(optimizer).get("optimizer")
+    return inner(wrapped) if isinstance(wrapped, Optimizer) else optimizer
+
+
+def class_of(optimizer: Optimizer) -> str:
+    """With only the package, since libraries move their classes between modules."""
+    kind = type(inner(optimizer))
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(inner(optimizer)).__module__.startswith("torch.optim.")
+
+
+def difference(
+    optimizer: Optimizer, groups: Iterable[Any], states: Iterable[Mapping[str, Any]]
+) -> str | None:
+    """What shows that the state is another kind's. `groups` has one or `None` for each of its."""
+    optimizer = inner(optimizer)
+    for own, saved in zip(optimizer.param_groups, groups, strict=True):
+        if saved is not None and (found := _in_settings(optimizer, own, saved)) is not None:
+            return found
+    moment = _MOMENTS.get(type(optimizer).__name__) if is_torchs(optimizer) else None
+    if moment is not None and any(state and moment not in state for state in states):
+        return f"it has no {moment}"
+    return None
+
+
+def _in_settings(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> str | None:
+    lacking = optimizer.defaults.keys() - saved.keys()
+    surplus = saved.keys() - own.keys() - {"initial_lr"}
+    # A new torch may add settings, but not while it drops others.
+    if (
+        (len(lacking) > 1 and surplus)
+        or (is_torchs(optimizer) and (lacking | surplus) & _TELLING)
+        or surplus >= _OF_TORCH
+    ):
+        return f"only one of them has the settings {checks.some(sorted(lacking | surplus))}"
+    if not isinstance(optimizer, torch.optim.Adam):  # AdamW is one.
+        return None
+    if saved.get(_DECOUPLED, own[_DECOUPLED]) != own[_DECOUPLED]:
+        other = "Adam" if own[_DECOUPLED] else "AdamW"
+        return f"it has {_DECOUPLED}={saved[_DECOUPLED]}, as {other} has"
+    # An older torch saved the same settings for both.
+    is_unmarked = _DECOUPLED not in saved and own[_DECOUPLED]
+    if is_unmarked and own["weight_decay"] and saved.get("weight_decay") == 0:
+        return "it has no weight decay, as Adam has none"
+    return None
