@@ -14,6 +14,8 @@ from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.units import read_units
+from shardwise._api.wrappers import before_forward
+from shardwise._hooks import wrappers
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision
 from shardwise._wire.host import Host
@@ -42,6 +44,10 @@ def shard(
 
     Parameters become DTensors, and their gradients are the mean over ranks. The first rank's
     weights and buffers win. If no process group exists, this starts one.
+
+    A module that is built around the result, such as a head, has its own trainable parameters
+    sharded at its first call with gradients. Any other plain parameter that would train with the
+    model is an error, unless it is ignored or under DDP or torch's FSDP.
 
     Args:
         mesh: `shardwise.mesh(...)`, a `DeviceMesh` or a `ProcessGroup`. Default: all ranks shard.
@@ -124,6 +130,8 @@ def shard_over(
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)
         undo.pop_all()
+    wrappers.forget(model)
+    wrappers.watch(before_forward)
 
 
 def check_init(init: Any) -> None:

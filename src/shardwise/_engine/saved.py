@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from shardwise import _private
+from shardwise import _private, _private_files
 from shardwise._engine.origins import Origin, leaves, origin_of
 from shardwise._engine.residence import Claim, Residence
 from shardwise._engine.unit import Unit
@@ -62,6 +62,27 @@ def _unpack(packed: Any) -> Tensor:
     return kind.__tensor_unflatten__({name: _unpack(each) for name, each in inner.items()}, *rest)
 
 
+class Frontier:
+    """Where the graph of one outermost call ends, so that a later walk can jump over it."""
+
+    __slots__ = ("nodes", "parameters", "residence")
+
+    def __init__(self, residence: Residence) -> None:
+        self.residence = residence
+        self.nodes: set[Node] = set()
+        """Those from before the call."""
+        self.parameters: dict[int, Tensor] = {}
+        """By id, those that it used without gathering them."""
+
+
+_FRONTIER = "shardwise_frontier"
+
+
+def frontier_of(node: Node) -> Frontier | None:
+    """If the node made an output of a sharded module."""
+    return node.metadata.get(_FRONTIER)  # type: ignore[attr-defined]
+
+
 class Walk:
     """Visits each node that one outermost call has made, once."""
 
@@ -70,14 +91,26 @@ class Walk:
         self._first = _private.next_sequence_number()
         self._seen: set[int] = set()
         self._claims: dict[Unit, Claim] = {}
+        self._frontier = Frontier(residence)
 
     def from_nodes(self, nodes: Iterable[Node]) -> None:
         stack, seen = list(nodes), self._seen
-        self._claims = {}
+        self._claims, frontier = {}, self._frontier
+        for node in stack:
+            if _private.sequence_number(node) >= self._first:
+                node.metadata[_FRONTIER] = frontier  # type: ignore[index]
         while stack:
             node = stack.pop()
             number = _private.sequence_number(node)
-            if number < self._first or number in seen:
+            if number in seen:
+                continue
+            if number == _private_files.LEAF_NUMBER:
+                if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                    frontier.parameters[id(leaf)] = leaf
+                continue
+            if number < self._first:
+                if number or not hasattr(node, "leaves"):  # Behind a Sink there are only shards.
+                    frontier.nodes.add(node)
                 continue
             seen.add(number)
             for saved, data in _private.saved_by(node):

@@ -11,12 +11,16 @@ from torch.nn.modules import module as torch_modules
 
 from shardwise import _private
 from shardwise._engine.unit import Weight
-from shardwise._hooks import sites
+from shardwise._hooks import sites, wrappers
 
 _registrations = 0
 _grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 ignored: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 """By id, the parameters that the user has chosen to leave plain."""
+frozen: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""By id, those of a wrapper that were left plain only because they were frozen."""
+
+_FROZEN = "_shardwise_frozen"
 
 
 def _on_registration(module: nn.Module, name: str, value: object) -> None:
@@ -40,18 +44,41 @@ def registrations() -> int:
     return _registrations
 
 
+def frozen_in(module: nn.Module) -> tuple[str, ...]:
+    return vars(module).get(_FROZEN, ())
+
+
+def adopt_when_unfrozen(module: nn.Module, name: str) -> None:
+    parameter = _private.parameters_of(module)[name]
+    frozen[id(parameter)] = parameter
+    vars(module)[_FROZEN] = (*frozen_in(module), name)
+
+
+def _note_unfrozen(module: nn.Module, site: sites.Site) -> None:
+    table = _private.parameters_of(module)
+    site.fresh.update(k for k in frozen_in(module) if getattr(table.get(k), "requires_grad", False))
+    vars(module)[_FROZEN] = tuple(name for name in frozen_in(module) if name not in site.fresh)
+
+
 def _has_grown(root: nn.Module) -> bool:
-    stack, seen = [root], {root}
+    stack, seen, has_grown = [root], {root}, False
     while stack:
         module = stack.pop()
         site = sites.site_of(module)
+        if site is not None and _FROZEN in module.__dict__:
+            _note_unfrozen(module, site)
         if site is None or site.fresh:
-            return True
+            has_grown = True
         for child in _private.children_of(module).values():
             if child is not None and child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return False
+    return has_grown
+
+
+def _adopt(root: nn.Module) -> None:
+    sites.site(root).adopt(root)
+    wrappers.forget(root)
 
 
 def adopt_new_parameters(module: nn.Module) -> None:
@@ -60,7 +87,7 @@ def adopt_new_parameters(module: nn.Module) -> None:
     # The root always looks, since `ModuleList.insert` and its like call no hook.
     if root is module or site.registrations != _registrations:
         if _has_grown(root):
-            site.adopt(root)
+            _adopt(root)
         site.registrations = _registrations
 
 
@@ -71,7 +98,7 @@ def adopt_for_optimizer(parameters: list[Tensor]) -> None:
         if not _has_grown(root):
             _grown.discard(root)
         elif any(id(each) in ids for each in root.parameters()):
-            sites.site(root).adopt(root)
+            _adopt(root)
 
 
 def replace(weight: Weight, full: Tensor) -> None:
