@@ -73,6 +73,18 @@ def test_adam_is_no_adamw_in_extra_or_in_older_files(tmp_path):
     assert adamw.param_groups[0]["weight_decay"] == 0.01
 
 
+def test_another_librarys_adam_is_not_its_adamw(tmp_path):
+    from bitsandbytes.optim import Adam8bit, AdamW8bit
+
+    model = nn.Linear(6, 2)
+    adam = Adam8bit(model.parameters())
+    torch.save({"model": model.state_dict(), "optimizer": adam.state_dict()}, tmp_path / "run.pt")
+    sw.save(tmp_path / "ours", model, adam)
+    for name in ("run.pt", "ours"):
+        with pytest.raises(OSError, match="another kind"):
+            sw.load(tmp_path / name, model, AdamW8bit(model.parameters()), strict=False)
+
+
 def test_a_subclass_takes_the_state_only_when_asked(tmp_path):
     model = nn.Linear(6, 2)
     train(model, optimizer := optim.AdamW(model.parameters()), 1)
@@ -176,7 +188,7 @@ def test_the_command_does_the_same(source, tmp_path, capsys):
 
 
 def test_the_command_keeps_what_transformers_keeps_in_a_published_folder(tmp_path):
-    published.publish(published.tiny("t5"), tmp_path / "in")
+    published.tiny("t5").save_pretrained(tmp_path / "in")
     assert main(["export", str(tmp_path / "in"), str(tmp_path), "--dtype=fp16"]) == 0
     for name, each in load_file(tmp_path / "model.safetensors").items():
         assert each.dtype == (torch.float32 if ".wo." in name else torch.float16), name

@@ -62,13 +62,12 @@ def _in_settings(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any
         or surplus >= _OF_TORCH
     ):
         return f"only one of them has the settings {checks.some(sorted(lacking | surplus))}"
-    if not isinstance(optimizer, torch.optim.Adam):  # AdamW is one.
-        return None
-    if saved.get(_DECOUPLED, own[_DECOUPLED]) != own[_DECOUPLED]:
+    if isinstance(optimizer, torch.optim.Adam) and _DECOUPLED in saved:  # AdamW is an Adam.
         other = "Adam" if own[_DECOUPLED] else "AdamW"
-        return f"it has {_DECOUPLED}={saved[_DECOUPLED]}, as {other} has"
-    # An older torch saved the same settings for both.
-    is_unmarked = _DECOUPLED not in saved and own[_DECOUPLED]
-    if is_unmarked and own["weight_decay"] and saved.get("weight_decay") == 0:
+        is_same = saved[_DECOUPLED] == own[_DECOUPLED]
+        return None if is_same else f"it has {_DECOUPLED}={saved[_DECOUPLED]}, as {other} has"
+    # An older torch, torchao and bitsandbytes save the same settings for both.
+    is_adamw = any("AdamW" in each.__name__ for each in type(optimizer).__mro__)
+    if is_adamw and own.get("weight_decay") and saved.get("weight_decay") == 0:
         return "it has no weight decay, as Adam has none"
     return None

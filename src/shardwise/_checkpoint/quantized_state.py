@@ -66,8 +66,8 @@ def restore(optimizer: Optimizer, parameter: Tensor, codes: dict[str, Any]) -> N
         values, box, _ = parts.part_of(state[key])
         local = _private.local(moment) if isinstance(moment, DTensor) else moment
         with _private.hidden():
-            targets, saved = list(leaves(local)), codes.get(key)
-            is_same = saved and saved["box"] == _listed(box)
+            targets, saved = list(leaves(local)), codes.get(key, {})
+            is_same = saved.get("box") == _listed(box)
             if is_same and _forms(saved["tensors"]) == _forms(targets):
                 for target, source in zip(targets, saved["tensors"], strict=True):
                     target.copy_(source)

@@ -55,13 +55,13 @@ class Graph:
         stack, seen, leaves = list(nodes), set[object](), list[Tensor]()
         while stack:
             node = stack.pop()
-            if node is None or node in seen:
+            if node in seen:
                 continue
             seen.add(node)
             if _private.sequence_number(node) == _private_files.LEAF_NUMBER:
                 leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
             elif is_exact or (frontier := saved.frontier_of(node)) is None:
-                stack += [next for next, _ in node.next_functions]
+                stack += [next for next, _ in node.next_functions if next is not None]
             elif frontier not in seen:
                 seen.add(frontier)
                 stack += frontier.nodes
@@ -132,7 +132,7 @@ def _modules(objects: list[Any]) -> list[nn.Module]:
 def _accept_owned(objects: list[Any]) -> None:
     for each in objects:
         if issubclass(type(each), nn.Module) or type(each).__name__ in _private_files.OF_FSDP:
-            _accepted.update({id(p): p for p in _private_files.averaged_by(each)})
+            _accepted.update({id(p): p for p in _private_files.averaged_by(each) if _is_unknown(p)})
     for root in _modules(objects):
         if sites.site_of(root) is not None and sites.root_of(root) is root:
             # These are copies of ignored ones, or new ones that the next step will shard.
