@@ -21,7 +21,7 @@ from tests.harness.oracle import built
 
 LAYERS = ["__main__", "_command", "hf", "xla", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
 LAYERS += ["_eager", "_engine", "_wire", "_deferred", "_files", "_options", "_layout", "_text"]
-LAYERS += ["_private_meta", "_private", "_torch_check"]
+LAYERS += ["_private", "_torch_check"]
 
 
 def falling_losses(output):

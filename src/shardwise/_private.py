@@ -22,6 +22,7 @@ from torch.distributed.tensor import _random as dtensor_random
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
 from torch.optim.optimizer import _foreach_supported_types as _optimizers_types
 from torch.utils import _foreach_utils, _pytree
 from torch.utils._python_dispatch import (
@@ -680,3 +681,86 @@ def symmetric_empty(nbytes: int, device: torch.device, group: dist.ProcessGroup)
     data = symmetric.empty(nbytes, dtype=torch.uint8, device=device)
     symmetric.rendezvous(data, group=group)
     return data
+
+
+# Recording and replaying a constructor
+
+negated_view: Callable[[Tensor], Tensor] = torch._neg_view
+
+
+def posing_as_real(kind: Any, meta: Tensor) -> Any:
+    """A meta tensor as a subclass, whose `__torch_dispatch__` is asked for its device.
+
+    It keeps the meta device's dispatch keys, so torch refuses `real.data = tensor`, which would
+    leave `real` without memory.
+    """
+    return Tensor._make_subclass(kind, meta, False, dispatch_device=True)
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors`, also for a tensor that has views. Attributes stay in place."""
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    _C._swap_tensor_impl(tensor, other)
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [each.name for each in overload._schema.arguments]
+
+
+def wrap_trunc_normal(wrap: Callable[[Any], Any]) -> None:
+    """`nn.init.trunc_normal_`, however it was imported."""
+    nn.init._no_grad_trunc_normal_ = wrap(nn.init._no_grad_trunc_normal_)
+
+
+def cpu_generator_state(key: bytes, initial_seed_of: Tensor) -> Tensor:
+    """A state that depends on 8 bytes of `key`, and keeps another state's `initial_seed()`.
+
+    A state starts with the seed, and has the Mersenne Twister's words from byte 24. Seeding uses
+    only 32 bits, so the rest of the key goes into the second word.
+    """
+    state = torch.Generator().manual_seed(int.from_bytes(key[:4], "little")).get_state()
+    state[:8] = initial_seed_of[:8]
+    state[32:36] = torch.tensor(list(key[4:8]), dtype=torch.uint8, device="cpu")
+    return state
+
+
+# Who else averages a parameter, and torchao's optimizers
+
+LEAF_NUMBER = 2**64 - 1
+"""The sequence number of every node that accumulates a leaf's gradient."""
+
+
+def backward_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, bool]:
+    """Of a call of autograd's entry: the roots, `inputs`, and whether gradients go to `.grad`."""
+    inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
+    return args[0], inputs, bool(args[6] if len(args) > 6 else kwargs.get("accumulate_grad"))
+
+
+OF_FSDP = ("FSDPParam", "FlatParameter")
+"""The classes of FSDP2 and FSDP1 that hold what a module computes with."""
+
+
+def averaged_by(holder: Any) -> list[Tensor]:
+    """The plain parameters whose gradients an object of torch's DDP or FSDP averages."""
+    kind = type(holder)
+    if issubclass(kind, nn.parallel.DistributedDataParallel):
+        return list(vars(holder).get("_module_parameters", ()))
+    # `replicate` makes its DDP only at the first forward.
+    if any(each.__module__ == "torch.distributed._composable.replicate" for each in kind.__mro__):
+        return list(holder.parameters())
+    if kind.__name__ == "FSDPParam" and "_unsharded_param" in vars(holder):
+        return [holder._unsharded_param]
+    if kind.__name__ == "FlatParameter":
+        return [holder, *(getattr(holder, "_params", None) or ())]
+    return []
+
+
+def is_torchaos(optimizer: Optimizer) -> bool:
+    """Whether it is one of torchao's Adams, which may quantize their moments."""
+    packages = {each.__module__.partition(".")[0] for each in type(optimizer).__mro__}
+    return "torchao" in packages and hasattr(optimizer, "_new_buffer")
+
+
+def new_moment(optimizer: Any, parameter: Tensor, key: str) -> Tensor:
+    """Zeros, in the form in which that optimizer keeps this moment of the parameter."""
+    return optimizer._new_buffer(parameter, key == "exp_avg")

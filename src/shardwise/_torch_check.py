@@ -17,7 +17,7 @@ USED_IN_FUNCTIONS = {
         Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
         nn.Module._call_impl nn.Module._apply nn.Module._compiled_call_impl
         nn.RNNBase._weights_have_changed utils.data.DataLoader._get_iterator
-        optim.Optimizer.profile_hook_step
+        optim.Optimizer.profile_hook_step nn.init._no_grad_trunc_normal_ Tensor._make_subclass
         ops.aten.add.Tensor._schema _ops.OpOverload _ops.OpOverloadPacket
         utils._foreach_utils._foreach_supported_types
     """,
@@ -25,7 +25,8 @@ USED_IN_FUNCTIONS = {
         _len_torch_dispatch_stack _set_grad_enabled _is_fwd_grad_enabled _will_engine_execute_node
         _autograd._push_saved_tensors_default_hooks _functorch.peek_interpreter_stack
         _functorch.is_functorch_wrapped_tensor _functorch.is_legacy_batchedtensor
-        _functorch.get_unwrapped _FunctionBase._sequence_nr _FunctionBase._set_sequence_nr
+        _swap_tensor_impl _functorch.get_unwrapped
+        _FunctionBase._sequence_nr _FunctionBase._set_sequence_nr
         _dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy
         _dynamo.eval_frame.set_code_exec_strategy
     """,

@@ -417,10 +417,3 @@ def test_swapping_data_in_forward_and_back():
         return output
 
     check(net_with(forward))
-
-
-def test_a_warning_for_trainable_parameters_around_a_sharded_model():
-    model = nn.Sequential(nn.Linear(6, 6), sw.shard(Net()))
-    plain_step(model, 0, 0)
-    with pytest.warns(UserWarning, match="does not average over ranks"):
-        torch.optim.SGD(model.parameters()).step()

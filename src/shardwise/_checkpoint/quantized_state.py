@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardwise import _private, _private_files
+from shardwise import _private
 from shardwise._checkpoint import optimizer_kinds, parts
 from shardwise._engine.origins import leaves
 
@@ -36,7 +36,7 @@ def for_saving(optimizer: Optimizer, name: str, state: Any) -> Any:
     keys = [k for k, v in state.items() if is_quantized(v)] if isinstance(state, dict) else []
     if not keys:
         return state
-    if not _private_files.is_torchaos(optimizer_kinds.inner(optimizer)):
+    if not _private.is_torchaos(optimizer_kinds.inner(optimizer)):
         raise ValueError(
             f"{optimizer_kinds.class_of(optimizer)} keeps {keys[0]} of {name} in a quantized "
             "tensor subclass, which load() could not rebuild. Save without this optimizer, or use "
@@ -59,10 +59,10 @@ def _listed(box: Any) -> list[int]:
 def restore(optimizer: Optimizer, parameter: Tensor, codes: dict[str, Any]) -> None:
     """Quantize the moments that the optimizer has just loaded as plain values."""
     optimizer = optimizer_kinds.inner(optimizer)
-    state = optimizer.state.get(parameter, {}) if _private_files.is_torchaos(optimizer) else {}
+    state = optimizer.state.get(parameter, {}) if _private.is_torchaos(optimizer) else {}
     for key in (each for each in _MOMENTS if each in state):
         with torch.no_grad():
-            moment = _private_files.new_moment(optimizer, parameter, key)
+            moment = _private.new_moment(optimizer, parameter, key)
         values, box, _ = parts.part_of(state[key])
         local = _private.local(moment) if isinstance(moment, DTensor) else moment
         with _private.hidden():

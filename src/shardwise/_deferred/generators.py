@@ -11,7 +11,7 @@ import hashlib
 import torch
 from torch import Tensor
 
-from shardwise import _private, _private_meta
+from shardwise import _private
 from shardwise._deferred import replay
 from shardwise._deferred.graph import Draw, Step
 
@@ -35,7 +35,7 @@ def note_draw(step: Step, generator: torch.Generator | None, signature: str) -> 
     key, after = _key(state), _key(state, signature)
     seed = int.from_bytes(key[:7], "little")
     if generator.device.type == "cpu":
-        generator.set_state(_private_meta.cpu_generator_state(after, state))
+        generator.set_state(_private.cpu_generator_state(after, state))
     else:
         generator.manual_seed(int.from_bytes(after[:7], "little"))
         state = torch.Generator().manual_seed(seed).get_state()

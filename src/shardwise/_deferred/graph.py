@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise import _private, _private_meta
+from shardwise import _private
 
 _clock = itertools.count()
 
@@ -48,7 +48,7 @@ class View:
         tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
         tensor.set_(memory, self.offset, self.shape, self.strides)  # type: ignore[call-overload]
         tensor = tensor.conj() if self.is_conj else tensor
-        return _private_meta.negated_view(tensor) if self.is_neg else tensor
+        return _private.negated_view(tensor) if self.is_neg else tensor
 
     @property
     def is_whole(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise import _private, _private_meta
+from shardwise import _private
 from shardwise._deferred import generators, replay
 from shardwise._deferred.graph import Step, View
 from shardwise._deferred.tensor import DeferredTensor, constant, refuse, storage_of, view_of, wrap
@@ -87,7 +87,7 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    given = {**dict(zip(_private_meta.argument_names(func), args, strict=False)), **kwargs}
+    given = {**dict(zip(_private.argument_names(func), args, strict=False)), **kwargs}
     names = [name for _, name in _private.written_by(func)]
     names += _RUNNING_STATISTICS if given.get("training") else ()
     values = _private.leaves_of([given.get(name) for name in names])
@@ -270,7 +270,7 @@ def _record_trunc_normal() -> None:
 
         return trunc_normal
 
-    _private_meta.wrap_trunc_normal(around)
+    _private.wrap_trunc_normal(around)
 
 
 def _on_tensor(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

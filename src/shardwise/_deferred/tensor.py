@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardwise import _private, _private_meta
+from shardwise import _private
 from shardwise._deferred import replay
 from shardwise._deferred.graph import Step, Storage, View
 
@@ -111,7 +111,7 @@ def wrap(meta: Tensor, device: torch.device) -> DeferredTensor:
     memory = meta.untyped_storage()
     if storage_of(meta) is None:
         setattr(memory, _STORAGE, Storage(memory.nbytes(), device))
-    return _private_meta.posing_as_real(DeferredTensor, meta)
+    return _private.posing_as_real(DeferredTensor, meta)
 
 
 def constant(value: Tensor) -> DeferredTensor:
@@ -133,4 +133,4 @@ def become(tensor: Tensor, value: Tensor) -> None:
         del vars(tensor)[_private.IS_PARAMETER]
     elif tensor.is_leaf:
         plain.requires_grad_(tensor.requires_grad)
-    _private_meta.swap_contents(tensor, plain)
+    _private.swap_contents(tensor, plain)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from shardwise import _private, _private_files
+from shardwise import _private
 from shardwise._engine.origins import Origin, leaves, origin_of
 from shardwise._engine.residence import Claim, Residence
 from shardwise._engine.unit import Unit
@@ -104,7 +104,7 @@ class Walk:
             number = _private.sequence_number(node)
             if number in seen:
                 continue
-            if number == _private_files.LEAF_NUMBER:
+            if number == _private.LEAF_NUMBER:
                 if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
                     frontier.parameters[id(leaf)] = leaf
                 continue

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardwise import _private, _private_files
+from shardwise import _private
 from shardwise._eager import meshes
 from shardwise._hooks import strays
 
@@ -28,7 +28,7 @@ _running = _Running()
 
 @_private.opaque
 def _check(graph: strays.Graph, args: Any, kwargs: Any) -> None:
-    roots, inputs, accumulates = _private_files.backward_arguments(args, kwargs)
+    roots, inputs, accumulates = _private.backward_arguments(args, kwargs)
     if accumulates and any(runtime.link.ranks > 1 for runtime in meshes.runtimes()):
         with _private.no_torch_function():
             graph.check(roots, inputs)

@@ -1,7 +1,6 @@
 """Around every optimizer's step, so that any optimizer works on shards unchanged."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,7 @@ from shardwise._engine.lending import shard_of
 from shardwise._engine.meetings import capture_error
 from shardwise._engine.shard_tensor import describe, lineage_of, marked
 from shardwise._engine.unit import Weight, weight_of
-from shardwise._hooks import growth
+from shardwise._hooks import growth, strays
 
 _STEP = "optimizer.step()"
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
@@ -112,6 +111,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     weights, others = _parameters(optimizer)
     if not weights:
         return
+    strays.check_optimizer(weights, others)
     usage.optimizers.add(optimizer)
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
@@ -127,8 +127,6 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
                 "copies of its weights. Step after leaving it."
             )
-        if runtime.link.ranks > 1:
-            _warn_of_plain(others)
         runtime.pause(True)
         with _private.no_torch_function():
             waiting = any(unreduced.part_of(weight) is not None for weight in own)
@@ -143,17 +141,6 @@ def _bring_scale_to_host(optimizer: Optimizer) -> None:
     for name in ("grad_scale", "found_inf"):
         if isinstance(value := getattr(optimizer, name, None), Tensor):
             setattr(optimizer, name, value.cpu())
-
-
-def _warn_of_plain(parameters: list[Tensor]) -> None:
-    plain = (each for each in parameters if not isinstance(each, DTensor))
-    if any(each.grad is not None and id(each) not in growth.ignored for each in plain):
-        warnings.warn(
-            "This optimizer also has parameters outside the sharded model, whose gradients "
-            "shardwise does not average over ranks. Call shardwise.shard on the module that has "
-            "them, with `ignore` if each rank is meant to keep its own.",
-            stacklevel=1,
-        )
 
 
 def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
-from shardwise import _private, _private_files
+from shardwise import _private
 from shardwise._eager import meshes
 from shardwise._engine import saved
 from shardwise._engine.lazy import Retired
@@ -58,7 +58,7 @@ class Graph:
             if node in seen:
                 continue
             seen.add(node)
-            if _private.sequence_number(node) == _private_files.LEAF_NUMBER:
+            if _private.sequence_number(node) == _private.LEAF_NUMBER:
                 leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
             elif is_exact or (frontier := saved.frontier_of(node)) is None:
                 stack += [next for next, _ in node.next_functions if next is not None]
@@ -131,8 +131,8 @@ def _modules(objects: list[Any]) -> list[nn.Module]:
 
 def _accept_owned(objects: list[Any]) -> None:
     for each in objects:
-        if issubclass(type(each), nn.Module) or type(each).__name__ in _private_files.OF_FSDP:
-            _accepted.update({id(p): p for p in _private_files.averaged_by(each) if _is_unknown(p)})
+        if issubclass(type(each), nn.Module) or type(each).__name__ in _private.OF_FSDP:
+            _accepted.update({id(p): p for p in _private.averaged_by(each) if _is_unknown(p)})
     for root in _modules(objects):
         if sites.site_of(root) is not None and sites.root_of(root) is root:
             # These are copies of ignored ones, or new ones that the next step will shard.
