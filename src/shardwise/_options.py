@@ -18,30 +18,46 @@ class Precision:
         shard(model, precision=Precision(torch.bfloat16, reduce_dtype=torch.bfloat16))
 
     Attributes:
-        param_dtype: Weights are gathered and computed in this. Shards keep their own dtype.
+        param_dtype: Weights are gathered and computed in this.
         reduce_dtype: Gradients are summed over ranks in this. The default is the dtype of the
             computation, and fp32 in place of fp16.
         output_dtype: The model's floating-point outputs are cast to this.
         buffer_dtype: Floating-point buffers are cast to this, once.
-        cast_forward_inputs: Whether floating-point arguments are cast to `param_dtype`.
+        cast_forward_inputs: By default the model's floating-point arguments arrive as given, and
+            are cast where they meet a weight. `True` casts them to `param_dtype` on the way into
+            each unit, as FSDP2 does, which also rounds labels and timesteps. `False` casts only
+            the inputs of linear, convolutional and recurrent layers.
         gather_dtype: `torch.int8` gathers matrices in 8 bits, with a scale for each block of a
             row. The model then computes with rounded weights, which changes its numbers.
         param_dtype_override_fn: Is given each parameter, and returns that parameter's own dtype to
             exempt it from `param_dtype`, or else `None`.
+        master_weights: With a `param_dtype`, a bf16 or fp16 weight gets an fp32 shard when it first
+            trains. `False` keeps every shard's dtype, in which small updates are rounded away.
     """
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
-    cast_forward_inputs: bool = True
+    cast_forward_inputs: bool | None = None
     gather_dtype: torch.dtype | None = None
     # Not in `repr`, which ranks compare: a function's has its address.
     param_dtype_override_fn: Callable[[Any], torch.dtype | None] | None = field(
         default=None, kw_only=True, repr=False
     )
+    master_weights: bool = field(default=True, kw_only=True)
+
+    @property
+    def has_master_weights(self) -> bool:
+        return self.master_weights and self.param_dtype is not None
+
+    @property
+    def casts_late(self) -> bool:
+        """Whether arguments are cast only where they meet a weight."""
+        return self.cast_forward_inputs is None and self.param_dtype is not None
 
     def __post_init__(self) -> None:
+        read_flag("precision: master_weights", self.master_weights)
         for name in ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype"):
             value = getattr(self, name)
             if value is not None and value not in _FLOATS:
@@ -61,7 +77,14 @@ class Precision:
             )
 
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+def read_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r:.80} is not understood. Use True or False.")
+    return value
+
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+_FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _NAMED = {
     "bf16": Precision(torch.bfloat16, torch.float32),
     "fp16": Precision(torch.float16, torch.float32),
@@ -83,8 +106,15 @@ def read_precision(value: Any) -> Precision:
     )
 
 
+def is_packed(parameter: torch.Tensor) -> bool:
+    """Whether it holds bitsandbytes' 4-bit codes, whose dtype may be a float's in name only."""
+    return getattr(parameter, "quant_storage", None) is not None
+
+
 def is_exempt(parameter: torch.Tensor, name: str, precision: Precision) -> bool:
-    """Whether `param_dtype_override_fn` keeps a parameter in its own dtype."""
+    """Whether a parameter is packed, or `param_dtype_override_fn` keeps it in its own dtype."""
+    if is_packed(parameter):
+        return True
     override = precision.param_dtype_override_fn
     chosen = None if override is None else override(parameter)
     if chosen is None or chosen is precision.param_dtype:
@@ -100,6 +130,11 @@ def is_exempt(parameter: torch.Tensor, name: str, precision: Precision) -> bool:
 def computed_in(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     """Integers and 8-bit floats keep their dtype."""
     return wanted if wanted and stored.is_floating_point and stored.itemsize > 1 else stored
+
+
+def trained_in(stored: torch.dtype, precision: Precision) -> torch.dtype:
+    """The dtype of a shard once it trains."""
+    return torch.float32 if precision.has_master_weights and stored in HALF_DTYPES else stored
 
 
 def is_rounded(split: Split, dtype: torch.dtype, precision: Precision) -> bool:
@@ -131,12 +166,6 @@ def read_reshard(value: Any, ranks: int) -> int:
             f"reshard to that divides the {ranks} that shard: {divisors(ranks)}."
         )
     return value if value > 1 else 0
-
-
-def read_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name}={value!r:.80} is not understood. Use True or False.")
-    return value
 
 
 def read_recompute(value: Any) -> float:

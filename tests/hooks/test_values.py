@@ -11,6 +11,7 @@ from tests.harness.models import Net, net_with
 from tests.harness.oracle import BF16, assert_same, check
 
 pytestmark = pytest.mark.ranks(2, transports=("p2p",))
+CASTS = sw.Precision(torch.bfloat16, cast_forward_inputs=True)
 
 
 @dataclasses.dataclass
@@ -19,11 +20,13 @@ class Batch:
     note: str = ""
 
 
-@pytest.mark.parametrize("precision", [None, "bf16"])
-def test_the_model_sees_the_callers_own_containers(precision):
+@pytest.mark.parametrize("name", ["none", "bf16", "casts"])
+def test_the_model_sees_the_callers_own_containers(name):
+    precision = {"none": None, "bf16": "bf16", "casts": CASTS}[name]
+
     def forward(self, table, items, *, batch):
         assert table["x"] is items[0] is batch.x
-        assert table["x"].dtype == self.head.weight.dtype
+        assert table["x"].dtype == (self.head.weight if precision is CASTS else x).dtype
         assert table["ids"].dtype == torch.int64
         table["written"] = batch.note = "yes"
         items.append(self.head(table["x"]))
@@ -40,12 +43,13 @@ def test_the_model_sees_the_callers_own_containers(precision):
     assert model.head.weight.grad is not None
 
 
-def test_an_input_edited_in_place_is_edited_for_the_caller():
+@pytest.mark.parametrize("precision", ["bf16", CASTS], ids=["bf16", "casts"])
+def test_an_input_edited_in_place_is_edited_for_the_caller(precision):
     def forward(self, x, cache):
         cache[0] = 2.0
         return self.head(x)
 
-    model = sw.shard(net_with(forward)(), precision="bf16")
+    model = sw.shard(net_with(forward)(), precision=precision)
     for mode in (torch.enable_grad, torch.inference_mode):
         cache = torch.full((3,), 1 / 3)
         with mode():

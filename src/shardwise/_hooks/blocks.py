@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwise import _private
-from shardwise._hooks import compiling, recomputing, sites
+from shardwise._hooks import compiling, inputs, recomputing, sites
 
 
 def candidates(heads: Sequence[nn.Module], roots: Sequence[nn.Module]) -> set[nn.Module]:
@@ -75,9 +75,10 @@ def adapted(
     compiles = site.compiled or site.is_compiled_by_user or site.compiler is not None
     if site.encloses_blocks or not (compiles or site.recomputes):
         return forward
-    inner = (
-        functools.partial(compiling.run, module, forward, site.compiler) if compiles else forward
-    )
+    inner = forward
+    if compiles:
+        compiled = functools.partial(compiling.run, module, forward, site.compiler)
+        inner = functools.partial(inputs.run_compiled, compiled)
 
     def block(*args: Any, **kwargs: Any) -> Any:
         if has_cache(args, kwargs):

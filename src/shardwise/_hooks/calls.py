@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Scope
-from shardwise._hooks import blocks, growth, out_of_memory, sites
+from shardwise._hooks import blocks, growth, late_casts, master_weights, out_of_memory, sites
 from shardwise._hooks.compiling import entry, outer
+from shardwise._hooks.inputs import Inputs, run_layer
 from shardwise._hooks.sites import Site
-from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
+from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, match_input, tensors_in
 
 
 def _is_inside(site: Site) -> bool:
@@ -51,7 +52,9 @@ def forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") ->
         return _run(module, "forward", function, args, kwargs)
     dtype = site.precision.param_dtype
     if dtype and args and isinstance(module, PROJECTIONS) and site.runtime.computing:
-        args = (matched(args[0], module.weight), *args[1:])
+        args = match_input(module, args)
+    elif dtype and late_casts.has_marks():
+        return run_layer(function, args, kwargs, site.precision)
     return function(*args, **kwargs)
 
 
@@ -114,8 +117,8 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     in_forward = runtime.scopes and runtime.passes.current is not None
     if computes and not in_forward and _private.current_task() == _private.NO_TASK:
         growth.adopt_new_parameters(module)
-        if site.advise is not None and site.advise(module):
-            site.advise = None
+        if torch.is_grad_enabled():
+            master_weights.before_training(site.units)
     first = site.units[0].id if site.units else -1
     key = hash((first, site.place, zlib.crc32(name.encode()), module.training))
     scope = Scope(key, site.units, site.held if is_forward else (), is_forward, computes, spans)
@@ -124,19 +127,20 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
         kind = (key, torch.is_grad_enabled()) if site.root() is module and computes else None
         scope.opened = functools.partial(site.group.align, kind, given)
 
-    precision, cast = site.precision, None
+    precision = site.precision
     runtime.enter(scope, eager=site.is_head and len(site.units) == len(site.held))
     site.calls += is_forward
     try:
-        dtype = precision.param_dtype if precision.cast_forward_inputs else None
-        if computes and (dtype or device):
-            cast = Cast(dtype, device)
-            args, kwargs = cast_arguments(cast, args, kwargs, *depth)
-        try:
+        if computes and (precision.param_dtype or device):
+            inputs = Inputs(module, precision, device)
+            args, kwargs = inputs.convert(args, kwargs, *depth)
+            try:
+                output = inputs.run(function, args, kwargs)
+            finally:
+                if inputs.cast is not None:
+                    inputs.cast.undo()
+        else:
             output = function(*args, **kwargs)
-        finally:
-            if cast is not None:
-                cast.undo()
         if computes and precision.output_dtype and (outermost or site.as_fsdp):
             output = Cast(precision.output_dtype)(output)
         outputs = list(tensors_in(output, objects=True))

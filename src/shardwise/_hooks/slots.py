@@ -1,5 +1,6 @@
 """What `module.weight` gives: the shard at rest, the full weight while the model computes."""
 
+import copy
 from typing import Any
 
 from torch import nn
@@ -10,10 +11,18 @@ from shardwise._engine import foreign
 from shardwise._engine.full import FullWeight
 from shardwise._engine.lazy import current
 from shardwise._engine.unit import Slots, Weight, weight_of
-from shardwise._hooks import sites
+from shardwise._hooks import master_weights, sites
 
 
 class LiveSlots(Slots):
+    statistics: dict[str, Any] | None = None
+    """The buffers of a norm with running statistics, which follow its weights to fp32."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Slots:
+        new = super().__deepcopy__(memo)
+        vars(new)["statistics"] = copy.deepcopy(self.statistics, memo)
+        return new
+
     def __getitem__(self, name: str) -> Any:
         value, weight = dict.__getitem__(self, name), self.weights.get(name)
         if weight is None or not weight.unit.runtime.gives_full or value is None:
@@ -46,6 +55,10 @@ def place(weight: Weight, module: nn.Module, name: str) -> None:
         slots = LiveSlots(slots)
         slots.fresh = sites.site(module).fresh
         _private.set_parameters_of(module, slots)
+        if isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None:
+            slots.statistics = _private.buffers_of(module)
+        if sites.site(module).precision.has_master_weights:
+            master_weights.attach(module)
     slots.store(name, weight.shard)
     slots.weights[name] = weight
     weight.slots.append((slots, name))

@@ -12,26 +12,39 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise import _private
+from shardwise._hooks import late_casts
+from shardwise._options import is_packed
 from shardwise._wire.host import moved
 
 _MAX_DEPTH = 16
 _OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)
 
 
-PROJECTIONS = (nn.Linear, _private.Convolution)
+PROJECTIONS = (nn.Linear, _private.Convolution, nn.RNNBase)
 
 
 def matched(value: Any, weight: Tensor) -> Any:
     """The model may make fp32 tensors of its own, which in one process fit its weights."""
     if type(value) not in (Tensor, type(weight)) or value.dtype == weight.dtype:
         return value
-    if not (value.is_floating_point() and weight.is_floating_point()) or weight.itemsize == 1:
+    if not late_casts.is_castable(value):
         return value
+    if not late_casts.is_castable(weight) or is_packed(weight):
+        is_marked = not torch.compiler.is_compiling() and late_casts.is_marked(value)
+        return late_casts.narrowed(value) if is_marked else value
     return value if torch.is_autocast_enabled(value.device.type) else value.to(weight.dtype)
 
 
 def match_input(module: Any, args: Any) -> Any:
-    return (matched(args[0], module.weight), *args[1:]) if args else args
+    if not args:
+        return args
+    if not isinstance(module, nn.RNNBase):
+        return (matched(args[0], module.weight), *args[1:])
+    # An RNN checks the dtype in Python, before any operation.
+    first, weight = args[0], cast(Tensor, module.weight_ih_l0)
+    if isinstance(first, PackedSequence):
+        return (first._replace(data=matched(first.data, weight)), *args[1:])
+    return (matched(first, weight), *args[1:])
 
 
 def match_inputs(modules: Iterable[nn.Module]) -> None:
@@ -67,6 +80,11 @@ def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """XLA has no pinned memory."""
+    return tensor.to(device) if device.type == "xla" else moved(tensor, device)
+
+
 class Cast:
     """Casts floating-point tensors, and moves all. Mutable containers stay the same objects."""
 
@@ -89,18 +107,7 @@ class Cast:
 
     def _convert(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            casts = value.is_floating_point() and value.dtype.itemsize > 1 and self._dtype
-            device = self._device if self._device and not value.is_meta else value.device
-            dtype = casts or value.dtype
-            if isinstance(value, DTensor) or (device, dtype) == (value.device, value.dtype):
-                return value
-            if torch.is_inference_mode_enabled():
-                with _private.hidden():  # So that the copy has a version, which shows an edit.
-                    new = moved(value, device).to(dtype)
-            else:
-                new = moved(value, device).to(dtype)
-            self._tensors.append((value, new))
-            return new
+            return self._tensor(value, self._dtype)
         if isinstance(value, PackedSequence) and self._device is not None:
             value = cast(Any, value).to(self._device)  # Its batch sizes stay on the host.
             return value._replace(data=self(value.data))
@@ -113,8 +120,21 @@ class Cast:
             self._changed.append(value)
         return value
 
+    def _tensor(self, value: Tensor, dtype: torch.dtype | None) -> Tensor:
+        dtype = dtype if dtype and late_casts.is_castable(value) else value.dtype
+        device = self._device if self._device and not value.is_meta else value.device
+        if isinstance(value, DTensor) or (device, dtype) == (value.device, value.dtype):
+            return value
+        if torch.is_inference_mode_enabled():
+            with _private.hidden():  # So that the copy has a version, which shows an edit.
+                new = _moved(value, device).to(dtype)
+        else:
+            new = _moved(value, device).to(dtype)
+        self._tensors.append((value, new))
+        return new
+
     def only_moved(self, value: Any) -> Any:
-        return moved(value, self._device) if self._device and isinstance(value, Tensor) else value
+        return _moved(value, self._device) if self._device and isinstance(value, Tensor) else value
 
     def restore_containers(self) -> None:
         for container in self._changed:

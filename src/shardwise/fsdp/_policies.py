@@ -9,7 +9,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class MixedPrecisionPolicy:
-    """The dtypes of one `fully_shard` call. The fields mean what `shardwise.Precision`'s do.
+    """The dtypes of one `fully_shard` call. As in FSDP2, shards keep their own dtype.
 
     fully_shard(block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     """

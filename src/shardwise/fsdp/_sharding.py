@@ -102,8 +102,13 @@ def _sharded_class(kind: type) -> type:
 
 
 def _read_policy(policy: Any) -> _options.Precision:
-    """Since torch 2.15, FSDP2's default is to sum gradients in the shards' dtype, so in fp32."""
+    """As in FSDP2, shards keep their dtype, and inputs are cast unless the policy says no.
+
+    Since torch 2.15, FSDP2's default is to sum gradients in the shards' dtype, so in fp32.
+    """
     precision = _options.read_precision(policy)
+    casts = precision.cast_forward_inputs is not False
+    precision = dataclasses.replace(precision, cast_forward_inputs=casts, master_weights=False)
     is_narrow = precision.param_dtype is not None and precision.param_dtype.itemsize < 4
     if is_narrow and precision.reduce_dtype is None and torch.__version__ >= "2.15":
         return dataclasses.replace(precision, reduce_dtype=torch.float32)
