@@ -44,7 +44,7 @@ def advice(
     if outline.precision.param_dtype is None and all(w.dtype.itemsize > 2 for w in outline.weights):
         yield 'The model computes in fp32. precision="bf16" halves most of what is not a shard.'
     frozen = sum(
-        split.piece * (weight.parameter.itemsize - weight.dtype.itemsize)
+        split.piece * (weight.shard_dtype.itemsize - weight.dtype.itemsize)
         for unit in units
         for weight, split in unit.splits.items()
         if not weight.parameter.requires_grad

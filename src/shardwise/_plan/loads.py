@@ -39,11 +39,11 @@ class UnitLayout:
         rounded = tuple(index for index, each in enumerate(rounds) if each)
         self.layout = gather_layout(tuple(splits.values()), sizes, settings.pack_below, rounded)
         self.gathered, self.weighs = self.layout.weights, self.numel * own[0].dtype.itemsize
-        self.shards = sum(splits[each].piece * each.parameter.itemsize for each in own)
+        self.shards = sum(splits[each].piece * each.shard_dtype.itemsize for each in own)
         groups = collections.defaultdict(list)
         for weight in (each for each in own if each.parameter.requires_grad):
             wire = settings.reducer.wire_dtype(weight.dtype, weight.reduce_dtype)
-            groups[wire, wire != weight.reduce_dtype, weight.parameter.dtype].append(weight)
+            groups[wire, wire != weight.reduce_dtype, weight.shard_dtype].append(weight)
         self.lanes = [self._lane(group, *dtypes) for dtypes, group in groups.items()]
 
     def _lane(
@@ -59,7 +59,7 @@ class UnitLayout:
 
     def padding(self, weights: Any) -> int:
         """What the first rank holds beyond an even share."""
-        splits = ((self.splits[each], each.parameter.itemsize) for each in weights)
+        splits = ((self.splits[each], each.shard_dtype.itemsize) for each in weights)
         return sum((each.piece - -(-each.numel // each.ranks)) * size for each, size in splits)
 
 

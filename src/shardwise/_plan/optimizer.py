@@ -25,20 +25,21 @@ def fused_adamw(parameters: list[Tensor]) -> Optimizer:
 
 def stepping(outline: Outline, given: Any, ranks: int, *, on_gpu: bool) -> Stepping:
     ledger = Ledger(1)
-    parts = {id(w.parameter): w.split(ranks).local_shape(0) for w in outline.weights}
-    wanted: dict[int, tuple[Any, Tensor]] = {
-        id(p): (parts.get(id(p), p.shape), p) for p in outline.model.parameters()
+    wanted: dict[int, tuple[Any, torch.dtype, bool]] = {
+        id(p): (p.shape, p.dtype, p.requires_grad) for p in outline.model.parameters()
     }
+    for weight in outline.weights:
+        shape, trains = weight.split(ranks).local_shape(0), weight.parameter.requires_grad
+        wanted[id(weight.parameter)] = (shape, weight.shard_dtype, trains)
     if given is fused_adamw:  # It treats all elements alike, and one tensor traces faster.
         totals = collections.Counter[tuple[torch.dtype, bool]]()
-        for shape, each in wanted.values():
-            totals[each.dtype, each.requires_grad] += math.prod(shape)
-        kinds = {(each.dtype, each.requires_grad): each for _, each in wanted.values()}
-        wanted = {id(kinds[kind]): ((total,), kinds[kind]) for kind, total in totals.items()}
+        for shape, dtype, trains in wanted.values():
+            totals[dtype, trains] += math.prod(shape)
+        wanted = {key: ((totals[kind],), *kind) for key, kind in enumerate(totals)}
     memo: dict[int, Any] = {}
-    for key, (shape, each) in wanted.items():
-        shard = memo[key] = nn.Parameter(ledger.fake(shape, each.dtype), each.requires_grad)
-        shard.grad = ledger.fake(shape, each.dtype) if each.requires_grad else None
+    for key, (shape, dtype, trains) in wanted.items():
+        shard = memo[key] = nn.Parameter(ledger.fake(shape, dtype), trains)
+        shard.grad = ledger.fake(shape, dtype) if trains else None
     trainable = [each for each in memo.values() if each.requires_grad]
     if not trainable:
         raise ValueError("No parameter of the model requires a gradient, so there is no step.")

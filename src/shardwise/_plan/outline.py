@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import _options
+from shardwise import _options, _private
 from shardwise._api import inventory
 from shardwise._api.install import keeps_dtype, unit_name
 from shardwise._api.inventory import Entry
@@ -27,6 +27,8 @@ class PlannedWeight:
     dtype: torch.dtype
     """The model computes in this."""
     reduce_dtype: torch.dtype
+    shard_dtype: torch.dtype
+    """In a step, when a weight that trains has its master shard."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,14 +91,26 @@ def outline(
         )
         along = Split(tuple(entry.tensor.shape), tensor, next(dims))
         wanted = None if keeps_dtype(entry) else precision.param_dtype
-        dtype = _options.computed_in(entry.tensor.dtype, wanted)
+        stored = entry.tensor.dtype
+        if entry.tensor.requires_grad:
+            stored = _options.trained_in(stored, precision)
+        dtype = _options.computed_in(stored, wanted)
         summed = _options.summed_in(dtype, precision.reduce_dtype)
-        return PlannedWeight(entry.name, entry.tensor, along, dtype, summed)
+        return PlannedWeight(entry.name, entry.tensor, along, dtype, summed, stored)
 
     groups = {k: [planned(e) for e in v if e.split] for k, v in found.groups().items()}
     heads = [head for head, weights in groups.items() if weights]
     if not heads:
         raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
+    buffers = {
+        id(entry.tensor): precision.buffer_dtype
+        for entry in found.entries
+        if entry.split is None and precision.buffer_dtype is not None
+        if entry.tensor.is_floating_point() and not keeps_dtype(entry)
+    }
+    for norm in (each for each in found.modules if isinstance(each, _private.RunningStatsNorm)):
+        if any(each.requires_grad and id(each) not in ignored for each in norm.parameters()):
+            buffers |= {id(e): _options.trained_in(e.dtype, precision) for e in norm.buffers()}
     under = [m for m in found.modules if m in found.heads and any(True for _ in m.parameters())]
     return Outline(
         model,
@@ -108,11 +122,6 @@ def outline(
         blocks.innermost(blocks.candidates(under, [model]), list(found.modules)),
         styles,
         tensor,
-        {
-            id(entry.tensor): precision.buffer_dtype
-            for entry in found.entries
-            if entry.split is None and precision.buffer_dtype is not None
-            if entry.tensor.is_floating_point() and not keeps_dtype(entry)
-        },
+        buffers,
         [each for each in model.parameters() if id(each) in ignored],
     )

@@ -143,7 +143,7 @@ def _assumptions(planner: Planner, optimizer: Any, loss: Any, *, compiles: bool)
         return " and ".join(short.get(each, each) for each in own)
 
     weights = planner.outline.weights
-    stored, computed = names(e.parameter.dtype for e in weights), names(e.dtype for e in weights)
+    stored, computed = names(e.shard_dtype for e in weights), names(e.dtype for e in weights)
     return [
         f"{stored} shards",
         f"compute in {computed}",

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
-from shardwise._hooks import blocks
+from shardwise._hooks import blocks, late_casts
 from shardwise._hooks.values import Cast, tensors_in
 from shardwise._layout import Split
 from shardwise._plan.ledger import Block, Freed, Ledger, Read, Work
@@ -109,7 +109,7 @@ def trace(
             with as_on_device:
                 value, width = _forward(twin, args, kwargs, loss, outline)
             ledger.log.append(Event(BACKWARD))
-            with as_on_device:
+            with as_on_device, late_casts.in_backward():
                 _private.backward_under_modes(value)
     except Exception as error:
         text = " ".join(str(error).split())[:200]
@@ -140,10 +140,7 @@ def _forward(
     twin: nn.Module, args: Any, kwargs: Any, loss: Callable[[Any], Tensor], outline: Outline
 ) -> tuple[Tensor, int | None]:
     """Nothing but the loss is kept for backward."""
-    precision = outline.precision
-    if precision.cast_forward_inputs and not any(u.head is outline.model for u in outline.units):
-        args, kwargs = Cast(precision.param_dtype)((args, kwargs))
-    output = Cast(precision.output_dtype)(twin(*args, **kwargs))
+    output = Cast(outline.precision.output_dtype)(twin(*args, **kwargs))
     logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     width = logits.shape[-1] if isinstance(logits, Tensor) and logits.dim() > 1 else None
     is_hidden = any(each.shape[1:2] == (width,) for each in outline.weights)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._hooks import blocks
-from shardwise._hooks.values import Cast, cast_arguments, match_inputs
+from shardwise._hooks.inputs import Inputs, run_layer
+from shardwise._hooks.values import match_inputs
+from shardwise._options import Precision
 from shardwise._plan import tensor_axis
 from shardwise._plan.ledger import Block, Ledger
 from shardwise._plan.outline import Outline, PlannedUnit
@@ -52,8 +54,14 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
     for module, style in outline.styles.items():
         tensor_axis.attach(memo[id(module)], style, sent)
     match_inputs(twin.modules() if outline.precision.param_dtype else ())
+    heads = {twin, *(memo[id(unit.head)] for unit in outline.units)}
+    for module in twin.modules():
+        if module in heads:
+            _wrap(module, functools.partial(_with_inputs, module, outline.precision))
+        elif outline.precision.casts_late and any(True for _ in module.parameters()):
+            _wrap(module, functools.partial(_as_layer, outline.precision))
     for unit in outline.units:
-        _wrap(memo[id(unit.head)], functools.partial(_as_head, outline, unit, ledger))
+        _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
     for index, block in enumerate(outline.blocks):
         if blocks.is_recomputed(index, recompute):
             _wrap(memo[id(block)], _recomputed)
@@ -80,20 +88,22 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _as_head(
-    outline: Outline,
-    unit: PlannedUnit,
-    ledger: Ledger,
-    forward: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+def _with_inputs(
+    module: nn.Module, precision: Precision, forward: Callable[..., Any], /, *args: Any, **kw: Any
 ) -> Any:
-    precision = outline.precision
+    inputs = Inputs(module, precision, None)
+    return inputs.run(forward, *inputs.convert(args, kw))
+
+
+def _as_layer(precision: Precision, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    return run_layer(forward, args, kw, precision)
+
+
+def _as_head(
+    unit: PlannedUnit, ledger: Ledger, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     ledger.log.append(Event(ENTER, unit))
     try:
-        if precision.cast_forward_inputs and precision.param_dtype is not None:
-            args, kwargs = cast_arguments(Cast(precision.param_dtype), args, kwargs)
         return forward(*args, **kwargs)
     finally:
         ledger.log.append(Event(EXIT, unit))
