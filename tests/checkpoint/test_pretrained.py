@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import shardwise as sw
 from shardwise._command.main import main
 from shardwise._files import boxes, weight_files
 from shardwise._files.folder import Folder
-from tests.harness.oracle import assert_same, average_gradients, rank, ranks
+from tests.harness.oracle import assert_same, average_gradients, full, rank, ranks
 from tests.harness.published import FAMILIES, assert_as_transformers, batch, contents, publish, tiny
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, start, state
 
@@ -158,17 +157,18 @@ def test_dtypes(tmp_path):
 
     folder = publish(tiny("llama").bfloat16(), tmp_path / "llama")
     assert sw.from_pretrained(folder).dtype == torch.bfloat16
-    for dtype, shards, warns in (("auto", torch.float32, True), ("bf16", torch.bfloat16, False)):
-        model = sw.from_pretrained(folder, dtype=dtype, precision="bf16")
-        assert model.dtype == shards
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with torch.no_grad():
-                assert model(**batch("llama")).logits.dtype == torch.bfloat16
-            model.requires_grad_(False)
-            model(**batch("llama"))
-            model(**batch("llama"))
-        assert sum("pass dtype=torch.bfloat16" in str(each.message) for each in caught) == warns
+    model = sw.from_pretrained(folder, precision="bf16")
+    with torch.no_grad():
+        assert model(**batch("llama")).logits.dtype == torch.bfloat16
+    assert {each.dtype for each in model.parameters()} == {model.config.dtype} == {torch.bfloat16}
+    model.model.embed_tokens.requires_grad_(False)
+    model(**batch("llama")).logits.float().square().mean().backward()
+    torch.optim.SGD(model.parameters(), 1e-3).step()
+    dtypes = {(each.requires_grad, each.dtype) for each in model.parameters()}
+    assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
+    sw.export(tmp_path / "mixed", model)
+    again = sw.from_pretrained(tmp_path / "mixed", precision="bf16")
+    assert_same(again.state_dict(), full(model.state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,16 @@ from shardwise import _options, _private
 from shardwise._api import reading, world
 from shardwise._api.grids import Given
 from shardwise._api.inventory import Entry, Recipe
-from shardwise._api.lookup import weights_under
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
 from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.streaming import Shared
 from shardwise._checkpoint.team import Team, read_path
-from shardwise._files import stored
+from shardwise._engine.unit import weight_of
+from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Stored
-from shardwise._hooks import sites
 
 _PHASE = "from_pretrained()"
 _SHARD_OPTIONS = (
@@ -51,7 +49,8 @@ def from_pretrained(
     Args:
         path: A folder, or a name on the Hugging Face hub.
         model_class: An `Auto` class or a concrete one. The default is what the config names.
-        dtype: Of the shards. "auto" keeps the model's, or gives fp32 when `precision` is set.
+        dtype: Of the shards. "auto" keeps the model's. With `precision` it keeps each weight's
+            dtype in the files, until the weight trains and gets an fp32 shard.
         **options: Those of `shard`, where `ignore` takes names and `init` sets new modules. Also
             transformers' own, such as `revision`, `attn_implementation` or `num_labels`.
     """
@@ -89,21 +88,48 @@ def from_pretrained(
         )
     with contextlib.closing(shared):
         with shared.reading(), hf_private.quiet(reports=team.is_first):
+            # The config names one dtype, which would round files that have both 16 and 32 bits.
             loading["dtype"] = wanted or (torch.float32 if computed else "auto")
             model = _build(shared.found, loading, reshapes=reshapes)
             model.name_or_path = model.config.name_or_path = os.fspath(path)
             _initialise_new(model, sharding.pop("init", None))
             ignored = _read_ignored(model, sharding.pop("ignore", ()))
-            origins = _to_meta(model, ignored)
+            as_saved = _kept_as_saved(model, computed) if computed and not wanted else set()
+            origins = _to_meta(model, ignored, as_saved)
         read = functools.partial(_read_parts, shared, origins)
         shard_over(mesh, model, ignore=_named(model, ignored), read=read, **sharding)
 
-    if kept := hf_private.kept_in_fp32(model, computed):
-        for weight in weights_under(model, _PHASE):
-            weight.keeps_dtype |= re.search(kept, weight.name) is not None
-    if computed and wanted is None:
-        sites.site(model).advise = _warn_of_frozen
+    exempt_fp32_modules(model)
+    if as_saved:
+        model.config.dtype = model.dtype
     return model
+
+
+def exempt_fp32_modules(model: nn.Module) -> None:
+    """What a sharded transformers model keeps in fp32 is not cast to the compute dtype."""
+    from transformers import PreTrainedModel
+
+    for inner in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
+        for name, parameter in inner.named_parameters(remove_duplicate=False):
+            if (weight := weight_of(parameter)) is not None:
+                kept = hf_private.kept_in_fp32(inner, weight.unit.settings.precision.param_dtype)
+                weight.keeps_dtype |= bool(kept and re.search(kept, name))
+
+
+def _kept_as_saved(model: nn.Module, computed: torch.dtype) -> set[int]:
+    """The ids of the parameters that the model casts anyway, and so need not be fp32 at rest."""
+    kept = hf_private.kept_in_fp32(model, computed)
+    wide = [each for name, each in model.named_parameters() if kept and re.search(kept, name)]
+    norms = (each for each in model.modules() if isinstance(each, _private.RunningStatsNorm))
+    wide += [each for norm in norms for each in norm.parameters()]
+    return set(map(id, model.parameters())) - set(map(id, wide))
+
+
+def _saved_dtype(tensor: Deferred) -> torch.dtype:
+    """The 16-bit dtype that its values have in the files, or else its own."""
+    first, *others = {each.dtype for each in deferred.origins_of(tensor.stored)}
+    is_half = not others and first in _options.HALF_DTYPES and tensor.is_floating_point()
+    return first if is_half else tensor.dtype
 
 
 def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
@@ -168,7 +194,7 @@ def _named(model: nn.Module, names: list[str]) -> list[Any]:
     return [functools.reduce(getattr, name.split("."), model) for name in names]
 
 
-def _to_meta(model: nn.Module, ignored: list[str]) -> dict[int, Stored]:
+def _to_meta(model: nn.Module, ignored: list[str], as_saved: set[int]) -> dict[int, Stored]:
     """Put a meta tensor in each deferred one's place, and return their origins by id."""
     whole: set[int] = set()
     for each in _named(model, ignored):
@@ -180,11 +206,13 @@ def _to_meta(model: nn.Module, ignored: list[str]) -> dict[int, Stored]:
         if id(old) in whole or isinstance(old.stored, Held):
             new = old.stored.get()
         else:
-            new = torch.empty(old.shape, dtype=old.dtype, device="meta")
+            dtype = _saved_dtype(old) if id(old) in as_saved else old.dtype
+            new = torch.empty(old.shape, dtype=dtype, device="meta")
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         hf_private.mark_as_loaded(new)
-        origins[id(new)] = old.stored
+        is_same = new.dtype == old.dtype
+        origins[id(new)] = old.stored if is_same else deferred.Cast(old.stored, new.dtype)
         return new
 
     hf_loading.replace_deferred(model, in_place_of)
@@ -208,21 +236,3 @@ def _read_parts(
         with tqdm(total=total, desc="Loading shards", **looks) as bar:
             stored.run(list(reads.values()), shared.folder.threads, bar.update)
     return values
-
-
-def _warn_of_frozen(model: nn.Module) -> bool:
-    weights = [weight for unit in sites.site(model).units for weight in unit.weights]
-    frozen = sum(
-        weight.shape.numel()
-        for weight in weights
-        if not weight.shard.requires_grad and weight.local.dtype.itemsize > weight.dtype.itemsize
-    )
-    if 4 * frozen <= sum(weight.shape.numel() for weight in weights):
-        return torch.is_grad_enabled()  # An evaluation may come before the freezing.
-    warnings.warn(
-        f"{frozen:,} frozen parameters are kept as fp32 shards, which only training needs. For a "
-        f"frozen base, pass dtype={sites.site(model).precision.param_dtype} to from_pretrained: "
-        "it computes the same in half the memory.",
-        stacklevel=2,
-    )
-    return True

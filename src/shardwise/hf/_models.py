@@ -18,8 +18,11 @@ from shardwise._api.grids import Given
 from shardwise._api.lookup import catch_up
 from shardwise._api.shard import shard_over
 from shardwise._api.units import is_of_class, read_units
+from shardwise._checkpoint.pretrained import exempt_fp32_modules
+from shardwise._engine import master_weights
 from shardwise._engine.unit import Unit
 from shardwise._hooks import growth, sites
+from shardwise._hooks.master_weights import watch_optimizers
 from shardwise._options import Precision
 from shardwise.hf._settings import Settings
 
@@ -83,6 +86,7 @@ class Sharder:
             offload=settings.offload,
             compile=self.compile,
         )
+        exempt_fp32_modules(model)
         vars(model)[_IS_OURS] = True
         for module in ignored:
             module.to(self.device)
@@ -165,7 +169,7 @@ class Sharder:
         wanted = self.precision.param_dtype
         lacking = {
             "mesh": settings.is_mesh_chosen and unit.grid.shard.ranks != settings.sizes[1],
-            "precision": wanted is not None and wanted != unit.weights[0].dtype,
+            "precision": wanted is not None and wanted != own.precision.param_dtype,
             "units": settings.units != "auto",
             "reshard_after_forward": not settings.reshard and own.reshard_after_forward,
             "offload": settings.offload and own.host is None,
@@ -222,8 +226,14 @@ def _embeddings(model: Any) -> set[nn.Module]:
 
 
 def keep_master_weights(model: nn.Module) -> None:
-    """Under mixed precision, what trains gets fp32 shards, as in Accelerate's FSDP."""
-    for module in model.modules():
-        for parameter in module.parameters() if vars(module).get(_IS_OURS) else ():
-            if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
-                parameter.data = parameter.data.float()
+    """For units that have no `param_dtype`, and so get their mixed precision from autocast alone.
+
+    What trains there gets fp32 shards now, as in Accelerate's FSDP. Other units wait until a
+    weight first trains.
+    """
+    for unit in sites.units_under(model):
+        precision = unit.settings.precision
+        if precision.master_weights and precision.param_dtype is None:
+            for weight in unit.trainable():
+                master_weights.promote(weight)
+            watch_optimizers()
