@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch_xla
 from torch import nn
+from torch.nn import functional
 from torch_xla.debug import metrics
 from torch_xla.distributed import spmd
 from torch_xla.distributed.fsdp import checkpoint_module, wrap
@@ -170,6 +171,71 @@ def test_recompute_runs_a_block_again_with_its_dropout_and_buffers():
         return [each.grad.cpu() for each in model.parameters()], on_cpu(model)
 
     assert_same(gradients(True), gradients(False), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seeds", [False, True])
+def test_recompute_uses_the_forwards_dropout_masks_in_every_step(seeds):
+    blocks = (nn.Sequential(nn.Linear(8, 8), nn.Dropout()) for _ in range(2))
+    model, masks, drawn = shard(nn.Sequential(*blocks), recompute=True), [], set()
+    calls = []
+    model[0][0].register_forward_hook(lambda *_: calls.append(1))
+    if seeds:
+        torch_xla.manual_seed(1)
+    for step in range(4):
+        # Each block's bias gets a gradient from just the elements that its mask lets through.
+        for _ in range(2):
+            outputs = [block(torch.ones(8, 8)) for block in model]
+            masks += [(each != 0).float() for each in outputs]
+            if step == 2:
+                torch_xla.sync()
+            sum(outputs).sum().backward()
+        torch_xla.sync()
+        for index, block in enumerate(model):
+            own = [each.cpu() for each in masks[index::2]]
+            assert_same(block[0].bias.grad.cpu(), 2 * sum(own).sum(0), f"step {step}")
+            drawn.update(tuple(each.flatten().tolist()) for each in own)
+        model.zero_grad()
+        masks.clear()
+    assert len(drawn) == len(calls) == 16
+
+
+def test_a_bf16_weight_gets_an_fp32_master_when_it_first_trains():
+    model = shard(built(Mlp).bfloat16(), precision="bf16")
+    model.head.requires_grad_(False)
+    optimizer = torch.optim.Adagrad(model.parameters(), 1e-5)
+    before = on_cpu(model)
+    train(model, optimizer, range(2))
+    for name, each in model.named_parameters():
+        dtype = torch.float32 if each.requires_grad else torch.bfloat16
+        assert each.dtype == optimizer.state[each]["sum"].dtype == dtype
+        assert share(each) < 0.3
+        if "down" in name:
+            assert (each.cpu() != before[name]).float().mean() > 0.9
+    fresh = shard(built(Mlp).bfloat16(), precision="bf16")
+    fresh.load_state_dict(on_cpu(model))
+    assert_same(on_cpu(fresh), on_cpu(model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_float_arguments_arrive_as_given(recompute):
+    class Timed(Block):
+        def forward(self, x, year):
+            seen.append(year)
+            return super().forward(x) + functional.linear(year.sin(), self.up.weight[:8, :1])
+
+    class Model(Mlp):
+        def forward(self, x, year):
+            for block in self.blocks:
+                x = block(x, year)
+            return (self.head(x) * 0 - year).abs().mean()
+
+    model, seen = Model(), []
+    model.blocks = nn.ModuleList([Timed(), Timed()])
+    shard(model, precision="bf16", recompute=recompute)
+    loss = model(torch.randn(8, 8), torch.full((8, 1), 2019.0))
+    loss.backward()
+    torch_xla.sync()
+    assert {round(loss.item()), *(each.cpu()[0].item() for each in seen)} == {2019}
 
 
 class Routed(Block):
@@ -329,7 +395,7 @@ def test_batch_norm_in_bf16(affine):
 
 
 def test_ties_that_moving_has_lost():
-    with pytest.warns(UserWarning, match=r"tie_weights\(\)"):
+    with pytest.raises(ValueError, match=r"tie_weights\(\)"):
         shard(BUILD["llama"]().to("xla"))
 
 

@@ -1,7 +1,6 @@
 """`shard`, for XLA."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -79,7 +78,7 @@ def is_new(module: nn.Module) -> bool:
     return _ROOT not in vars(module) and "shardwise_wrapped" not in vars(module)
 
 
-def _warn_of_lost_ties(model: nn.Module) -> None:
+def _refuse_lost_ties(model: nn.Module) -> None:
     """Only a Hugging Face model says what was tied."""
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -87,11 +86,11 @@ def _warn_of_lost_ties(model: nn.Module) -> None:
         if weight is not None and weight.device.type == "xla":
             names = model.named_parameters(remove_duplicate=False)
             if sum(each is weight for _, each in names) == 1:
-                warnings.warn(
+                raise ValueError(
                     f"The config of this {type(model).__name__} ties its embeddings, and they are "
                     'separate, as .to("xla") leaves them. Call model.tie_weights() after moving '
-                    "it, or shard it from the CPU.",
-                    stacklevel=1,
+                    "it, or shard it from the CPU. To train them apart, set "
+                    "config.tie_word_embeddings = False."
                 )
 
 
@@ -125,7 +124,7 @@ def shard_over(
     main.check_init(init)
     fraction, ignored = _options.read_recompute(recompute), main.read_ignore(ignore, model)
     chosen = read_units(units, model)(model) | {model}
-    _warn_of_lost_ties(model)
+    _refuse_lost_ties(model)
     _weights.place(model, layout, precision, chosen, init, ignored)
 
     modules = list(model.modules())

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise import _private
 from shardwise._hooks import blocks
-from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, matched, tensors_in
+from shardwise._hooks.inputs import Inputs
+from shardwise._hooks.values import PROJECTIONS, Cast, match_input, matched, tensors_in
 from shardwise._options import Precision
 from shardwise.xla import _spmd, _weights
 from shardwise.xla._spmd import DEVICE, Layout
@@ -55,9 +56,8 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
     is_outermost, precision = _batch.get() is None, head.precision
     if is_outermost:
         kwargs = _before_all(module, head, args, kwargs)
-    dtype = precision.param_dtype if precision.cast_forward_inputs else None
-    cast = Cast(dtype, DEVICE if is_outermost else None)
-    args, kwargs = cast_arguments(cast, args, kwargs)
+    inputs = Inputs(module, precision, DEVICE if is_outermost else None)
+    args, kwargs = inputs.convert(args, kwargs)
     given = [each for each in _tensors((args, kwargs)) if each.dim() and each.device.type == "xla"]
     token = _batch.set((len(given[0]) if given else 0) if is_outermost else _batch.get())
     try:
@@ -67,22 +67,24 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
             and (first := next((e for e in given if e.grad_fn), None)) is not None
         ):
             first.register_hook(functools.partial(_after_backward, module))
-        if head.recomputes and torch.is_grad_enabled() and not blocks.has_cache(args, kwargs):
-            output = _recomputed(module, args, kwargs)
-        else:
-            output = _computed(module, args, kwargs)
+        recomputes = head.recomputes and torch.is_grad_enabled()
+        run = _recomputed if recomputes and not blocks.has_cache(args, kwargs) else _computed
+        output = inputs.run(lambda *a, **k: run(module, a, k), args, kwargs)
         if is_outermost and precision.output_dtype is not None:
             output = Cast(precision.output_dtype)(output)
         _mark_output(module, head, output, is_outermost=is_outermost)
     finally:
         _batch.reset(token)
-        cast.restore_containers()
+        if inputs.cast is not None:
+            inputs.cast.restore_containers()
     return output
 
 
 def _before_all(module: nn.Module, head: Head, args: Any, kwargs: Any) -> Any:
     if any(_weights.placed(each) is None for each in module.parameters()):  # Such as new adapters.
         _weights.place(module, head.layout, head.precision)
+    if torch.is_grad_enabled():
+        _weights.before_training(module)
     if torch.is_grad_enabled() and blocks.fills_cache(module, args, kwargs):
         heads = (head_of(each) for each in module.modules())
         if any(each is not None and each.recomputes for each in heads):
@@ -152,9 +154,10 @@ def _computed(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _in_own_dtype(module: Any, forward: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     """XLA's batch norm cannot take an input in another dtype than its statistics."""
     if isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None:
+        _weights.settle_statistics(module)
         return forward(matched(first, module.running_mean), *args, **kwargs).to(first.dtype)
     if isinstance(module, PROJECTIONS):
-        first = matched(first, module.weight)
+        (first,) = match_input(module, (first,))
     return forward(first, *args, **kwargs)
 
 

@@ -18,7 +18,9 @@ from shardwise._api.initialise import materialise
 from shardwise._api.install import keeps_dtype
 from shardwise._api.inventory import Entry
 from shardwise._checkpoint import on_xla
+from shardwise._engine.master_weights import PROMOTED_FROM, note_promotion, promote_statistics
 from shardwise._files import unread
+from shardwise._hooks import master_weights
 from shardwise._options import Precision
 from shardwise.xla import _spmd
 from shardwise.xla._spmd import DEVICE, Layout
@@ -34,10 +36,12 @@ class Placed:
     """`None` for a buffer, and for a parameter that the user has chosen to ignore."""
     dtype: torch.dtype | None = None
     """To compute in, if not its own."""
+    has_master: bool = False
+    """Whether it becomes fp32 when it first trains."""
     is_hooked: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placed":
-        return Placed(self.sharding, self.dtype)
+        return Placed(self.sharding, self.dtype, self.has_master)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -56,8 +60,11 @@ def place(
     ignored: Collection[int] = (),
 ) -> None:
     """Those that are placed already stay as they are."""
+    loaded: set[nn.Module] = set()
     for entry, is_ignored in move(model, layout, heads, init, ignored).items():
         tensor, own = entry.tensor, Placed()
+        if entry.split is not None:
+            entry.is_exempt = _options.is_exempt(tensor, entry.name, precision)
         wanted = Precision() if is_ignored or keeps_dtype(entry) else precision
         if entry.split is None:
             if wanted.buffer_dtype and tensor.is_floating_point():
@@ -65,9 +72,12 @@ def place(
         elif not is_ignored:
             is_split = _spmd.is_split(tensor)
             sharding = _spmd.sharding_of(tensor) if is_split else layout.of_weight(tensor.shape)
-            own = Placed(sharding, wanted.param_dtype)
+            own = Placed(sharding, wanted.param_dtype, precision.has_master_weights)
             _ready(tensor, own)
+            loaded.update(module for module, _ in entry.places if own.has_master)
         vars(entry.tensor)[_ATTRIBUTE] = own
+    for module in loaded:
+        master_weights.attach(module)
     _watch_optimizers()
 
 
@@ -131,6 +141,29 @@ def _take_place(old: Tensor, new: Tensor) -> None:
         old.register_post_accumulate_grad_hook(hook)
 
 
+def before_training(model: nn.Module) -> None:
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        _promote(parameter)
+
+
+def _promote(parameter: Tensor) -> None:
+    own = placed(parameter)
+    if own is None or not own.has_master or parameter.dtype not in _options.HALF_DTYPES:
+        return
+    note_promotion(parameter)
+    grad, parameter.grad = parameter.grad, None
+    parameter.data = parameter.data.float()
+    parameter.grad = None if grad is None else grad.float()
+    _spmd.mark(parameter, own.sharding)
+    _mark_gradient(parameter)
+
+
+def settle_statistics(norm: nn.Module) -> None:
+    """A norm's running statistics follow its weights to fp32."""
+    if any(PROMOTED_FROM in vars(each) for each in norm.parameters()):
+        promote_statistics(_private.buffers_of(norm))
+
+
 def for_forward(parameter: Tensor) -> Tensor:
     """It may have been loaded, copied, converted or unfrozen since the last one."""
     own = placed(parameter)
@@ -168,3 +201,4 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_mark_state)
     register_optimizer_step_post_hook(_mark_state)
     on_xla.restorers.append(_mark_state)
+    master_weights.other_engines.append(_promote)

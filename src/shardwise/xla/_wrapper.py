@@ -40,7 +40,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
         extra_data_axis: str | None = None,
     ) -> None:
         super().__init__()
-        layout, precision = _spmd.read_mesh(mesh, extra_data_axis), Precision(compute_dtype)
+        layout = _spmd.read_mesh(mesh, extra_data_axis)
+        precision = Precision(compute_dtype, cast_forward_inputs=True, master_weights=False)
         check(module, shard_output)
         if auto_wrapper_callable is not None and auto_wrap_policy is None:
             raise ValueError(
