@@ -14,7 +14,7 @@ from tests.harness.commands import ROOT, run
 # Optional names, ours, and those of objects that exist only once a job runs.
 NOT_CHECKED = """
     _C _dynamo _inductor _run _replace _is_param _torchdynamo_disable _timeout _set_default_timeout
-    _flat_weights _unsharded_param _new_buffer
+    _flat_weights _unsharded_param _new_buffer _dynamo_marked_constant
 """
 
 

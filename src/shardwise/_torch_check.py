@@ -17,6 +17,8 @@ USED_IN_FUNCTIONS = {
         Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
         nn.Module._call_impl nn.Module._apply nn.Module._compiled_call_impl
         nn.RNNBase._weights_have_changed utils.data.DataLoader._get_iterator
+        overrides._get_current_function_mode overrides._get_current_function_mode_stack
+        overrides._pop_mode_temporarily
         optim.Optimizer.profile_hook_step nn.init._no_grad_trunc_normal_ Tensor._make_subclass
         ops.aten.add.Tensor._schema _ops.OpOverload _ops.OpOverloadPacket
         utils._foreach_utils._foreach_supported_types

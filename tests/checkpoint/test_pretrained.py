@@ -244,5 +244,8 @@ def test_any_module_is_exported(tmp_path):
     sw.export(tmp_path, model)
     assert_equal(load_file(tmp_path / "model.safetensors"), expected)
     sw.export(tmp_path / "one.safetensors", model, dtype=torch.bfloat16)
-    halved = {k: v.bfloat16() if v.is_floating_point() else v for k, v in expected.items()}
+    halved = {
+        k: v.bfloat16() if v.is_floating_point() and "running" not in k else v
+        for k, v in expected.items()
+    }
     assert_equal(load_file(tmp_path / "one.safetensors"), halved)

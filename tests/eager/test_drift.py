@@ -80,6 +80,14 @@ def test_a_save_is_the_next_agreement(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_load_mends_drift_that_nobody_has_heard_of(tmp_path):
+    model = sw.shard(built(Net))
+    sw.save(tmp_path, model)
+    rank() or model.head.weight.data.zero_()
+    sw.load(tmp_path, model)
+    assert_same(model(torch.ones(6)), built(Net)(torch.ones(6)))
+
+
 def test_what_only_reads_or_is_a_ranks_own_is_no_drift():
     def program(model, rank, step):
         if rank == 0:

@@ -116,9 +116,9 @@ def test_mixed_precision(precision):
     half.stem.requires_grad_(False)
     optimizer = torch.optim.SGD(half.parameters())
     half, optimizer = ours.accelerator.prepare(half, optimizer)
+    ours.accelerator.backward(half(torch.randn(2, 6)).mean())
     dtypes = {(p.requires_grad, p.dtype, p.to_local().dtype) for p in half.parameters()}
     assert dtypes == {(True, *[torch.float32] * 2), (False, *[torch.bfloat16] * 2)}
-    ours.accelerator.backward(half(torch.randn(2, 6)).mean())
     assert optimizer.param_groups[0]["params"][-1].grad.dtype == torch.float32
 
 

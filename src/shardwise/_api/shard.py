@@ -55,8 +55,8 @@ def shard(
         units: Which modules are gathered together. "auto" finds repeated blocks and large
             leftovers. Or a predicate on a module, classes or class names, a least number of
             parameters, or a wrap policy of FSDP1.
-        precision: "bf16" or "fp16" computes in that dtype, sums gradients in fp32 and keeps the
-            shards' dtype. A `Precision` sets each dtype separately.
+        precision: "bf16" or "fp16" computes in that dtype, sums gradients in fp32, and gives
+            each weight that trains an fp32 shard. A `Precision` sets each dtype separately.
         reshard_after_forward: `False` keeps gathered weights until backward. A number shares them
             among that many ranks, so that backward gathers only from those.
         init: For a model on the meta device, initialises one module. The default is the

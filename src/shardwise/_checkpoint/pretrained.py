@@ -18,8 +18,9 @@ from shardwise._api.shard import shard_over
 from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
 from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.hf_configs import Published
+from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import Team, read_path
+from shardwise._checkpoint.team import Team
 from shardwise._engine.unit import weight_of
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred

@@ -23,6 +23,7 @@ from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
 from shardwise._files.stored import Read, Stored
 from shardwise._files.trees import StateOf
+from shardwise._hooks import master_weights
 
 _PHASE = "load()"
 _COMPARED = 1 << 16
@@ -37,6 +38,8 @@ class Plan:
         self.steps: list[Callable[[], object]] = []
         self.shufflers: dict[str, Any] = {}
         """By the name of a loader, the state of its own generator."""
+        self.resumes = False
+        """Whether an optimizer is restored too."""
         self._names, self._label, self._strict = names, label, strict
         self._saved_dtypes: dict[int, torch.dtype] = {}
         meshes = (each.device_mesh for each in model.parameters() if isinstance(each, DTensor))
@@ -121,6 +124,7 @@ class Plan:
         missing = [k for k, v in state.items() if k not in values and id(v) not in sources]
         self._check_names([] if partial else missing, list(saved), what, any_found=bool(values))
         for target in {id(each): each for each in values.values() if id(each) in sources}.values():
+            master_weights.before_loading(target, sources[id(target)].dtype, resumes=self.resumes)
             self._overwrite(sources[id(target)], target)
         # The weights are in place by then. This is for the module's hooks and extra state.
         vars(values).update(vars(module.state_dict(keep_vars=True)))

@@ -1,10 +1,8 @@
 """The ranks that save or load together."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -17,6 +15,7 @@ from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
 from shardwise._engine import meetings
+from shardwise._engine.drift import DriftError
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import sites
 from shardwise._wire.rounds import Rounds
@@ -99,14 +98,6 @@ def unwrapped(model: Any, caller: str) -> nn.Module:
     return model if inner is None else unwrapped(inner, caller)
 
 
-def read_path(path: Any, caller: str) -> Path:
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
-        raise ValueError(f"{caller} takes a path first, and got {path!r:.60}.")
-    if "://" in os.fspath(path):
-        raise ValueError(f"{caller} takes a path, not a URL such as {path}. Mount it, or copy.")
-    return Path(path).expanduser()
-
-
 def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool = False) -> Team:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
@@ -132,4 +123,7 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
     needs_all = writes or runtimes or any(isinstance(p, DTensor) for p in model.parameters())
     if runtime is None and needs_all and dist.is_initialized():
         runtime = world.runtime_for(world.read_mesh(None, device_type_of([model])))
+    if runtime is not None and not writes:
+        with contextlib.suppress(DriftError):  # Loading is the cure.
+            runtime.passes.meet(phase)
     return Team(runtime, phase)

@@ -61,6 +61,13 @@ class Source:
 
     @property
     def is_stale(self) -> bool:
+        if self._part.dtype != _private.local(self.tensor).dtype:
+            weight = edits.weight_behind(self.tensor)
+            raise RuntimeError(
+                f"This view was taken of {weight.name if weight else 'a weight'} in "
+                f"{self._part.dtype}, before it first trained and got an fp32 shard. Take the view "
+                "again where you use it, or call model.float() before sharding."
+            )
         return self._state != self._state_now()
 
     def _copy_behind(self, view: Tensor) -> Tensor:

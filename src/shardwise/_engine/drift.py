@@ -14,6 +14,10 @@ from shardwise._wire.votes import Vote
 _WHAT = "the others to compare their weights' histories"
 
 
+class DriftError(RuntimeError):
+    """Raised once, on all ranks. After that each weight concerned refuses to be used."""
+
+
 def _lineages(units: Mapping[int, Unit]) -> list[int]:
     return [lineage_of(weight.shard).value for unit in units.values() for weight in unit.weights]
 
@@ -49,4 +53,4 @@ def check(link: Link, verdict: Vote, units: Mapping[int, Unit]) -> None:
         # From here on the flag refuses them, and other models can go on.
         weight.drift, lineage_of(weight.shard).value = message, weight.id
         weight.cleared_at = 0
-    raise RuntimeError(message)
+    raise DriftError(message)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._engine import drift
+from shardwise._engine import drift, master_weights
 from shardwise._engine.owner import BUSY, Owner
 from shardwise._engine.unit import Roster, Unit
 from shardwise._wire.link import Link
@@ -112,6 +112,7 @@ class Meetings:
         ids = {"fewest": roster.next_id, "most": -roster.next_id}
         lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
         union = {**union, **{("dead", id): 1 for id in roster.missing_from(alive)}}
+        union |= master_weights.propose(alive)
         lowest |= drift.propose(alive) if checks_drift else {}
         verdict = self._agree(Vote(lowest, union), f"the others to reach {phase}{place}")
 
@@ -124,6 +125,7 @@ class Meetings:
         roster.remove(dead)
         for id in dead:
             alive.pop(id, None)
+        master_weights.follow(verdict.union, alive)
 
         if "failure" in verdict.lowest:
             self.abandon_join()

@@ -117,6 +117,8 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     in_forward = runtime.scopes and runtime.passes.current is not None
     if computes and not in_forward and _private.current_task() == _private.NO_TASK:
         growth.adopt_new_parameters(module)
+        if site.advise is not None and site.advise(module):
+            site.advise = None
         if torch.is_grad_enabled():
             master_weights.before_training(site.units)
     first = site.units[0].id if site.units else -1

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardwise import _private, _private_precision
+from shardwise import _private
 from shardwise._engine.lazy import Lazy
 from shardwise._engine.shard_tensor import ShardTensor
 from shardwise._engine.unit import weight_of
@@ -151,7 +151,7 @@ def _call_with(convert: Callable[[Any], Any], func: Any, args: Any, kwargs: Any)
     return result
 
 
-@_private_precision.constant_when_compiled
+@_private.constant_when_compiled
 def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return name[2:-2] if name.startswith("__") else name
@@ -317,12 +317,12 @@ def _mark_results(
 
 
 def is_on() -> bool:
-    return any(type(each) is CastMode for each in _private_precision.function_modes())
+    return any(type(each) is CastMode for each in _private.function_modes())
 
 
 def switched_off() -> contextlib.AbstractContextManager[Any]:
-    if type(_private_precision.top_function_mode()) is CastMode:
-        return _private_precision.without_top_function_mode()
+    if type(_private.top_function_mode()) is CastMode:
+        return _private.without_top_function_mode()
     return contextlib.nullcontext()
 
 

@@ -280,7 +280,7 @@ def _precision(name: str, policy: Any) -> Precision:
             f"mixed_precision_policy has param_dtype={own.param_dtype}, which contradicts "
             f"mixed_precision: {name}. Change or remove one of them."
         )
-    casts = own.cast_forward_inputs or getattr(policy, "cast_root_forward_inputs", False)
+    casts = getattr(policy, "cast_root_forward_inputs", False) or own.cast_forward_inputs
     return dataclasses.replace(own, cast_forward_inputs=casts)
 
 
