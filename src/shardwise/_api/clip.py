@@ -48,8 +48,8 @@ def clip_grad_norm_(
         gradients = runtime.passes.gradients
         waiting = bool(gradients.deferring_units() or gradients.unshared())
         ids = tuple(each.id for each in weights if each and each.unit.runtime is runtime)
-        own = hash((describe([max_norm, order]), ids))
-        vote = Vote({"least clip": own, "most clip": -own}, {"waiting": waiting})
+        asked = hash((describe([max_norm, order]), ids))
+        vote = Vote({"least clip": asked, "most clip": -asked}, {"waiting": waiting})
         verdict = runtime.passes.meet(_PHASE, vote)
         if verdict.lowest["least clip"] != -verdict.lowest["most clip"]:
             raise RuntimeError(
