@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._api import world
+from shardwise._api import axis_names, world
+from shardwise._api.axis_names import Meaning
 from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
@@ -89,32 +90,51 @@ class Given:
         ranks = self.table.flatten().tolist()
         return world.runtime_for(self.mesh, ranks if self.table.dim() == 1 else sorted(ranks))
 
-    def _roles(self, *, has_plan: bool) -> dict[str, int]:
-        """For each role that the mesh has, its axis."""
-        mesh, names = self.mesh, self.mesh.mesh_dim_names or ()
-        free, roles = list(range(mesh.ndim)), {}
+    def _meanings(self) -> dict[int, Meaning]:
+        """Of the axes that can have a role. One of another kind of parallelism is refused."""
+        mesh, names = self.mesh, self.mesh.mesh_dim_names or ("",) * self.mesh.ndim
+        meanings = dict(enumerate(map(axis_names.meaning_of, names)))
         if self.inside is not None:
-            roles["tensor"] = self.inside
-        elif self.split is not None:
-            roles["tensor"] = mesh.ndim
-        elif named := [n for n in ("tensor", "tp")[: 1 + has_plan] if n in names]:
-            if has_plan or mesh.ndim > 1:
-                roles["tensor"] = names.index(named[0])
-        elif (has_plan and mesh.ndim > 1) or (mesh.ndim == 3 and "shard" not in names):
-            roles["tensor"] = mesh.ndim - 1
-        for role in ("shard", "replicate") if mesh.ndim > 1 else ():
-            if role in names and names.index(role) not in roles.values():
-                roles[role] = names.index(role)
-        free = [axis for axis in free if axis not in roles.values()]
+            meanings[self.inside] = Meaning.TENSOR
+        for axis in [axis for axis, each in meanings.items() if each in axis_names.FOREIGN]:
+            if mesh.size(axis) == 1:
+                del meanings[axis]
+            elif meanings[axis] is Meaning.CONTEXT and mesh.size(axis) == mesh.size():
+                # With no other data ranks, this is what flattening it into them would give.
+                return {axis: Meaning.SHARD} | {
+                    other: each for other, each in meanings.items() if each is Meaning.TENSOR
+                }
+            else:
+                raise ValueError(axis_names.refusal(names, axis))
+        if mesh.ndim == 1 and meanings.get(0) is not Meaning.TENSOR:
+            return {0: Meaning.SHARD}
+        return meanings
+
+    def _roles(self, *, has_plan: bool) -> dict[str, int]:
+        """For each role that the mesh has, its axis: by name, and otherwise by position."""
+        mesh, meanings = self.mesh, self._meanings()
+        roles: dict[str, int] = {}
+        if self.split is not None:
+            roles["tensor"] = mesh.ndim if self.inside is None else self.inside
+        for axis in sorted(meanings, key=lambda axis: mesh.size(axis) == 1):
+            if meanings[axis].value in _ORDER:
+                roles.setdefault(meanings[axis].value, axis)
+        unnamed = [axis for axis, each in meanings.items() if each is Meaning.NONE]
+        has_three = len(meanings) == 3 and "shard" not in roles and unnamed[-1:] == [max(meanings)]
+        if "tensor" not in roles and unnamed and (has_three or (has_plan and len(meanings) > 1)):
+            roles["tensor"] = unnamed[-1]
+        free = [axis for axis in meanings if axis not in roles.values()]
+        free = [axis for axis in free if meanings[axis] in (Meaning.NONE, Meaning.DATA)]
         if "shard" not in roles and free:
             roles["shard"] = free.pop(min(1, len(free) - 1))
         free = [axis for axis in free if mesh.size(axis) > 1]
         if "replicate" not in roles and free:
             roles["replicate"] = free.pop(0)
-        if free:
+        if any(mesh.size(axis) > 1 and axis not in roles.values() for axis in meanings):
             raise ValueError(
-                f"The mesh {_described(mesh)} has more axes than replicate, shard and tensor. Pass "
-                "the part to train over, as in mesh['dp_replicate', 'dp_shard', 'tp']."
+                f"The mesh {_described(mesh)} has more axes than one each to replicate, shard and "
+                "split tensors. Pass the part to train over, as in "
+                "mesh['dp_replicate', 'dp_shard', 'tp']."
             )
         return roles
 
@@ -132,7 +152,7 @@ class Given:
                 raise ValueError(
                     f"The mesh has a tensor axis of {size} ranks, and nothing says how to split "
                     'the model along it. Pass tensor_plan="auto" for a transformers model, or a '
-                    "dict of names to ParallelStyles, or use a mesh with tensor=1."
+                    "dict of names to ParallelStyles, or pass a mesh without that axis."
                 )
             del roles["tensor"]
         if "replicate" in roles and table.size(roles["replicate"]) == 1:
