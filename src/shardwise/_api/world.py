@@ -1,8 +1,12 @@
 """Starting the process group, reading a mesh, and finding the engine for its ranks."""
 
 import atexit
+import functools
+import gc
 import math
 import os
+import weakref
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +15,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
+from shardwise._eager import meshes
 from shardwise._engine.runtime import Runtime
 from shardwise._wire import attempts, devices, gloo
 from shardwise._wire.link import Link
 
 _world: Any = None
-_meshes: dict[tuple[Any, str], DeviceMesh] = {}
+_to_stop: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+_meshes: dict[Hashable, DeviceMesh] = {}
 _runtimes: dict[tuple[Any, ...], Runtime] = {}
 _on_own_devices: list[frozenset[int]] = []
 """The sets of ranks, each with this rank in it, that are known to have distinct devices."""
@@ -27,9 +33,37 @@ def _start() -> None:
     has_chosen_devices = not dist.is_initialized() and _init_process_group()
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
-        _meshes.clear()
-        _runtimes.clear()
+        _forget_earlier_world()
         _on_own_devices[:] = [frozenset(range(dist.get_world_size()))] * has_chosen_devices
+
+
+def _forget_earlier_world() -> None:
+    """After `destroy_process_group`, our groups keep their threads and sockets until freed."""
+    had_engines = bool(_runtimes)
+    _meshes.clear()
+    _runtimes.clear()
+    meshes.clear()
+    if had_engines:
+        gc.collect()  # An engine's parts refer to each other, and full collections are rare.
+
+
+def shared_mesh(key: Hashable, make: Callable[[], DeviceMesh]) -> DeviceMesh:
+    """`make()`, once for each key: torch keeps a mesh's groups until they are destroyed."""
+    _start()
+    for stale in [each for each, known in _meshes.items() if _is_destroyed(known)]:
+        del _meshes[stale]
+    if key not in _meshes:
+        _meshes[key] = make()
+    return _meshes[key]
+
+
+def _is_destroyed(mesh: DeviceMesh) -> bool:
+    try:
+        for group in mesh.get_all_groups():
+            dist.get_backend(group)
+    except (RuntimeError, ValueError):
+        return True
+    return False
 
 
 def _init_process_group() -> bool:
@@ -70,11 +104,14 @@ def stop_at_exit() -> None:
 
     Not for NCCL, where it can wait for ever if this rank alone has failed.
     """
-    atexit.register(_stop, dist.group.WORLD)
+    if dist.group.WORLD is not None:
+        _to_stop.add(dist.group.WORLD)
+    atexit.unregister(_stop)
+    atexit.register(_stop)
 
 
-def _stop(world: object) -> None:
-    if dist.group.WORLD is world:
+def _stop() -> None:
+    if dist.is_initialized() and dist.group.WORLD in _to_stop:
         dist.destroy_process_group()
 
 
@@ -119,7 +156,7 @@ def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> Devic
 
     Weights are split along "tensor", sharded along "shard", and copied along "replicate". Ranks
     along "tensor" are neighbours, and take the same batch. `shard=None` takes the ranks that are
-    left. Every rank calls this.
+    left. Every rank calls this. The same sizes give the same mesh, with the same process groups.
     """
     _start()
     ranks, sizes = dist.get_world_size(), {"replicate": replicate, "shard": shard, "tensor": tensor}
@@ -136,8 +173,9 @@ def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> Devic
         )
     shape, kind = (replicate, shard or 0, tensor), _device_type(_world, None)
     _take_device(_world, kind, list(range(ranks)))
+    make = functools.partial(init_device_mesh, kind, shape, mesh_dim_names=tuple(sizes))
     with gloo.connecting(lazy=kind != "cpu"):
-        return init_device_mesh(kind, shape, mesh_dim_names=tuple(sizes))
+        return shared_mesh((kind, shape), make)
 
 
 def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
@@ -147,9 +185,7 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
     if given is None or isinstance(given, dist.ProcessGroup):
         group = _world if given is None else given
         key = (group, _device_type(group, hint))
-        if key not in _meshes:
-            _meshes[key] = DeviceMesh.from_group(*key, mesh_dim_names=("shard",))
-        return _meshes[key]
+        return shared_mesh(key, lambda: DeviceMesh.from_group(*key, mesh_dim_names=("shard",)))
     if given == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(
             f"mesh: rank {rank} is not in this process group. Give each rank a group that it is in."

@@ -28,6 +28,11 @@ def register(grid: Grid, runtime: Runtime, dtype: torch.dtype | None) -> None:
         use.dtypes.add(dtype)
 
 
+def clear() -> None:
+    """The process groups of all meshes so far have been destroyed."""
+    _uses.clear()
+
+
 def runtimes() -> list[Runtime]:
     return [use.runtime for use in _uses.values()]
 
