@@ -87,6 +87,25 @@ class Slots(dict[str, Any]):
         )
 
 
+class Places:
+    """The tables that hold a weight, each with its name there. They own it, so this is weak."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[weakref.ref[Slots], str]] = []
+
+    def append(self, place: tuple[Slots, str]) -> None:
+        self._places.append((weakref.ref(place[0]), place[1]))
+
+    def __iter__(self) -> Iterator[tuple[Slots, str]]:
+        return ((slots, name) for ref, name in self._places if (slots := ref()) is not None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Places":
+        new = Places()
+        for slots, name in self:
+            new.append((copy.deepcopy(slots, memo), name))
+        return new
+
+
 _by_shard: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
 
 
@@ -103,10 +122,14 @@ class Weight:
 
     With a `cut`, the *full* weight is this rank's part along the tensor axis, and `split` divides
     that. The *whole* weight is always all of it.
+
+    Modules and autograd's graph own units, and units own weights. Nothing points back strongly,
+    so a model's memory is freed with its last reference, and needs no garbage collection.
     """
 
-    unit: "Unit"
     index: int
+    _unit: "weakref.ref[Unit]"
+    _empty_unit: "Unit"
     count = 0
     """How many the process has made."""
 
@@ -128,7 +151,7 @@ class Weight:
         self.keeps_dtype = keeps_dtype
         self.checks_left = 3
         """How many more of its gradients may be compared along the tensor axis."""
-        self.slots: list[tuple[Slots, str]] = []
+        self.slots = Places()
         self.extension: tuple[nn.Module, Any] | None = None
         """For a tensor subclass with gather hooks: the module and the policy that they get."""
         self.stand_in: Tensor | None = None
@@ -140,6 +163,15 @@ class Weight:
         self.drift: str | None = None
         """The error, once the ranks are known to have changed it differently."""
         _by_shard[id(shard)] = self
+
+    @property
+    def unit(self) -> "Unit":
+        """An empty one once the model is gone, which a parameter from before sharding may see."""
+        return self._unit() or self._empty_unit
+
+    @unit.setter
+    def unit(self, unit: "Unit") -> None:
+        self._unit, self._empty_unit = weakref.ref(unit), unit.emptied
 
     @property
     def id(self) -> int:
@@ -234,10 +266,19 @@ class Unit:
         self.id: int = runtime.roster.add(self)
         self.calls = 0
         """How many calls of the unit's modules are running and have a scope."""
+        self.numel = sum(weight.shape.numel() for weight in weights)
+        self.emptied: Unit = copy.copy(self)
+        """The unit without its weights, for any of them that outlives it."""
+        self.emptied.weights = []
         for index, weight in enumerate(weights):
             weight.unit, weight.index = self, index
             marked(weight.shard, Lineage(weight.id))
-        self.numel = sum(weight.shape.numel() for weight in weights)
+
+    @_private.opaque
+    def __del__(self, known: Any = _by_shard) -> None:
+        """Shards that an optimizer keeps are no model's from now on, whoever holds the weights."""
+        for weight in self.weights:
+            known.pop(id(weight.shard), None)
 
     @property
     def grid(self) -> Grid:

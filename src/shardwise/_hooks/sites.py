@@ -60,6 +60,8 @@ class Site:
     compiler: Any = None
     """That of the user's own `torch.compile`, if the last forward ran under it."""
     has_compiled: bool = False
+    draws: dict[Any, tuple[int, int]] = field(default_factory=dict)
+    """For a compiled block under tensor parallelism: what `compiled_dropout` has found out."""
     still_buffers: frozenset[int] = frozenset()
     """The ids of large buffers that the block's last forward left as they were."""
     own_methods: dict[str, Any] = field(default_factory=dict)
@@ -67,7 +69,7 @@ class Site:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         new = memo[id(self)] = copy.copy(self)
-        new.calls = 0
+        new.calls, new.draws = 0, {}
         for name in ("owned", "held", "units", "weights", "fresh", "own_methods", "group"):
             setattr(new, name, copy.deepcopy(getattr(self, name), memo))
         # The copy of a part is a model of its own, whose root `root_of` settles.
@@ -122,22 +124,26 @@ def units_under(model: nn.Module) -> list[Unit]:
 
 def survey(root: nn.Module) -> None:
     """Work out which units lie under each module, after a change to the model."""
-    seen: dict[nn.Module, list[Weight]] = {}
-    reference = weakref.ref(root)
+    _survey(root, [], weakref.ref(root), {})
 
-    def visit(module: nn.Module, owned: list[Unit]) -> list[Weight]:
-        if module in seen:
-            return seen[module]
-        here, seen[module] = site(module), []
-        here.place, here.root = len(seen), reference
-        owned = here.owned if here.is_head else owned
-        weights = dict.fromkeys(weights_of(module).values())
-        for child in _private.children_of(module).values():
-            if child is not None:
-                weights.update(dict.fromkeys(visit(child, owned)))
-        here.weights = seen[module] = list(weights)
-        units = dict.fromkeys(weight.unit for weight in weights)
-        here.units, here.held = list(units), [unit for unit in owned if unit in units]
-        return here.weights
 
-    visit(root, [])
+def _survey(
+    module: nn.Module,
+    owned: list[Unit],
+    root: "weakref.ref[nn.Module]",
+    seen: dict[nn.Module, list[Weight]],
+) -> list[Weight]:
+    """Not a closure: one that calls itself is a cycle, which would keep the model alive."""
+    if module in seen:
+        return seen[module]
+    here, seen[module] = site(module), []
+    here.place, here.root = len(seen), root
+    owned = here.owned if here.is_head else owned
+    weights = dict.fromkeys(weights_of(module).values())
+    for child in _private.children_of(module).values():
+        if child is not None:
+            weights.update(dict.fromkeys(_survey(child, owned, root, seen)))
+    here.weights = seen[module] = list(weights)
+    units = dict.fromkeys(weight.unit for weight in weights)
+    here.units, here.held = list(units), [unit for unit in owned if unit in units]
+    return here.weights

@@ -5,7 +5,6 @@ The wrappers sit on the instance, so the class, its name and the module's hooks 
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 
 from shardwise import _private
 from shardwise._engine.unit import Slots
-from shardwise._hooks import calls, moves, sites
+from shardwise._hooks import calls, moves, sites, weak_methods
 from shardwise._hooks.compiling import entry, is_entry
 
 
@@ -51,12 +50,12 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
         if not callable(own):
             return
         sites.site(module).own_methods[name] = own
-    vars(module)[name] = types.MethodType(wrapper, module)
+    vars(module)[name] = weak_methods.bind(wrapper, module)
 
 
 def _blank(kind: Any, wrappers: dict[str, Callable[..., Any]]) -> nn.Module:
     module = kind.__new__(kind)
-    vars(module).update({name: types.MethodType(each, module) for name, each in wrappers.items()})
+    vars(module).update({name: weak_methods.bind(each, module) for name, each in wrappers.items()})
     return module
 
 
