@@ -6,7 +6,6 @@ no weight moves twice, and it is the same for a model whose weights are still in
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -33,7 +32,7 @@ def apply(
 ) -> Cuts:
     """`undo` takes the hooks off again."""
     if plan is None:
-        _warn_of_broken_tie(model)
+        refuse_broken_ties(model)
         return {}
     modules = tensor_plans.modules_of(model)
     styles = tensor_plans.read(plan, modules)
@@ -64,14 +63,17 @@ def apply(
     return cuts
 
 
-def _warn_of_broken_tie(model: Any) -> None:
+def refuse_broken_ties(model: Any) -> None:
+    """`parallelize_module` gives each module a new weight, and the two would train apart."""
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", True) is False:
+        return
     own = dict(model.named_parameters(remove_duplicate=False))
     for name, source in getattr(model, "all_tied_weights_keys", {}).items():
         if own.get(name) is not own.get(source) and name in own and source in own:
-            warnings.warn(
+            raise ValueError(
                 f"{name} is no longer tied to {source}, since parallelize_module gives each module "
-                "a new weight. Tie them again before sharding, or pass tensor_plan instead.",
-                stacklevel=2,
+                "a new weight. Tie them again before sharding, or pass tensor_plan instead. To "
+                "train them apart, set config.tie_word_embeddings = False."
             )
 
 

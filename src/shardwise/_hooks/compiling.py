@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from shardwise import _private
 from shardwise._engine.full import FullWeight
 from shardwise._engine.unit import Slots, weight_of
-from shardwise._hooks import sites
+from shardwise._hooks import compiled_dropout, sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.values import PROJECTIONS, match_input
+from shardwise._hooks.weak_methods import WeakMethod
 
 _HOOK = -1
 
@@ -51,7 +52,7 @@ def entry(run: Callable[[nn.Module, Any, Any], Any]) -> Callable[..., Any]:
 
 
 def is_entry(method: Any) -> bool:
-    if type(method) is not types.MethodType:
+    if type(method) not in (WeakMethod, types.MethodType):
         return False
     return getattr(method.__func__, "__globals__", None) is globals()
 
@@ -91,7 +92,8 @@ def run(
             stacklevel=1,
         )
     args, kwargs = tuple(map(_plain, args)), {key: _plain(each) for key, each in kwargs.items()}
-    with _bare(block):
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
         if site.is_compiled_by_user:
             return forward(*args, **kwargs)
         before = _private.set_compiler(callback)
@@ -99,6 +101,9 @@ def run(
             return caller(block, *args, **kwargs)
         finally:
             _private.set_compiler(before)
+
+    with _bare(block):
+        return compiled_dropout.run(block, compiled, forward, args, kwargs)
 
 
 def _plain(value: Any) -> Any:

@@ -1,27 +1,29 @@
-"""Random numbers under tensor parallelism.
+"""Following whether activations are split, so that dropout draws from the right stream.
 
-The ranks of the tensor axis share a stream, since what they all compute must come out the same.
-Between a module's last colwise layer and its rowwise one, each has other heads or features. There
-it draws from a stream of its own, which is seeded from the shared one, so recomputation repeats it.
+Features are split between a module's last colwise layer and its rowwise one. A sequence is split
+from the style that cuts it to the style that gathers it, which shows in what their hooks do to a
+tensor. Compiled code runs none of this: see `compiled_dropout`.
 """
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine.grid import Grid
-from shardwise._hooks import generators
+from shardwise._hooks.streams import OWN, SHARED, streams_of
 from shardwise._layout import Split
+
+_BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3d")
+"""How the names of classes end that drop whole samples or channels, whatever the position."""
 
 
 class _Region:
     def __init__(self, columns: Sequence[nn.Linear], grid: Grid) -> None:
-        self._grid, self._columns, self._passed = grid, len(columns), 0
+        self._streams, self._columns, self._passed = streams_of(grid), len(columns), 0
         ranks = grid.tensor.ranks
         # A rank without features draws nothing, so it cannot tell whether the others did.
         self._is_blind = any(
@@ -30,27 +32,20 @@ class _Region:
         self._states: tuple[bytes, bytes] | None = None
 
     def after_column(self, module: Any, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not module.training or isinstance(output, DTensor):
+        if torch.compiler.is_compiling() or not module.training:
             return
-        self._passed += output.size(-1) != module.out_features
+        if isinstance(output, DTensor):
+            self._passed += output.placements[0].is_shard()
+        else:
+            self._passed += output.size(-1) != module.out_features
         if self._passed == self._columns and self._states is None:
-            with _private.hidden():
-                generator = generators.defaults(self._grid.link.device)[-1]
-                shared = generator.get()
-                generator.seed(zlib.crc32(shared, 1 + self._grid.tensor.rank))
-                self._states = shared, generator.get()
+            self._states = self._streams.enter_features()
 
     def leave(self, *_: Any) -> None:
         if torch.compiler.is_compiling() or self._states is None:
             return
-        (shared, own), self._states = self._states, None
-        with _private.hidden():
-            device = self._grid.link.device
-            generator = generators.defaults(device)[-1]
-            has_drawn = self._is_blind or generator.get() != own
-            generator.set(shared)
-            if has_drawn:
-                torch.rand(1, device=device)  # So that the next region gets another seed.
+        states, self._states = self._states, None
+        self._streams.leave_features(*states, is_blind=self._is_blind)
 
     def begin(self, *_: Any) -> None:
         """The last call may have raised, as a recomputation does once it has what it needs."""
@@ -72,3 +67,114 @@ def restart(block: nn.Module) -> None:
     for hook in _private.pre_hooks_of(block).values():
         if getattr(hook, "__func__", None) is _Region.begin:
             hook()
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+class _Observer:
+    """Sees a module's inputs, or its outputs, before and after the hooks of its style."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._streams = group, streams_of(group.grid)
+        self._before: list[tuple[torch.Size, bool]] = []
+
+    def before_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._note(_tensors(*args, *kwargs.values()))
+
+    def after_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._follow(module, _tensors(*args, *kwargs.values()))
+
+    def before_outputs(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._note(_tensors(*output) if isinstance(output, tuple) else _tensors(output))
+
+    def after_outputs(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            tensors = _tensors(*output) if isinstance(output, tuple) else _tensors(output)
+            self._follow(module, tensors)
+
+    def _note(self, tensors: list[Tensor]) -> None:
+        self._before = [(each.shape, isinstance(each, DTensor)) for each in tensors]
+
+    def _follow(self, module: nn.Module, tensors: list[Tensor]) -> None:
+        for (shape, was_spread), tensor in zip(self._before, tensors, strict=False):
+            stream = self._stream_for(module, shape, tensor, was_spread=was_spread)
+            if stream is not None:
+                if module.training:
+                    self._switch(stream)
+                return
+
+    def _stream_for(
+        self, module: nn.Module, before: torch.Size, tensor: Tensor, *, was_spread: bool
+    ) -> int | None:
+        """`None` if the tensor does not tell, or if it is the features that are split."""
+        if isinstance(tensor, DTensor):
+            dim = getattr(tensor.placements[0], "dim", None)
+            if dim is None:
+                return SHARED
+            return None if dim % tensor.dim() == tensor.dim() - 1 else OWN
+        if len(before) != tensor.dim() or before == tensor.shape:
+            return SHARED if was_spread else None
+        dim = next(dim for dim, length in enumerate(before) if length != tensor.size(dim))
+        if dim == tensor.dim() - 1:
+            return None
+        if tensor.size(dim) > before[dim]:
+            return SHARED
+        if before[dim] == 1:
+            return SHARED  # As the first rank takes it, whose part is all of it.
+        ranks = self._group.grid.tensor.ranks
+        if before[dim] % ranks and not self._group.is_planned:
+            raise ValueError(
+                f"A {type(module).__name__} splits a length of {before[dim]} among {ranks} ranks, "
+                "and torch's styles would take the plain parts for equal ones. Pad it to a "
+                f"multiple of {ranks}, pass use_local_output=False, or use tensor_plan."
+            )
+        return OWN
+
+    def _switch(self, stream: int) -> None:
+        if (
+            stream == OWN
+            and self._group.drops_layers
+            and self._group.grid.link.device.type == "cpu"
+        ):
+            raise ValueError(
+                "With layerdrop and sequence parallelism on a CPU, the ranks of the tensor axis "
+                "would skip different layers. Set layerdrop to 0."
+            )
+        self._streams.use(stream)
+
+
+def follow_style(module: nn.Module, group: Any) -> None:
+    """For a module that has the hooks of a style, whoever applied it."""
+    observer = _Observer(group)
+    module.register_forward_pre_hook(observer.before_inputs, prepend=True, with_kwargs=True)
+    module.register_forward_pre_hook(observer.after_inputs, with_kwargs=True)
+    module.register_forward_hook(observer.before_outputs, prepend=True)
+    module.register_forward_hook(observer.after_outputs)
+
+
+class _BySample:
+    """All parts of a sample's sequence must be dropped together."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._streams, self._outer = streams_of(grid), SHARED
+
+    def enter(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._outer = self._streams.current
+            self._streams.use(SHARED)
+
+    def leave(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._streams.use(self._outer)
+
+
+def share_if_by_sample(module: nn.Module, grid: Grid) -> None:
+    if any(each.__name__.endswith(_BY_SAMPLE) for each in type(module).__mro__):
+        hooks = _BySample(grid)
+        module.register_forward_pre_hook(hooks.enter)
+        module.register_forward_hook(hooks.leave)

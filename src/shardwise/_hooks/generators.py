@@ -20,10 +20,15 @@ def of_torch(get: Any, set: Any, seed: Any) -> Generator:
     )
 
 
-def defaults(device: torch.device) -> list[Generator]:
+def torch_defaults(device: torch.device) -> list[torch.Generator]:
     """The host's, and last the one that the device draws from."""
     found = [torch.default_generator]
     if device.type != "cpu":
         module: Any = torch.get_device_module(device.type)
         found.append(module.default_generators[device.index])
+    return found
+
+
+def defaults(device: torch.device) -> list[Generator]:
+    found = torch_defaults(device)
     return [of_torch(each.get_state, each.set_state, each.manual_seed) for each in found]

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from shardwise import _private
 from shardwise._engine.copies import sample
 from shardwise._engine.grid import Grid
 from shardwise._hooks import dropout, generators, sites, uneven
+from shardwise._hooks.streams import streams_of
 from shardwise._wire.votes import Vote
 
 _SAMPLES = 64
@@ -30,6 +31,8 @@ class TensorGroup:
     """The kinds of call whose batches have been compared."""
     uneven_dims: tuple[int, ...] = ()
     """Those along which some activation has been cut unevenly."""
+    drops_layers: bool = False
+    """Whether a module has transformers' `layerdrop`, which draws from the host's generator."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorGroup":
         """A copy of a model has shards, even if it is made inside `gathered`."""
@@ -40,6 +43,7 @@ class TensorGroup:
         axis = self.grid.tensor
         if axis.ranks == 1:
             return
+        self.finish()
         with _private.hidden():
             own = generators.defaults(self.grid.link.device)
             vote = Vote({"state": (axis.rank, [each.get() for each in own])}, {})
@@ -61,6 +65,11 @@ class TensorGroup:
                 f"with shardwise.mesh, this rank's index is dist.get_rank() // {axis.ranks}."
             )
         self.checked.add(kind)
+
+    def finish(self) -> None:
+        """After a forward, which may have ended on split activations."""
+        if self.grid.tensor.ranks > 1:
+            streams_of(self.grid).finish()
 
 
 def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:
@@ -88,10 +97,25 @@ class Switched:
         return None if self.group.is_off else self.hook(*given)
 
 
-def attach(modules: Iterable[nn.Module], group: TensorGroup) -> None:
+def _has_style(module: nn.Module) -> bool:
+    hooks = (*_private.pre_hooks_of(module).values(), *_private.post_hooks_of(module).values())
+    homes = (getattr(each, "__module__", None) or "" for each in hooks)
+    return (
+        any(isinstance(each, Switched) for each in hooks)
+        or any(each.startswith("torch.distributed.tensor.") for each in homes)
+        or _dim_of(module) is not None
+    )
+
+
+def attach(modules: Collection[nn.Module], group: TensorGroup) -> None:
     """What follows from how the weights are cut, whoever has cut them."""
     if group.grid.tensor.ranks == 1:
         return
+    for module in modules:
+        if _has_style(module):
+            dropout.follow_style(module, group)
+        dropout.share_if_by_sample(module, group.grid)
+        group.drops_layers |= bool(vars(module).get("layerdrop"))
     for module in modules:
         layers = [(each, dim) for each in module.children() if (dim := _dim_of(each)) is not None]
         if sum(dim for _, dim in layers) == 1:
