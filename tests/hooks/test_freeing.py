@@ -48,6 +48,7 @@ def on_meta():
 WAYS = {
     "plain": lambda: sw.shard(Net()),
     "options": lambda: sw.shard(Net(), precision="bf16", recompute=True, offload=True),
+    "compile": lambda: sw.shard(Net(), compile={"backend": "eager"}),
     "meta": lambda: sw.shard(on_meta()),
     "copy": lambda: copy.deepcopy(sw.shard(Net())),
     "fully_shard": lambda: by_blocks(Net()),

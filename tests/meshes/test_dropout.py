@@ -148,6 +148,12 @@ def test_dropout_that_is_turned_on_later_in_a_block_that_the_user_compiled():
     assert not any(is_equal_on_ranks(own["inner"]) for own in step(model)[0])
 
 
+def test_the_users_compile_of_the_whole_model():
+    torch.compiler.reset()
+    masks, _ = step(torch.compile(split(FEATURES, {"inner": 0.5}), backend="eager"))
+    assert not any(is_equal_on_ranks(own["inner"]) for own in masks)
+
+
 def test_layerdrop_is_right_or_refused():
     model = built(Model)
     model.layerdrop = 0.1

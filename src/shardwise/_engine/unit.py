@@ -278,7 +278,8 @@ class Unit:
     def __del__(self, known: Any = _by_shard) -> None:
         """Shards that an optimizer keeps are no model's from now on, whoever holds the weights."""
         for weight in self.weights:
-            known.pop(id(weight.shard), None)
+            if known.get(id(weight.shard)) is weight:
+                del known[id(weight.shard)]
 
     @property
     def grid(self) -> Grid:
