@@ -13,6 +13,7 @@ collection. These refer to their module weakly. A method that is held elsewhere,
 import copy
 import functools
 import gc
+import sys
 import sysconfig
 import types
 import weakref
@@ -104,11 +105,11 @@ def bind(function: Callable[..., Any], module: nn.Module) -> Any:
 
 
 @_private.opaque
-def _finalize(module: nn.Module, references: Any = _references, base: Any = nn.Module) -> None:
+def _finalize(module: nn.Module, base: Any = nn.Module, is_exit: Any = sys.is_finalizing) -> None:
     """The defaults are for the interpreter's exit, when globals may be gone."""
     if (inherited := getattr(super(base, module), "__del__", None)) is not None:
         inherited()  # That of a mixin which comes after `nn.Module`.
-    elif id(module) in references:
+    elif not is_exit() and id(module) in _references:
         _keep_if_held(module)
 
 
