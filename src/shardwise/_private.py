@@ -475,6 +475,13 @@ def is_compiled(function: Any) -> bool:
     return hasattr(function, "get_compiler_config")
 
 
+def compiled_graphs() -> int:
+    """How many the compiler has made."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
 def uses_cuda_graphs(compiler: Any) -> bool:
     """Of a function that `torch.compile` returned, or of what `set_compiler` takes."""
     if is_compiled(compiler):

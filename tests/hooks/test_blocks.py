@@ -215,3 +215,16 @@ def test_inner_choices_are_kept_and_new_blocks_get_the_outer_ones():
     plain_step(model, 0, 0)
     chosen = [each._shardwise for each in (model.stem, *model.blocks)]
     assert [each.recomputes and each.is_block for each in chosen] == [True, False, *[True] * 4]
+
+
+def test_a_compiled_edit_through_data_that_only_a_later_call_makes():
+    class Late(Block):
+        def forward(self, x):
+            if not self.training:
+                self.up.weight.data.mul_(0.5)
+            return super().forward(x)
+
+    model = sw.shard(Net(2, Late), compile={"backend": "eager"})
+    plain_step(model, 0, 0)
+    with pytest.raises(RuntimeError, match=r"up\.weight is edited in the forward"):
+        model.eval()(torch.ones(3, 6))

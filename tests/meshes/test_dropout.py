@@ -180,3 +180,13 @@ def test_a_tie_that_parallelize_module_broke_is_refused():
         sw.shard(model, mesh=mesh(tensor=2))
     model.lm_head.weight = model.model.embed_tokens.weight
     sw.shard(model, mesh=mesh(tensor=2))
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": COMPILE}], ids=["eager", "compiled"])
+def test_a_draw_for_each_sample_on_a_split_sequence_is_refused(options):
+    model = built(Model)
+    for block in model.blocks:
+        block.path = lambda x: torch.rand(len(x), 1, 1, device=x.device)
+    sw.shard(model, mesh=mesh(tensor=2), tensor_plan=sequence_plan(), **options)
+    with pytest.raises(RuntimeError, match=r"shape \[2, 1, 1\] where its activations are split"):
+        step(model)

@@ -130,7 +130,7 @@ def refuse_until_set(found: Inventory) -> None:
         doubts[weight.name] = (weakref.ref(weight), str(entry.doubt))
     for site in map(sites.site, found.modules if doubts else ()):
         if any(weight.name in doubts for weight in site.weights):
-            site.advise = functools.partial(_check, doubts, site.advise)
+            site.check = functools.partial(_check, doubts, site.check)
 
 
 def _is_untouched(weight: Weight | None) -> bool:

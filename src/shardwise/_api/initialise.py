@@ -67,6 +67,8 @@ def _children_first(root: nn.Module) -> Order:
         order.append((module, above))
 
     visit(root, [])
+    # The closure refers to itself, and that cycle would keep the model alive.
+    visit = None  # type: ignore[assignment]
     return order
 
 

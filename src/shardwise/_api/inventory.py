@@ -145,6 +145,8 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
 
     for index, root in enumerate(roots):
         visit(root, f"{index}." if len(roots) > 1 else "", [roots[0]], {root}, False)
+    # The closure refers to itself, and that cycle would keep the model alive.
+    visit = None  # type: ignore[assignment]
     found.entries = list(entries.values())
     return found
 

@@ -63,6 +63,8 @@ def _auto(model: nn.Module) -> set[nn.Module]:
                 visit(child, in_block=in_block)
 
     visit(model, in_block=False)
+    # The closure refers to itself, and that cycle would keep the model alive.
+    visit = None  # type: ignore[assignment]
     largest = max(blocks.values(), default=0)
     sizes = {block: size for block, size in blocks.items() if size * _SPECK_SHARE >= largest}
     large = statistics.median(sizes.values()) / 2 if sizes else total / 8
@@ -82,6 +84,8 @@ def _at_least(count: int, model: nn.Module) -> set[nn.Module]:
         return 0
 
     unclaimed(model)
+    # The closure refers to itself, and that cycle would keep the model alive.
+    unclaimed = None  # type: ignore[assignment]
     return heads
 
 
@@ -123,6 +127,8 @@ def _by_policy(policy: Callable[..., bool], keyword: str, model: nn.Module) -> s
         return size
 
     claimed(model)
+    # The closure refers to itself, and that cycle would keep the model alive.
+    claimed = None  # type: ignore[assignment]
     return heads
 
 

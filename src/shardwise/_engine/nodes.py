@@ -22,6 +22,8 @@ class Sink(Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, weights: list[Weight], *shards: Tensor) -> Tensor:
         ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
+        # Other ranks may use units that this one skips, and the model may be gone by backward.
+        ctx.units = {weight.unit for weight in weights}
         return torch.empty(0, device=passes.link.device)
 
     @staticmethod

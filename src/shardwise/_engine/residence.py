@@ -48,7 +48,8 @@ class Residence:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._residents: dict[Unit, Resident] = {}
+        self._residents: weakref.WeakKeyDictionary[Unit, Resident] = weakref.WeakKeyDictionary()
+        """Weak, since some stay after a pass, and must go with their model."""
         self._last: Unit | None = None
         self._handed_out: dict[Unit, list[weakref.ref[Tensor]]] = {}
         self._kept: list[weakref.ref[Tensor]] = []

@@ -65,6 +65,13 @@ def choose(
         )
 
 
+def has_compiled(model: nn.Module) -> bool:
+    """Whether the compiler will see any of it in this call."""
+    found = filter(None, map(sites.site_of, model.modules()))
+    is_inside = compiling.outer.callback is not None
+    return is_inside or any(site.compiled or site.is_compiled_by_user for site in found)
+
+
 def adapted(
     module: nn.Module, forward: Callable[..., Any], enter: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -1,8 +1,9 @@
 """What happens around a call of a sharded module, or of one of its methods."""
 
+import contextlib
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,15 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Scope
-from shardwise._hooks import blocks, growth, late_casts, master_weights, out_of_memory, sites
+from shardwise._hooks import (
+    blocks,
+    dropout,
+    growth,
+    late_casts,
+    master_weights,
+    out_of_memory,
+    sites,
+)
 from shardwise._hooks.compiling import entry, outer
 from shardwise._hooks.inputs import Inputs, run_layer
 from shardwise._hooks.sites import Site
@@ -91,6 +100,22 @@ def _device_for_inputs(site: Site) -> torch.device | None:
     return runtime.link.device if moves_now else None
 
 
+@contextlib.contextmanager
+def _along_tensor(module: nn.Module, scope: Scope) -> Iterator[None]:
+    """Around a call under tensor parallelism."""
+    site = sites.site(module)
+    is_first = site.root() is module and module.training and not site.group.has_checked_draws
+    # The compiler would trace the check. A compiled block gets it in its trial run.
+    checks = is_first and not blocks.has_compiled(module)
+    try:
+        with dropout.RefusingDrawsBySample(site.group.grid) if checks else contextlib.nullcontext():
+            yield
+        site.group.has_checked_draws |= is_first
+    finally:
+        if scope.passes:
+            site.group.finish()
+
+
 def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     site = sites.site(module)
     runtime = site.runtime
@@ -117,8 +142,8 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     in_forward = runtime.scopes and runtime.passes.current is not None
     if computes and not in_forward and _private.current_task() == _private.NO_TASK:
         growth.adopt_new_parameters(module)
-        if site.advise is not None and site.advise(module):
-            site.advise = None
+        if site.check is not None and site.check(module):
+            site.check = None
         if torch.is_grad_enabled():
             master_weights.before_training(site.units)
     first = site.units[0].id if site.units else -1
@@ -133,16 +158,11 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     runtime.enter(scope, eager=site.is_head and len(site.units) == len(site.held))
     site.calls += is_forward
     try:
-        if computes and (precision.param_dtype or device):
-            inputs = Inputs(module, precision, device)
-            args, kwargs = inputs.convert(args, kwargs, *depth)
-            try:
-                output = inputs.run(function, args, kwargs)
-            finally:
-                if inputs.cast is not None:
-                    inputs.cast.undo()
-        else:
-            output = function(*args, **kwargs)
+        with contextlib.nullcontext() if site.group is None else _along_tensor(module, scope):
+            if computes and (precision.param_dtype or device):
+                output = Inputs(module, precision, device).call(function, args, kwargs, *depth)
+            else:
+                output = function(*args, **kwargs)
         if computes and precision.output_dtype and (outermost or site.as_fsdp):
             output = Cast(precision.output_dtype)(output)
         outputs = list(tensors_in(output, objects=True))

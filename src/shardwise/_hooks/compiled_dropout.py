@@ -68,6 +68,7 @@ def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[
         torch.compiler.set_stance("force_eager"),
         _on_copies_of_buffers(block),
         streams_of(grid).trial() as result,
+        dropout.RefusingDrawsBySample(grid),
     ):
         args, kwargs = _private.map_leaves(_copied, (args, kwargs))
         for each in _private.leaves_of(plain(*args, **kwargs)):

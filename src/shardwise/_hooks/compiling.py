@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
+from shardwise._engine import aliases
 from shardwise._engine.full import FullWeight
 from shardwise._engine.unit import Slots, weight_of
 from shardwise._hooks import compiled_dropout, sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.values import PROJECTIONS, match_input
 from shardwise._hooks.weak_methods import WeakMethod
+from shardwise._wire import pieces
 
 _HOOK = -1
 
@@ -152,19 +154,16 @@ def _swap(changes: Any, fulls: list[FullWeight], kind: type) -> None:
 
 @contextlib.contextmanager
 def _refusing_edits(site: sites.Site, fulls: list[FullWeight]) -> Iterator[None]:
-    """An edit through `.data` shows only in the values, which the first call compares."""
-
-    def states() -> list[tuple[int, Tensor | None]]:
-        with _private.hidden():
-            return [
-                (_private.version(each), None if site.has_compiled else _bytes(each).clone())
-                for each in fulls
-            ]
-
-    before = states()
+    """An edit through `.data` shows only in the values. Each new graph's first call compares."""
+    versions, graphs = list(map(_private.version, fulls)), _private.compiled_graphs()
+    sums = None if site.has_compiled else list(map(aliases.checksum, fulls))
     yield
-    for full, old, new in zip(fulls, before, states(), strict=True):
-        if old[0] != new[0] or (old[1] is not None and not torch.equal(old[1], new[1])):  # type: ignore[arg-type]
+    for index, full in enumerate(fulls):
+        if sums is not None:
+            has_changed = sums[index] != aliases.checksum(full)
+        else:
+            has_changed = graphs != _private.compiled_graphs() and _differs_from_shard(full)
+        if has_changed or versions[index] != _private.version(full):
             raise RuntimeError(
                 f"{full.weight.name} is edited in the forward, which a compiled block cannot do to "
                 "a sharded weight. Edit it between steps, or do not compile."
@@ -172,5 +171,14 @@ def _refusing_edits(site: sites.Site, fulls: list[FullWeight]) -> Iterator[None]
     site.has_compiled = True
 
 
+def _differs_from_shard(full: FullWeight) -> bool:
+    weight = full.weight
+    if weight.is_rounded:
+        return False  # It never equals its shard.
+    with _private.hidden():
+        own = pieces.own_part(full, weight.split, weight.grid.shard.rank)
+        return not torch.equal(_bytes(own), _bytes(weight.local.to(own.device, own.dtype)))
+
+
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
 from shardwise._engine.grid import Grid
@@ -178,3 +179,32 @@ def share_if_by_sample(module: nn.Module, grid: Grid) -> None:
         hooks = _BySample(grid)
         module.register_forward_pre_hook(hooks.enter)
         module.register_forward_hook(hooks.leave)
+
+
+_DRAWS = {
+    *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "dropout"),
+    *("bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "random_"),
+}
+
+
+class RefusingDrawsBySample(TorchFunctionMode):
+    """For a first forward: on split activations, each part of a sample would get its own number."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self._streams = streams_of(grid)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = getattr(func, "__name__", "") in _DRAWS and self._streams.current == OWN
+        before = self._streams.state() if is_draw else None
+        result = func(*args, **(kwargs or {}))
+        if before is not None and self._streams.state() != before:
+            shape = result.shape
+            if shape in ((), (1,)) or (len(shape) > 2 and set(shape[1:]) == {1}):
+                raise RuntimeError(
+                    f"The model draws random numbers of shape {list(shape)} where its activations "
+                    "are split along the tensor axis, so the ranks would treat the parts of one "
+                    "sample differently. Draw them before the split, or on a split sequence in a "
+                    "module whose class ends in DropPath."
+                )
+        return result

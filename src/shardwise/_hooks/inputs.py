@@ -77,6 +77,14 @@ class Inputs:
         elif (dtype := self._dtype if precision.cast_forward_inputs else None) or device:
             self.cast = Cast(dtype, device)
 
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *depth: int) -> Any:
+        args, kwargs = self.convert(args, kwargs, *depth)
+        try:
+            return self.run(function, args, kwargs)
+        finally:
+            if self.cast is not None:
+                self.cast.undo()
+
     def convert(self, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:
         if self.cast is None:
             return args, kwargs

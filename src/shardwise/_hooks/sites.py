@@ -45,8 +45,8 @@ class Site:
     """How many the process had made when the model was last searched for new parameters."""
     forwards: frozenset[str] = frozenset()
     """Methods that the user has declared to be forwards."""
-    advise: Callable[[nn.Module], bool] | None = None
-    """For a root: may warn before a forward, and says whether it is done looking."""
+    check: Callable[[nn.Module], bool] | None = None
+    """May raise before a forward. It returns whether later forwards need it no more."""
     group: Any = None
     """The model's `TensorGroup`, if its mesh has a tensor axis."""
     is_block: bool = False

@@ -31,6 +31,8 @@ class TensorGroup:
     """The kinds of call whose batches have been compared."""
     uneven_dims: tuple[int, ...] = ()
     """Those along which some activation has been cut unevenly."""
+    has_checked_draws: bool = False
+    """Whether a training forward has shown that its random numbers suit their streams."""
     drops_layers: bool = False
     """Whether a module has transformers' `layerdrop`, which draws from the host's generator."""
 

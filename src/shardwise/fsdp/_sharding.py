@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import _options, _private
-from shardwise._api import world
+from shardwise._api import splitting, world
 from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
@@ -67,6 +67,8 @@ def fully_shard(
             refuse_sharded(root)
         pinned = _read_offload(offload_policy)
         grid = given.grid(offload=pinned is not None)
+        for root in roots if grid.tensor_mesh is not None else ():
+            splitting.refuse_broken_ties(root)
         reshard = True if reshard_after_forward is None else reshard_after_forward
         recipe = Recipe(
             grid,

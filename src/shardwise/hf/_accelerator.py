@@ -103,7 +103,12 @@ class Accelerator(_Stock):
             self.device,
             _is_the_users(getattr(plugin, "param_init_fn", None)),
         )
-        self._mesh = self._parallelism and self._parallelism.get_device_mesh(self.device.type)
+        self._mesh = None
+        if self._parallelism is not None and _ranks() > 1:
+            config, kind = self._parallelism, self.device.type
+            self._mesh = config.device_mesh = world.shared_mesh(
+                ("accelerate", kind, settings.sizes), lambda: config.get_device_mesh(kind)
+            )
         Accelerator.made += 1
 
     __init__.__signature__ = inspect.signature(_Stock.__init__)  # type: ignore[attr-defined]

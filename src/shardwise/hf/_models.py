@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,7 +135,7 @@ class Sharder:
             return "auto"
         # As in Accelerate, the embeddings do not stay gathered along with the root.
         heads = read_units(own, model)(model) | _embeddings(model)
-        return heads.__contains__
+        return weakref.WeakSet(heads).__contains__  # Each of them keeps this function.
 
     def _ignored(self, model: nn.Module) -> list[nn.Module]:
         given = self.settings.ignored
