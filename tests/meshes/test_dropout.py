@@ -1,7 +1,9 @@
 """Masks differ along the tensor axis where activations are split, and only there."""
 
 import contextlib
+import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,3 +192,12 @@ def test_a_draw_for_each_sample_on_a_split_sequence_is_refused(options):
     sw.shard(model, mesh=mesh(tensor=2), tensor_plan=sequence_plan(), **options)
     with pytest.raises(RuntimeError, match=r"shape \[2, 1, 1\] where its activations are split"):
         step(model)
+
+
+def test_pythons_and_numpys_generators_are_the_first_ranks():
+    model = built(Model)
+    model.register_forward_hook(lambda *_: torch.tensor([random.random(), numpy.random.rand()]))
+    sw.shard(model, mesh=mesh(tensor=2), tensor_plan=FEATURES)
+    random.seed(rank())
+    numpy.random.seed(rank())
+    assert is_equal_on_ranks(model(torch.ones(2, 8, 6)))

@@ -1,8 +1,10 @@
 """Generators of random numbers in one form, in which the state of torch's is bytes."""
 
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 
@@ -32,3 +34,20 @@ def torch_defaults(device: torch.device) -> list[torch.Generator]:
 def defaults(device: torch.device) -> list[Generator]:
     found = torch_defaults(device)
     return [of_torch(each.get_state, each.set_state, each.manual_seed) for each in found]
+
+
+def _numpys_state() -> tuple[Any, ...]:
+    kind, words, *rest = numpy.random.get_state()
+    return kind, words.tobytes(), *rest  # type: ignore[attr-defined]
+
+
+def _set_numpys_state(state: tuple[Any, ...]) -> None:
+    kind, words, *rest = state
+    numpy.random.set_state((kind, numpy.frombuffer(words, numpy.uint32), *rest))
+
+
+OUTSIDE_TORCH = (
+    Generator(random.getstate, random.setstate, random.seed),
+    Generator(_numpys_state, _set_numpys_state, numpy.random.seed),
+)
+"""Models draw from these too, as wav2vec2 does for its masks."""

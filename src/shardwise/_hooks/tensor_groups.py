@@ -47,7 +47,7 @@ class TensorGroup:
             return
         self.finish()
         with _private.hidden():
-            own = generators.defaults(self.grid.link.device)
+            own = [*generators.defaults(self.grid.link.device), *generators.OUTSIDE_TORCH]
             vote = Vote({"state": (axis.rank, [each.get() for each in own])}, {})
             # Only once for each kind of call, since it waits for the device.
             if self.checks_batches and kind is not None and kind not in self.checked:
