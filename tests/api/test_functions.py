@@ -55,6 +55,7 @@ def test_clip_on_a_mix_of_meshes_and_plain_parameters():
         return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), Net())
 
     reference, model = built(build), built(build)
+    sw.shard(model[0], ignore=model[0])
     sw.shard(model[1], mesh=dist.new_subgroups(1)[0])
     sw.shard(model[2])
     for each in (reference, model):

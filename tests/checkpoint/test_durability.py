@@ -153,7 +153,7 @@ def test_a_full_disk_at_any_write(tmp_path, victim):
             assert f"Cannot write {tmp_path}" in str(error) and "Make room" in str(error)
         with first_rank_only() as is_first:
             assert not is_first or {p: p.read_bytes() for p in tmp_path.iterdir()} == before
-    assert point > 2 and version_in(tmp_path) == 2
+    assert point > 2 and version_in(tmp_path / ".metadata") == 2
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

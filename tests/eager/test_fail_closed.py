@@ -186,7 +186,8 @@ def test_torchs_clip_across_two_meshes_and_on_empty_shards(foreach, order):
 
 @pytest.mark.parametrize("call", ["unsqueeze_", "resize_", "__dlpack__"])
 def test_what_cannot_be_done_is_refused_by_name(call):
-    weight = sw.shard(Net()).head.weight
+    model = sw.shard(Net())
+    weight = model.head.weight
     with torch.no_grad(), pytest.raises(RuntimeError, match=rf"{call} .*head\.weight.*gathered"):
         getattr(weight, call)(*[] if "dlpack" in call else [1])
 

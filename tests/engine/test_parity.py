@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 import shardwise as sw
+from shardwise._engine.shard_tensor import ShardTensor
 from tests.harness.models import Net, language_step, llama, net_with, runtime_of
 from tests.harness.oracle import BF16, assert_same, check, if_sharded, plain_step, ranks
 
@@ -100,11 +101,11 @@ def test_accumulation(with_no_sync):
     check(net_with(lambda self, x: Net.forward(self, x) * self.scale, setup), program)
 
 
-def test_parameters_are_standard_dtensors_between_calls():
+def test_parameters_are_shards_between_calls():
     model = sw.shard(Net(), reshard_after_forward=False)
     output = model(torch.randn(2, 6))
-    assert {type(each) for each in model.parameters()} == {DTensor}
+    assert {type(each) for each in model.parameters()} == {ShardTensor}
     output.sum().backward()
-    assert {type(each.grad) for each in model.parameters()} == {DTensor}
+    assert {type(each.grad) for each in model.parameters()} == {ShardTensor}
     assert type(model) is Net
     assert list(model.state_dict()) == list(Net().state_dict())

@@ -25,8 +25,8 @@ from shardwise._engine.shard_tensor import ShardTensor, marked
 
 def refusal(op: Operator, tensors: Sequence[Tensor]) -> RuntimeError:
     return RuntimeError(
-        f"{op.name} is not supported on {edits.name_of(tensors)}, which is sharded: it would act "
-        "on the memory or the shape of a temporary copy. Run it inside "
+        f"{op.name} is not supported on {edits.name_of(tensors)}: each rank has only a part, so it "
+        "would act on a temporary copy. Run it inside "
         "`with shardwise.gathered(module, writeback=True):`, or on `.full_tensor()`."
     )
 
