@@ -113,7 +113,9 @@ def test_a_step_or_zero_grad_straight_after_no_sync():
 def test_gathered_gives_plain_weights_and_drops_edits():
     reference, model = built(Net), sw.shard(built(Net), precision="bf16")
     with sw.gathered(model, writeback=False):
-        assert {type(each) for each in model.parameters()} == {nn.Parameter}
+        assert all(
+            isinstance(each, nn.Parameter) and each.data_ptr() for each in model.parameters()
+        )
         assert_same_model(model, reference, "", rtol=0, atol=0)
         if rank() == 0:
             assert_same(model(torch.ones(2, 6)), reference(torch.ones(2, 6)))

@@ -228,3 +228,38 @@ def test_a_plain_attribute_after_from_pretrained(tmp_path):
     model = sw.from_pretrained(tmp_path / "model", Mixing)
     with pytest.raises(RuntimeError, match="mix is still on the meta device"):
         model(torch.ones(1, 3, dtype=torch.int64))
+
+
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(6, 6), nn.Linear(6, 6, bias=False))
+        self[1].weight = self[0].weight
+        nn.init.normal_(self[0].weight, std=0.001)
+
+
+class Copied(nn.TransformerEncoder):
+    def __init__(self):
+        layer = nn.TransformerEncoderLayer(6, 2, 8)
+        nn.init.zeros_(layer.linear2.weight)
+        super().__init__(layer, 2, enable_nested_tensor=False)
+
+
+def replaced_afterwards():
+    norm = nn.LayerNorm(6)
+    norm.weight = nn.Parameter(torch.full((6,), 2.0))
+    return norm
+
+
+def fixed_table():
+    return nn.Embedding.from_pretrained(torch.ones(3, 6))
+
+
+@pytest.mark.ranks(2, transports=("p2p",))
+@pytest.mark.parametrize("name", ["Tied", "Copied", "replaced_afterwards", "fixed_table"])
+def test_weaker_signs_keep_the_model_out_of_files_too(name, tmp_path):
+    with torch.device("meta"):
+        model = globals()[name]()
+    sw.shard(model)
+    for write in (sw.save, sw.export):
+        with pytest.raises(RuntimeError, match="may lack the values"):
+            write(tmp_path, model)

@@ -1,5 +1,6 @@
 """Ranks that change the weights differently get an error by the next agreement."""
 
+import numpy
 import pytest
 import torch
 
@@ -41,6 +42,10 @@ DRIFTS = {
     "the optimizer's state": _own_state,
     "load_state_dict": lambda model, _: rank() or model.load_state_dict(Net().state_dict()),
     "assign": lambda model, _: rank() or model.load_state_dict(Net().state_dict(), assign=True),
+    "other files": lambda model, _: model.load_state_dict(
+        {"head.bias": torch.ones(5) * rank()}, False
+    ),
+    "a NumPy factor": lambda model, _: model.head.weight.data.mul_(numpy.float32(1 + rank())),
     "an edit": lambda model, _: rank() or model.head.weight.data.zero_(),
     "a factor": lambda model, _: model.head.weight.data.mul_(1 + rank()),
     "a row": lambda model, _: model.head.weight.data.__setitem__(rank(), 0),
@@ -70,6 +75,24 @@ def test_clipping_to_different_norms():
     plain_step(model, 0, 0)
     with pytest.raises(RuntimeError, match="different parameters, max_norm"):
         sw.clip_grad_norm_(model, 1.0 + rank())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_scalers_with_different_scales(fused):
+    model = sw.shard(Net())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=2.0 + rank())
+    with pytest.raises(RuntimeError, match=r"different scales|drifted apart"):
+        scaler.scale(model(torch.ones(6)).sum()).backward()
+        scaler.step(optimizer)
+        model(torch.ones(6))
+
+
+def test_a_plain_tensor_in_the_models_optimizer():
+    model = sw.shard(Net())
+    optimizer = torch.optim.SGD([*model.parameters(), torch.zeros(1, requires_grad=True)])
+    with pytest.raises(RuntimeError, match=r"plain tensor of shape \[1\].*nn\.Parameter"):
+        optimizer.step()
 
 
 def test_a_save_is_the_next_agreement(tmp_path):

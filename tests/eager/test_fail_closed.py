@@ -445,3 +445,14 @@ def test_a_compiled_step():
         return optimizer
 
     check(lambda: Net(1), optimizer=compiled, steps=2)
+
+
+def test_a_frozen_16_bit_average_follows_master_weights():
+    model = sw.shard(built(Net).bfloat16(), precision="bf16")
+    average = copy.deepcopy(model).requires_grad_(False)
+    plain_step(model, 0, 0)
+    with torch.no_grad():
+        model.head.weight.fill_(1), average.head.weight.fill_(0)
+        torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.5)
+        average.head.weight.lerp_(model.head.weight, 0.5)
+    assert_same(average.head.weight, torch.full((5, 6), 0.75).bfloat16())

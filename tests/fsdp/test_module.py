@@ -55,7 +55,7 @@ def test_unshard_and_reshard(async_op):
     assert isinstance(handle, fsdp.UnshardHandle) == async_op
     if async_op:
         handle.wait()
-    assert type(model.head.weight) is nn.Parameter
+    assert isinstance(model.head.weight, nn.Parameter) and not is_sharded(model.head)
     assert_same(model.head.weight, built(Net).head.weight.bfloat16())
     assert isinstance(model.blocks[0].up.weight, DTensor)
     model.reshard()

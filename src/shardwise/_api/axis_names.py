@@ -23,9 +23,9 @@ _WORDS = {
     Meaning.DATA: ("dp", "edp", "data", "batch", "loss"),
     Meaning.REPLICATE: ("replicate",),
     Meaning.SHARD: ("shard", "fsdp", "efsdp"),
-    Meaning.TENSOR: ("tensor", "tp", "etp"),
-    Meaning.PIPELINE: ("pp", "pipeline"),
-    Meaning.CONTEXT: ("cp", "sp", "context"),
+    Meaning.TENSOR: ("tensor", "tp", "etp", "model", "mp"),
+    Meaning.PIPELINE: ("pp", "pipeline", "pipe", "stage"),
+    Meaning.CONTEXT: ("cp", "sp", "context", "seq", "sequence"),
     Meaning.EXPERT: ("ep", "expert"),
 }
 _MEANINGS = {word: meaning for meaning, words in _WORDS.items() for word in words}

@@ -11,6 +11,7 @@ from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._engine.grid import is_copy
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.shard_tensor import describe
+from shardwise._engine.stand_in import StandIn, own_grad
 from shardwise._engine.unit import weight_of
 from shardwise._hooks.slots import at_rest
 from shardwise._wire.votes import Vote
@@ -41,7 +42,7 @@ def clip_grad_norm_(
         if isinstance(model, Tensor)
         else model
     )
-    parameters = list({id(each): each for each in map(at_rest, given)}.values())
+    parameters = list({id(each): each for each in map(_shard_behind, given)}.values())
     weights = [weight_of(each) for each in parameters]
     runtimes = runtimes_of(weight.unit for weight in weights if weight is not None)
     for runtime in runtimes:
@@ -91,6 +92,17 @@ def clip_grad_norm_(
         for place in {each.device for each in every}:
             _private.scale_all([each for each in every if each.device == place], factor.to(place))
     return total
+
+
+def _shard_behind(parameter: Tensor) -> Tensor:
+    if not isinstance(parameter, StandIn):
+        return at_rest(parameter)
+    if own_grad(parameter) is not None:
+        raise RuntimeError(
+            f"{parameter.weight.name} has a gradient from inside shardwise.gathered(), which is "
+            "averaged over the ranks only on leaving. Clip after that."
+        )
+    return parameter.weight.shard
 
 
 def _norm(tensors: Sequence[Tensor], order: float, zero: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from shardwise import _private
@@ -11,6 +12,7 @@ from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
 from shardwise._engine import aliases, lending
 from shardwise._engine.edits import write_back_whole
 from shardwise._engine.runtime import Runtime
+from shardwise._engine.stand_in import own_grad
 from shardwise._engine.unit import Weight
 from shardwise._hooks import growth, tensor_groups
 
@@ -102,6 +104,7 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
     for weight in weights:
         runtime.unsharded.end(weight.unit)
     borrowed = [weight for weight in weights if weight.stand_in is None]
+    dtypes: dict[Weight, torch.dtype] = {}
     try:
         for weight in borrowed:
             lending.lend(weight, lending.whole(weight))
@@ -114,7 +117,7 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
                     "Pass writeback=True to keep such edits, or writeback=False to discard them."
                 )
             vote.union["grads"] = any(
-                w.stand_in is not None and w.stand_in.grad is not None for w in borrowed
+                w.stand_in is not None and own_grad(w.stand_in) is not None for w in borrowed
             )
         reshaped = [w for w in borrowed if w.stand_in is not None and w.stand_in.shape != w.shape]
         if writeback:
@@ -125,11 +128,11 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
             raise RuntimeError(
                 f"{reshaped[0].name} changed its shape inside gathered(). Pass writeback=True."
             )
-        new = {weight: weight.stand_in for weight in reshaped if weight.stand_in is not None}
+        new = {each: each.stand_in.detach() for each in reshaped if each.stand_in is not None}
         for weight in borrowed:
             assert weight.stand_in is not None
-            if weight.stand_in.requires_grad != weight.shard.requires_grad:
-                weight.shard.requires_grad = weight.stand_in.requires_grad
+            if writeback and weight not in new:
+                dtypes[weight] = weight.stand_in.dtype
             if weight not in new:
                 if vote.union["grads"]:
                     lending.share_gradient(weight, weight.stand_in)
@@ -141,6 +144,10 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
         growth.replace(weight, full)
     if vote.union["grads"]:
         runtime.passes.flush(f"the end of {phase}")
+    for weight, dtype in dtypes.items():  # As after `model.bfloat16()`.
+        if dtype != weight.local.dtype:
+            for each in filter(lambda each: each is not None, (weight.shard, weight.shard.grad)):
+                each.data = each.data.to(dtype)  # type: ignore[union-attr]
 
 
 def _checksum(weight: Weight) -> int:

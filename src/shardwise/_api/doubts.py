@@ -81,7 +81,9 @@ def find(root: nn.Module, found: Inventory) -> dict[str, str]:
         if version > (own if ran_only_own else total):
             doubts[entry.name] = "is edited by the constructor beyond its default initialiser"
         elif own and not version and _is_replaced(entry, modules):
-            doubts[entry.name] = "is replaced by the constructor with values of its own"
+            doubts[entry.name] = (
+                "is replaced or copied by the constructor, perhaps with values of its own"
+            )
     for module, entries in _under_hidden_edits(weights, modules).items():
         kind = type(module)
         edit = constructors.read(kind).hidden_edit  # type: ignore[arg-type]
@@ -91,14 +93,23 @@ def find(root: nn.Module, found: Inventory) -> dict[str, str]:
 
 
 def _is_replaced(entry: Entry, modules: dict[str, nn.Module]) -> bool:
-    """As by `self.head.weight = nn.Parameter(...)`. A copy of a layer has version 0 too."""
+    """For a weight that no initialiser has touched. A plain copy of a layer is one too."""
     module, name = entry.places[0]
     if not is_from(getattr(module, "reset_parameters", None), "torch"):
         return False
+    siblings = module.parameters(recurse=False)
+    if name == "weight" and any(each.is_meta and _private.version(each) for each in siblings):
+        return True
+    if isinstance(module, nn.Embedding) and not entry.tensor.requires_grad:
+        return True  # As `from_pretrained` makes it.
     for owner, path in _owners(entry, modules):
         made = constructors.read(type(owner))  # type: ignore[arg-type]
         is_named = len(path) == 1 or path[0] in made.loads
         if is_named and name in made.stores and "Parameter" in made.loads:
+            return True
+        if "Embedding" in made.loads and "from_pretrained" in made.loads:
+            return isinstance(module, nn.Embedding)
+        if "init" in made.loads:  # The layer may have been initialised before it was copied.
             return True
     return False
 

@@ -133,8 +133,10 @@ def default_edits(root: nn.Module, entries: list[Entry]) -> dict[Entry, tuple[in
                 # One that needs values cannot have run in a constructor on meta either.
                 with contextlib.suppress(Exception):
                     step()
-            counts.append({e: sum(map(_private.version, twins[e])) for e in entries})  # type: ignore[arg-type]
-    return {entry: (counts[0][entry], counts[1][entry]) for entry in entries}
+            counts.append({e: list(map(_private.version, twins[e])) for e in entries})  # type: ignore[arg-type]
+    # Only one module made the tensor that was then tied, and so only one reset it.
+    own = {entry: max(counts[0][entry]) for entry in entries}
+    return {e: (own[e], own[e] + sum(counts[1][e]) - sum(counts[0][e])) for e in entries}
 
 
 def materialise(

@@ -74,7 +74,7 @@ def load(
             plan = Plan(
                 model, optimizers.parameter_names(model, wanted), source.label, strict=strict
             )
-            plan.resumes = optimizer is not None
+            plan.resumes = resumes
             planner = _Planner(plan, source, team, strict=strict)
             values = planner.all(model, optimizer, wanted)
             if resumes:

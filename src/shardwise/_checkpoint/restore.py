@@ -39,7 +39,7 @@ class Plan:
         self.shufflers: dict[str, Any] = {}
         """By the name of a loader, the state of its own generator."""
         self.resumes = False
-        """Whether an optimizer is restored too."""
+        """Whether an optimizer or `extra` is restored too."""
         self._names, self._label, self._strict = names, label, strict
         self._saved_dtypes: dict[int, torch.dtype] = {}
         meshes = (each.device_mesh for each in model.parameters() if isinstance(each, DTensor))

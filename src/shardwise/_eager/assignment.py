@@ -82,6 +82,7 @@ def set_data(replace: Callable[[Weight, Tensor], None], tensor: ShardTensor, val
             with _private.hidden():
                 new = _private.like(tensor, _private.local(new).contiguous())
             weight.unit.runtime.invalidate(weight.unit)
+            edits.end_loan(weight)
             weight.drift = None
         rebind(tensor, new)
         edits.shared_lineage(marked(tensor, lineage))

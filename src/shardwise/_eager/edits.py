@@ -69,6 +69,17 @@ def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
     return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
 
 
+def end_loan(weight: Weight) -> None:
+    """The shard changes, so the model must not go on with a full copy of it."""
+    if weight.stand_in is not None:
+        weight.unit.runtime.unsharded.end(weight.unit)
+    if weight.stand_in is not None:
+        raise RuntimeError(
+            f"The shard of {weight.name} was modified inside shardwise.gathered(), where the model "
+            "has a copy of it. Read the weight from its module inside the block, and edit that."
+        )
+
+
 def note_edit(
     op: Operator,
     targets: Sequence[Tensor],
@@ -88,6 +99,7 @@ def note_edit(
             lineage_of(target).note(change)
         if (weight := weight_behind(target)) is not None:
             units.add(weight.unit)
+            end_loan(weight)
             if is_overwrite:
                 weight.drift = None
     for unit in units:

@@ -150,6 +150,8 @@ def _run(
     named = {key: part(each) for key, each in kwargs.items()}
     if any(each is NotImplemented for each in (*own, *named.values())):
         return NotImplemented
+    if op.name in ("lerp_", "_foreach_lerp_") and len(own) > 1:
+        own[1] = _in_dtype_of(own[0], own[1])
     first = own[0] if own and isinstance(own[0], Tensor) else None
     before = None if first is None else _private.version(first)
     result = func(*own, **named)
@@ -174,6 +176,13 @@ def _run(
     if not isinstance(result, Tensor) or _private.is_view(result):
         return NotImplemented
     return _like(templates[0], result, edits.derived(op, arguments))
+
+
+def _in_dtype_of(target: Any, end: Any) -> Any:
+    """A frozen average stays in 16 bits when the model that it follows gets master weights."""
+    if isinstance(target, list):
+        return list(map(_in_dtype_of, target, end))
+    return end.to(target.dtype) if target.dtype.itemsize == 2 else end
 
 
 def _like(template: Any, part: Tensor, lineage: Lineage) -> Tensor:

@@ -21,7 +21,14 @@ def check_and_unscale(
         torch.accelerator.current_stream().synchronize()
     op([_private.local(e) if isinstance(e, DTensor) else e for e in grads], found, scale)
     for grid in dict.fromkeys(use.grid for use in map(use_of, grads) if use is not None):
-        found.copy_(grid.stacked(found, "the check for overflows").amax(0))
+        own = torch.stack([found.view(()), scale.view(())])
+        rows = grid.stacked(own, "the check for overflows")
+        if (rows[:, 1] != rows[0, 1]).any():  # This waits for the device, as the scaler soon does.
+            raise RuntimeError(
+                "The ranks' GradScalers have different scales, so their gradients cannot be "
+                "averaged. Give all ranks the same init_scale, and restore the scaler on all."
+            )
+        found.copy_(rows[:, 0].amax())
     others = (each for each in grads if isinstance(each, DTensor) and use_of(each) is None)
     for mesh in dict.fromkeys(each.device_mesh for each in others):
         for axis in range(mesh.ndim):

@@ -7,9 +7,11 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.gather import Gather
 from shardwise._engine.origins import leaves
-from shardwise._engine.shard_tensor import tags_of
+from shardwise._engine.stand_in import StandIn, own_grad, set_own_grad
 from shardwise._engine.unit import Weight
 from shardwise._wire import pieces
+
+_REQUIRED_GRAD = "shardwise_required_grad"
 
 
 def whole(weight: Weight) -> Tensor:
@@ -31,7 +33,8 @@ def whole(weight: Weight) -> Tensor:
 def lend(weight: Weight, full: Tensor) -> nn.Parameter:
     with _private.hidden():
         stand_in = nn.Parameter(full.data, weight.shard.requires_grad)
-    vars(stand_in).update(tags_of(weight.shard))
+    StandIn.dress(stand_in, weight)
+    vars(stand_in)[_REQUIRED_GRAD] = stand_in.requires_grad
     for slots, name in weight.own_slots():
         slots.store(name, stand_in)
     weight.stand_in = stand_in
@@ -40,20 +43,21 @@ def lend(weight: Weight, full: Tensor) -> nn.Parameter:
 
 def share_gradient(weight: Weight, stand_in: Tensor) -> None:
     """The ranks of the tensor axis count as one, of which any may have run the backward alone."""
-    axis, what, grad = weight.grid.tensor, f"the gradients of {weight.name}", stand_in.grad
+    axis, what, grad = weight.grid.tensor, f"the gradients of {weight.name}", own_grad(stand_in)
     if axis.ranks > 1:
         with _private.hidden():
             count = int(axis.stacked(torch.tensor([grad is not None], device="cpu"), what).sum())
             if count:
                 own = torch.zeros_like(stand_in) if grad is None else grad.to_dense()
-                stand_in.grad = axis.stacked(own, what).sum(0) / count
+                set_own_grad(stand_in, axis.stacked(own, what).sum(0) / count)
 
 
 def forward_gradients(weight: Weight, stand_in: Tensor) -> None:
     """From now on, the stand-in's gradient goes to the shard, where it waits for a reduce."""
 
     def forward(parameter: Tensor) -> None:
-        grad, parameter.grad = parameter.grad, None
+        grad = own_grad(parameter)
+        set_own_grad(parameter, None)
         if grad is not None:
             with _private.hidden():
                 part = _part_of_gradient(weight, grad)
@@ -61,7 +65,7 @@ def forward_gradients(weight: Weight, stand_in: Tensor) -> None:
 
     if stand_in.requires_grad:
         forward(stand_in)
-        stand_in.register_post_accumulate_grad_hook(forward)
+        Tensor.register_post_accumulate_grad_hook(stand_in, forward)
 
 
 def _part_of_gradient(weight: Weight, grad: Tensor) -> Tensor:
@@ -72,10 +76,17 @@ def _part_of_gradient(weight: Weight, grad: Tensor) -> Tensor:
 
 
 def take_back(weight: Weight) -> None:
+    """Put the shard back, with any change to `requires_grad`."""
     stand_in, weight.stand_in = weight.stand_in, None
+    if stand_in is None:
+        return
     for slots, name in weight.slots:
-        if stand_in is not None and slots.stored(name) is stand_in:
+        if slots.stored(name) is stand_in:
             slots.store(name, weight.shard)
+    if stand_in.requires_grad != vars(stand_in).pop(_REQUIRED_GRAD):
+        weight.shard.requires_grad = stand_in.requires_grad
+    if isinstance(stand_in, StandIn):
+        stand_in.retire()
 
 
 def shard_of(weight: Weight, whole: Tensor) -> DTensor:

@@ -12,6 +12,7 @@ import weakref
 import zlib
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -125,4 +126,5 @@ def describe(value: Any) -> int:
         return digest(value.item()) if is_number and not _private.is_transformed(value) else 0
     if isinstance(value, slice):
         return describe((value.start, value.stop, value.step))
+    value = value.item() if isinstance(value, numpy.generic) else value
     return digest(value) if isinstance(value, (int, float, complex, torch.dtype)) else 0

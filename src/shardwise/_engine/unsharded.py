@@ -53,7 +53,9 @@ class Unsharded:
             del self._units[unit]
             if not self._units:
                 aliases.watchers.discard(self)
-            edited = {each: _values_of(each) for each in unit.weights if self._is_edited(each)}
+            edited = {
+                each: _values_of(each).detach() for each in unit.weights if self._is_edited(each)
+            }
             for weight in unit.weights:
                 lending.take_back(weight)
             if edited:

@@ -2,13 +2,19 @@
 
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
+from shardwise._engine import aliases
+from shardwise._engine.copies import sample
 from shardwise._engine.lending import shard_of
-from shardwise._engine.unit import Slots
+from shardwise._engine.shard_tensor import lineage_of
+from shardwise._engine.unit import Slots, Weight
+
+_SAMPLES = 64
 
 
 def before_load(
@@ -30,9 +36,21 @@ def before_load(
         if isinstance(value, DTensor) and value.device_mesh != weight.shard.device_mesh:
             value = cast(DTensor, value.detach()).full_tensor()
         if not isinstance(value, DTensor):
+            _note_values(weight, value)
             value = shard_of(weight, value)
         if metadata.get("assign_to_params_buffers"):
             own = value.detach().redistribute(placements=weight.shard.placements)
             weight.rebind(cast(DTensor, nn.Parameter(own, weight.shard.requires_grad)))
             value = weight.shard
         state[prefix + name] = value
+
+
+def _note_values(weight: Weight, whole: Tensor) -> None:
+    """So that the ranks notice if they have loaded different files."""
+    if (
+        type(whole) in (Tensor, nn.Parameter)
+        and whole.layout == torch.strided
+        and not whole.is_meta
+    ):
+        with _private.hidden():
+            lineage_of(weight.shard).note(aliases.checksum(sample(whole, _SAMPLES)))

@@ -147,8 +147,9 @@ def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
     """All numbers that a group's step depends on: its learning rate, its count of steps."""
     first = optimizer.state.get(group["params"][0], {}) if group["params"] else {}
     values = [each for key, each in group.items() if key not in ("params", "param_names")]
-    if isinstance(group.get("lr"), Tensor):
-        values.append(group["lr"].item())  # Also from the device, though that waits for it.
+    # These are read also from the device, though that waits for it.
+    scalars = (group.get("lr"), getattr(optimizer, "grad_scale", None))
+    values += [each.item() for each in scalars if isinstance(each, Tensor)]
     return describe([*values, _states_before.get(optimizer), first.get("step")])
 
 

@@ -88,6 +88,14 @@ def check_optimizer(weights: Sequence[Weight], others: Iterable[Tensor]) -> None
 
     It does not ask which have gradients, since that may differ between ranks.
     """
+    others = list(others)
+    for each in (each for each in others if type(each) is Tensor and each.requires_grad):
+        if any(weight.grid.data_ranks > 1 for weight in weights):
+            raise RuntimeError(
+                f"A plain tensor of shape {list(each.shape)} is in the same optimizer as a sharded "
+                "model, and its gradients would not be averaged over the ranks. Make it an "
+                "nn.Parameter of the model. If each rank keeps its own, give it its own optimizer."
+            )
     plain = [each for each in others if _is_unknown(each)]
     if plain and any(weight.grid.data_ranks > 1 for weight in weights) and (found := among(plain)):
         raise _refusal(found[0], "is in the same optimizer as a sharded model")
