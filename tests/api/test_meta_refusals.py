@@ -121,11 +121,13 @@ def test_a_constructor_that_does_more_than_the_defaults(build, name):
     plain = built(build)
     model = sw.shard(on_meta(build))
     state = plain.state_dict()
+    if build is Legacy:
+        state[name].zero_()  # Uninitialised memory differs between ranks.
     model.load_state_dict({k: v for k, v in state.items() if k != name}, strict=False)
     for each in (model, copy.deepcopy(model)):
         with pytest.raises(RuntimeError, match=f"^{name} .*{CURE}"):
             each(batch())
-    model.load_state_dict({name: state[name].nan_to_num()}, strict=False)
+    model.load_state_dict({name: state[name]}, strict=False)
     for each in (copy.deepcopy(model), model):
         assert_same(each(batch()), plain(batch()))
 
