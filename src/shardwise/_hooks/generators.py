@@ -43,7 +43,7 @@ def _numpys_state() -> tuple[Any, ...]:
 
 def _set_numpys_state(state: tuple[Any, ...]) -> None:
     kind, words, *rest = state
-    numpy.random.set_state((kind, numpy.frombuffer(words, numpy.uint32), *rest))
+    numpy.random.set_state((kind, numpy.frombuffer(words, numpy.uint32), *rest))  # type: ignore[arg-type]
 
 
 OUTSIDE_TORCH = (
