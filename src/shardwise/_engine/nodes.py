@@ -17,6 +17,10 @@ from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
 from shardwise._engine.unit import Unit, Weight, mask_of, weight_of
 
+_plain: Any = Tensor
+_data_of = _plain.data.__get__
+"""Torch's own `.data`: the patched one would note each result as an alias of the user's."""
+
 
 class Sink(Function):
     @staticmethod
@@ -85,7 +89,7 @@ class Visit(Function):
     ) -> tuple[Tensor, ...]:
         ctx.unit, ctx.mask = unit, mask_of(unit.trainable())
         ctx.set_materialize_grads(False)
-        outputs = tuple(full.data for full in fulls)
+        outputs = tuple(map(_data_of, fulls))
         ctx.mark_non_differentiable(*(outputs[w.index] for w in unit.selected(~ctx.mask)))
         return outputs
 

@@ -26,6 +26,7 @@ from shardwise._engine.master_weights import (
 )
 from shardwise._engine.unit import Unit, weight_of
 from shardwise._hooks import sites
+from shardwise._options import HALF_DTYPES
 
 other_engines: list[Callable[[Tensor], None]] = []
 """Each promotes a parameter, if that is one of its own and lacks a master weight."""
@@ -53,7 +54,8 @@ def before_training(units: Iterable[Unit]) -> None:
     with _private.no_torch_function():
         for unit in units:
             for weight in unit.weights if unit.settings.precision.has_master_weights else ():
-                if lacks_master(weight) and weight.shard.requires_grad and weight.stand_in is None:
+                is_half = weight.shard.dtype in HALF_DTYPES
+                if is_half and weight.shard.requires_grad and weight.stand_in is None:
                     promote(weight)
 
 
