@@ -28,7 +28,7 @@ GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
 
 .PHONY: demo test test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
 	bench-all bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
-	bench-scale bench-xla
+	bench-scale bench-xla record record-check
 
 demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -87,6 +87,10 @@ test-xla: .venv-xla/.ready
 
 bench-xla: .venv-xla/.ready
 	$(XLA) benchmarks/xla.py $(ARGS)
+
+record record-check: RANKS = 4
+record record-check: $(ENV)
+	$(TORCHRUN) scripts/record.py $(if $(filter record-check,$@),--check)
 
 lint: $(ENV)
 	$(PYTHON) -m ruff check .
