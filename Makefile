@@ -60,7 +60,7 @@ has-gpu:
 
 # NCCL refuses two ranks on one card, so in these four parts gloo connects the ranks.
 test-gpu-engine:
-	$(ON_SHARED_CARD) tests/engine tests/api tests/wire/test_transport.py $(ARGS)
+	$(ON_SHARED_CARD) tests/engine tests/api tests/comm/test_transport.py $(ARGS)
 
 test-gpu-hooks:
 	$(ON_SHARED_CARD) tests/hooks tests/eager tests/fsdp tests/device $(ARGS)
@@ -74,7 +74,7 @@ test-gpu-hf:
 # One rank for each card. A single rank still sends everything through NCCL.
 test-gpu-nccl:
 	$(GPU_PYTHON) $(PYTEST) tests/engine/test_parity.py tests/engine/test_autograd.py \
-		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/wire/test_transport.py \
+		tests/hooks/test_optimizers.py tests/api/test_functions.py tests/comm/test_transport.py \
 		tests/device tests/test_package.py $(ARGS)
 
 test-gpu-1B test-gpu-8B: test-gpu-%:

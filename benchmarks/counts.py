@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, batches_of, model_of
 
-from shardwise._wire import packing
+from shardwise._comm import packing
 
 COUNTS = (
     "kernel launches",

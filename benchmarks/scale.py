@@ -20,7 +20,7 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwise
-from shardwise._wire import packing, transport, votes
+from shardwise._comm import packing, transport, votes
 
 
 def publish(folder):

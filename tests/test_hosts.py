@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._wire.rounds import Rounds
-from shardwise._wire.votes import Vote
+from shardwise._comm.rounds import Rounds
+from shardwise._comm.votes import Vote
 from tests.harness import host_job, network_job
 from tests.harness.oracle import assert_same
 

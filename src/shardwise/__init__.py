@@ -18,7 +18,7 @@ from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
 from shardwise._deferred.recording import deferred_init
 from shardwise._options import Precision
-from shardwise._plan.plan import plan
+from shardwise._planner.plan import plan
 
 __all__ = [
     "Precision",

@@ -1,5 +1,5 @@
 import sys
 
-from shardwise._command.main import main
+from shardwise._cli.main import main
 
 sys.exit(main())

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwise._command.main import main
+from shardwise._cli.main import main
 from tests.checkpoint.test_released_formats import VERSION_1, expected_weights
 from tests.harness.runs import assert_equal
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._command.main import main
+from shardwise._cli.main import main
 from tests.harness import published
 from tests.harness.models import Net
 from tests.harness.oracle import rank

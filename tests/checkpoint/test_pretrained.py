@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import shardwise as sw
-from shardwise._command.main import main
+from shardwise._cli.main import main
 from shardwise._files import boxes, weight_files
 from shardwise._files.folder import Folder
 from tests.harness.oracle import assert_same, average_gradients, full, rank, ranks

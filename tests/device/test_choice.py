@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwise as sw
-from shardwise._wire import devices
+from shardwise._comm import devices
 from tests.harness.devices import BACKEND, DEVICE, IS_SIMULATED
 
 pytestmark = pytest.mark.skipif(BACKEND == "gloo", reason="Gloo's ranks may share a device.")

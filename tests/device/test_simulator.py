@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._wire.watch import Watch
+from shardwise._comm.watch import Watch
 from tests.harness import commands
 from tests.harness.devices import BACKEND, IS_SIMULATED
 from tests.harness.models import Net

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwise._comm import pieces
 from shardwise._layout import PIECE_ALIGNMENT, WEIGHT_ALIGNMENT, gather_layout, reduce_layout, split
-from shardwise._wire import pieces
 
 shapes = st.lists(st.integers(0, 9) | st.integers(60, 70), max_size=3).map(tuple)
 rank_counts = st.integers(1, 12) | st.just(512)

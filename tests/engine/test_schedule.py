@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwise._comm.votes import Vote
 from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op
 from shardwise._engine.schedule import Schedule
-from shardwise._wire.votes import Vote
 
 _SECONDS = 10
 

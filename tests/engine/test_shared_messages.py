@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise._wire.pool import Pool
-from shardwise._wire.transport import Collective
+from shardwise._comm.pool import Pool
+from shardwise._comm.transport import Collective
 from shardwise.fsdp import fully_shard
 from tests.harness.models import Net
 from tests.harness.oracle import assert_same, built, check, plain_step, rank

@@ -5,7 +5,7 @@ Outputs hold NaN until the wait, and the wait fails if an input has changed.
 
 import torch
 
-from shardwise._wire.transport import TRANSPORTS, AllToAll
+from shardwise._comm.transport import TRANSPORTS, AllToAll
 
 _unfinished = set()
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from shardwise import _private
 from shardwise._api.inventory import Recipe
+from shardwise._comm.link import Axis
+from shardwise._comm.transport import Collective, Transport
 from shardwise._engine.unit import Settings
-from shardwise._wire.link import Axis
-from shardwise._wire.transport import Collective, Transport
 
 Operation = Callable[[Transport, torch.Tensor], list[Any]]
 

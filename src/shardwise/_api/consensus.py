@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from shardwise._api.inventory import Inventory, Recipe
+from shardwise._comm.votes import Vote
 from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import Weight
-from shardwise._wire.votes import Vote
 
 PHASE = "shard()"
 

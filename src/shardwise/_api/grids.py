@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api import axis_names, world
 from shardwise._api.axis_names import Meaning
+from shardwise._comm.link import Axis, Link, TensorAxis
 from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
 from shardwise._options import divisors
-from shardwise._wire.link import Axis, Link, TensorAxis
 
 _ORDER = ("replicate", "tensor", "shard")
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._api import consensus
 from shardwise._api.inventory import Entry, Inventory, Recipe
+from shardwise._comm.votes import Vote
 from shardwise._engine.runtime import Runtime
 from shardwise._files import boxes, deferred, stored, unread
 from shardwise._files.folder import Folder
 from shardwise._files.stored import Read, Stored
-from shardwise._wire.votes import Vote
 
 _SAMPLED = 16
 """Elements of each tensor."""

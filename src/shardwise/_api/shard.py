@@ -15,10 +15,10 @@ from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.units import read_units
 from shardwise._api.wrappers import before_forward
+from shardwise._comm.host import Host
 from shardwise._hooks import wrappers
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision
-from shardwise._wire.host import Host
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
+from shardwise._comm import attempts, devices, gloo
+from shardwise._comm.link import Link
 from shardwise._eager import meshes
 from shardwise._engine.runtime import Runtime
-from shardwise._wire import attempts, devices, gloo
-from shardwise._wire.link import Link
 
 _world: Any = None
 _to_stop: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()

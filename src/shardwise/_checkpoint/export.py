@@ -14,12 +14,12 @@ from shardwise._api.contexts import gathered
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.team import Team, team_of, unwrapped
+from shardwise._comm.votes import Vote
 from shardwise._engine import meetings
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import Held, Stored, bytes_of
 from shardwise._hooks import sites
-from shardwise._wire.votes import Vote
 
 _PHASE = "export()"
 

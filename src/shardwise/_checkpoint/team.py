@@ -14,12 +14,12 @@ from shardwise._api import world
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
+from shardwise._comm.rounds import Rounds
+from shardwise._comm.votes import Vote
 from shardwise._engine import meetings
 from shardwise._engine.drift import DriftError
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import sites
-from shardwise._wire.rounds import Rounds
-from shardwise._wire.votes import Vote
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm.votes import Vote
 from shardwise._eager.meshes import use_of
 from shardwise._engine.operators import Operator
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.shard_tensor import Lineage, ShardTensor, describe, lineage_of
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._engine.unreduced import is_unreduced
-from shardwise._wire.votes import Vote
 
 PHASE = "a computation with a sharded tensor outside the model"
 _OVERWRITES = ("copy_", "_foreach_copy_")

@@ -6,10 +6,10 @@ spend more rounds, to find out which weights it is.
 
 from collections.abc import Mapping
 
+from shardwise._comm.link import Link
+from shardwise._comm.votes import Vote
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Unit
-from shardwise._wire.link import Link
-from shardwise._wire.votes import Vote
 
 _WHAT = "the others to compare their weights' histories"
 

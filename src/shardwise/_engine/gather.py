@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise import _layout, _private
+from shardwise._comm.pool import Pool
+from shardwise._comm.transport import Transport
 from shardwise._engine.extended import Extended
 from shardwise._engine.homes import Homes, Slice
 from shardwise._engine.unit import Unit, Weight, name_of
-from shardwise._wire.pool import Pool
-from shardwise._wire.transport import Transport
 
 
 class Gather:

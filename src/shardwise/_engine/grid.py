@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from shardwise._comm.link import Axis, Link
 from shardwise._files.stored import row_major
 from shardwise._layout import Split
-from shardwise._wire.link import Axis, Link
 
 
 class Cut(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm import packing, pieces, rounding
+from shardwise._comm.pool import Lease, Pool
 from shardwise._engine.origins import Origin, alias, mark
 from shardwise._engine.unit import Weight
 from shardwise._layout import SCALE_BYTES, GatherLayout, gather_layout, slice_bytes
-from shardwise._wire import packing, pieces, rounding
-from shardwise._wire.pool import Lease, Pool
 
 T = TypeVar("T")
 

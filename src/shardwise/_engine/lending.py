@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm import pieces
 from shardwise._engine.gather import Gather
 from shardwise._engine.origins import leaves
 from shardwise._engine.stand_in import StandIn, own_grad, set_own_grad
 from shardwise._engine.unit import Weight
-from shardwise._wire import pieces
 
 _REQUIRED_GRAD = "shardwise_required_grad"
 

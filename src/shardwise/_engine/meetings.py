@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise._comm.link import Link
+from shardwise._comm.votes import Vote
 from shardwise._engine import drift, master_weights
 from shardwise._engine.owner import BUSY, Owner
 from shardwise._engine.unit import Roster, Unit
-from shardwise._wire.link import Link
-from shardwise._wire.votes import Vote
 
 FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from shardwise import _private
+from shardwise._comm.pool import Lease
 from shardwise._engine.unit import Weight
-from shardwise._wire.pool import Lease
 
 _EXCHANGED = (torch.bfloat16, torch.float16, torch.float32)
 

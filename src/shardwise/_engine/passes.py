@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm.link import Link
+from shardwise._comm.votes import Vote
 from shardwise._engine import aliases, meetings
 from shardwise._engine.edits import low_precision_edit, write_back
 from shardwise._engine.full import Edits
@@ -19,8 +21,6 @@ from shardwise._engine.reduce import Reduce
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
-from shardwise._wire.link import Link
-from shardwise._wire.votes import Vote
 
 _REMEMBERED = 8
 """How many forwards, and backwards since, tell one kind of backward from another."""

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from shardwise import _layout, _private
+from shardwise._comm import packing
+from shardwise._comm.pool import Lease
 from shardwise._engine.unit import Settings, Weight, name_of
 from shardwise._files.stored import row_major
 from shardwise._layout import ReduceLayout, reduce_layout
-from shardwise._wire import packing
-from shardwise._wire.pool import Lease
 
 _BLOCK = 1 << 20
 

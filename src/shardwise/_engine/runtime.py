@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.link import Link
 from shardwise._engine import nodes
 from shardwise._engine.lazy import Lazy
 from shardwise._engine.meetings import BACKWARD, FORWARD
@@ -17,7 +18,6 @@ from shardwise._engine.saved import Walk
 from shardwise._engine.shard_tensor import ShardTensor
 from shardwise._engine.unit import Roster, Unit, Weight
 from shardwise._engine.unsharded import Unsharded
-from shardwise._wire.link import Link
 
 _MAX_REOPENINGS = 4
 

@@ -9,8 +9,8 @@ what it has issued itself, so the rank that has issued least can always go on.
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
+from shardwise._comm.votes import Vote
 from shardwise._engine.messages import GATHER, Cargo, Op, messages, window
-from shardwise._wire.votes import Vote
 
 # What a rank wants from a round. The lowest wins.
 _NEED, _RESTART, _END = range(3)

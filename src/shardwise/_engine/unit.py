@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.host import Host
+from shardwise._comm.transport import Transport
 from shardwise._engine.grid import Cut, Grid
 from shardwise._engine.messages import Cargo, shared_limit
 from shardwise._engine.shard_tensor import Lineage, lineage_of, marked
 from shardwise._layout import Split
 from shardwise._options import Precision, computed_in, is_rounded, summed_in
-from shardwise._wire.host import Host
-from shardwise._wire.transport import Transport
 
 
 @dataclass

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm import pieces
 from shardwise._engine import aliases, lending
 from shardwise._engine.edits import low_precision_edit
 from shardwise._engine.gather import Gather
@@ -11,7 +12,6 @@ from shardwise._engine.origins import leaves
 from shardwise._engine.residence import Residence
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Unit, Weight
-from shardwise._wire import pieces
 
 
 class Unsharded:

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.link import Link
 from shardwise._engine.origins import leaves
 from shardwise._engine.unit import Unit
 from shardwise._text import size
-from shardwise._wire.link import Link
 
 optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 """Those that have begun a step on shards."""

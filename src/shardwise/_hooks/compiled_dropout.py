@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
+from shardwise._comm.votes import Vote
 from shardwise._hooks import dropout, sites
 from shardwise._hooks.streams import OWN, SHARED, streams_of
-from shardwise._wire.votes import Vote
 
 Forward = Callable[..., Any]
 

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise import _private
+from shardwise._comm.host import moved
 from shardwise._hooks import late_casts
 from shardwise._options import is_packed
-from shardwise._wire.host import moved
 
 _MAX_DEPTH = 16
 _OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)

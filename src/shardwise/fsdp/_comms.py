@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._wire.link import Link
-from shardwise._wire.pool import Pool
-from shardwise._wire.transport import Collective, Transport
+from shardwise._comm.link import Link
+from shardwise._comm.pool import Pool
+from shardwise._comm.transport import Collective, Transport
 
 
 class Custom(Collective):

@@ -16,9 +16,9 @@ from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.shard import device_type_of
+from shardwise._comm.host import Host
 from shardwise._hooks import sites, wrapping
 from shardwise._hooks.tensor_groups import TensorGroup
-from shardwise._wire.host import Host
 from shardwise.fsdp._module import FSDPModule, check_sharded
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 

@@ -1,0 +1,85 @@
+"""Small exchanges among one set of ranks, on the CPU."""
+
+import functools
+import marshal
+import zlib
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from shardwise import _private
+from shardwise._comm import gloo
+from shardwise._comm.votes import Vote, partners
+from shardwise._comm.watch import Watch
+
+MAX_VOTE_BYTES = 4 << 20
+"""A vote takes about 20 bytes for each unit, whatever the number of ranks."""
+
+_ROUND, _MESSAGE = 0, 1
+
+
+class Rounds:
+    """A gloo group that torch does not know of, so that it outlives `destroy_process_group`."""
+
+    def __init__(self, name: str, members: list[int], watch: Watch | float) -> None:
+        """`watch` is that of a larger set of ranks, or the timeout for a new one."""
+        self.name = name
+        self.members = members
+        self.rank = members.index(dist.get_rank())
+        self.ranks = len(members)
+        self._store = dist.PrefixStore(name, _private.default_store())
+        if not isinstance(watch, Watch):
+            watch = Watch(dist.PrefixStore("waiting", self._store), members, dist.get_rank(), watch)
+        self.watch = watch
+        self._is_fake = dist.get_backend() == "fake"
+        self._inbox = numpy.empty(MAX_VOTE_BYTES, dtype=numpy.uint8)
+        self._inbox_tensor = torch.from_numpy(self._inbox)
+
+    @functools.cached_property
+    def _control(self) -> Any:
+        """Made in the first round. It is lazy, since a round needs only 2 log2(ranks) peers."""
+        store = dist.PrefixStore("rounds", self._store)
+        gloo.meet(store, self.ranks, self.watch.patience.total_seconds())
+        with gloo.connecting(lazy=True):
+            return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watch.patience)
+
+    def agree(self, vote: Vote, what: str) -> Vote:
+        """One round: every rank gets the merge of all votes. It never waits for the device."""
+        if self._is_fake:  # Torch's fake process group has no other processes.
+            return vote
+        with self.watch.waiting(what):
+            for source, target in partners(self.rank, self.ranks):
+                encoded = bytearray(marshal.dumps(tuple(vote)))
+                if len(encoded) > MAX_VOTE_BYTES:
+                    raise RuntimeError("The models have too many units. Choose larger ones.")
+                # Gloo accepts a message that is shorter than the buffer, and marshal knows
+                # where its data ends.
+                outbox = torch.frombuffer(encoded, dtype=torch.uint8)
+                received = self._control.recv([self._inbox_tensor], source, _ROUND)
+                sent = self._control.send([outbox], target, _ROUND)
+                received.wait(self.watch.patience)
+                sent.wait(self.watch.patience)
+                vote = vote.merge(Vote(*marshal.loads(self._inbox.data)))
+        return vote
+
+    def share(self, value: Any, what: str) -> Any:
+        """The first rank's value, which is made of built-in types and may be of any size."""
+        data = zlib.compress(marshal.dumps(value), 1) if self.rank == 0 else b""
+        step, parts = MAX_VOTE_BYTES // 2, list[bytes]()
+        while not parts or len(parts[-1]) == step:
+            own = {"part": data[len(parts) * step :][:step]} if self.rank == 0 else {}
+            parts.append(self.agree(Vote(own, {}), what).lowest["part"])
+        return marshal.loads(zlib.decompress(b"".join(parts)))
+
+    def send(self, data: memoryview | bytearray, target: int, what: str) -> None:
+        with self.watch.waiting(what):
+            outbox = torch.frombuffer(data, dtype=torch.uint8)
+            self._control.send([outbox], target, _MESSAGE).wait(self.watch.patience)
+
+    def receive(self, out: memoryview | bytearray, source: int, what: str) -> None:
+        """The message may be shorter than `out`."""
+        with self.watch.waiting(what):
+            inbox = torch.frombuffer(out, dtype=torch.uint8)
+            self._control.recv([inbox], source, _MESSAGE).wait(self.watch.patience)

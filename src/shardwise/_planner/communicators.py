@@ -1,0 +1,45 @@
+"""The NCCL communicators of a step, and an estimate of their memory.
+
+NCCL allocates outside torch's allocator, so this memory is in no part of a plan's peak. It connects
+at a communicator's first collective, which for a reduce is close to that peak.
+"""
+
+from typing import NamedTuple
+
+from shardwise._comm.transport import PointToPoint
+from shardwise._planner.choice import Choice
+from shardwise._planner.loads import UnitLayout
+
+# Both sizes are what users of NCCL have reported. We have measured neither.
+COMMUNICATOR_BYTES = 1_600_000_000
+ALL_PAIRS_BYTES = 3_300_000_000
+"""What connecting every pair of eight H100s adds, as an all-to-all does."""
+
+
+class Communicators(NamedTuple):
+    axes: tuple[str, ...] = ()
+    """What each communicator connects."""
+    all_pairs: bool = False
+    """Whether the transport connects every pair of ranks along the shard axis."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.axes) * COMMUNICATOR_BYTES + self.all_pairs * ALL_PAIRS_BYTES
+
+
+def communicators(choice: Choice, units: list[UnitLayout]) -> Communicators:
+    """One for each group of several ranks. Gathers and reduces share that of the shard axis."""
+    sizes = {
+        "shard": choice.shard,
+        "replicate": choice.replicate,
+        "tensor": choice.tensor,
+        "neighbours": choice.reshard_to if choice.reshard_to < choice.shard else 0,
+    }
+    axes = tuple(name for name, ranks in sizes.items() if ranks > 1)
+    return Communicators(axes, choice.shard > 1 and any(map(_connects_all_pairs, units)))
+
+
+def _connects_all_pairs(unit: UnitLayout) -> bool:
+    # A reduce-scatter receives one row, and an all-to-all one from each rank.
+    is_all_to_all = any(lane.inbox > lane.row for lane in unit.lanes)
+    return is_all_to_all or isinstance(unit.settings.reducer, PointToPoint)

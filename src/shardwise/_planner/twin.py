@@ -1,0 +1,124 @@
+"""A copy of the model on fake tensors, which computes as the sharded one would."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise._hooks import blocks
+from shardwise._hooks.inputs import Inputs, run_layer
+from shardwise._hooks.values import match_inputs
+from shardwise._options import Precision
+from shardwise._planner import tensor_axis
+from shardwise._planner.ledger import Block, Ledger
+from shardwise._planner.outline import Outline, PlannedUnit
+
+ENTER, EXIT, READ, GRADIENT, SEND, BACKWARD, END = range(7)
+
+
+class Event(NamedTuple):
+    kind: int
+    unit: PlannedUnit | None = None
+    detail: Any = None
+    """A gradient's block, or the bytes that the tensor axis sends."""
+
+
+def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for unit in outline.units:
+        for weight in unit.weights:
+            full = nn.Parameter(ledger.fake(weight.shape, weight.dtype, unit), False)
+            if weight.parameter.requires_grad:
+                _catch_gradient(full.requires_grad_(), unit, ledger)
+            memo[id(weight.parameter)] = full
+    for module in outline.model.modules():
+        own = (*module.parameters(False), *module.buffers(False), *vars(module).values())
+        for each in own:
+            if isinstance(each, Tensor) and id(each) not in memo:
+                memo[id(each)] = stand_in(each, ledger, outline.buffers.get(id(each)))
+    try:
+        twin = copy.deepcopy(outline.model, memo).train()
+    except Exception as error:
+        raise ValueError(
+            f"plan() traces a copy of the model, and copy.deepcopy fails ({error!s:.200}). Set "
+            "that attribute to None for the plan."
+        ) from error
+
+    def sent(nbytes: float) -> None:
+        ledger.log.append(Event(SEND, None, nbytes * (1 - 1 / outline.tensor_ranks)))
+
+    for module, style in outline.styles.items():
+        tensor_axis.attach(memo[id(module)], style, sent)
+    match_inputs(twin.modules() if outline.precision.param_dtype else ())
+    heads = {twin, *(memo[id(unit.head)] for unit in outline.units)}
+    for module in twin.modules():
+        if module in heads:
+            _wrap(module, functools.partial(_with_inputs, module, outline.precision))
+        elif outline.precision.casts_late and any(True for _ in module.parameters()):
+            _wrap(module, functools.partial(_as_layer, outline.precision))
+    for unit in outline.units:
+        _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
+    for index, block in enumerate(outline.blocks):
+        if blocks.is_recomputed(index, recompute):
+            _wrap(memo[id(block)], _recomputed)
+    return twin
+
+
+def stand_in(tensor: Tensor, ledger: Ledger, dtype: torch.dtype | None = None) -> Tensor:
+    """Indices and masks keep their values, if they have any."""
+    if not tensor.is_meta and not tensor.is_floating_point() and not tensor.is_complex():
+        return tensor.detach().to("cpu", copy=True)
+    new = ledger.fake(tensor.shape, dtype or tensor.dtype)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(new, tensor.requires_grad)
+    return new.requires_grad_(tensor.requires_grad)
+
+
+def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
+    module.forward = functools.wraps(module.forward)(functools.partial(around, module.forward))
+
+
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or blocks.has_cache(args, kwargs):
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _with_inputs(
+    module: nn.Module, precision: Precision, forward: Callable[..., Any], /, *args: Any, **kw: Any
+) -> Any:
+    inputs = Inputs(module, precision, None)
+    return inputs.run(forward, *inputs.convert(args, kw))
+
+
+def _as_layer(precision: Precision, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    return run_layer(forward, args, kw, precision)
+
+
+def _as_head(
+    unit: PlannedUnit, ledger: Ledger, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    ledger.log.append(Event(ENTER, unit))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        ledger.log.append(Event(EXIT, unit))
+
+
+def _catch_gradient(full: Tensor, unit: PlannedUnit, ledger: Ledger) -> None:
+    """The engine takes a gradient as it is. What autograd does to put it in `.grad` is left out."""
+
+    def before(grad: Tensor | None) -> None:
+        block: Block | None = None if grad is None else ledger.block_of(grad)
+        ledger.log.append(Event(GRADIENT, unit, block))
+        ledger.is_paused = grad is not None
+
+    def after(leaf: Tensor) -> None:
+        leaf.grad, ledger.is_paused = None, False
+
+    full.register_hook(before)
+    full.register_post_accumulate_grad_hook(after)
