@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._comm.rounds import Rounds
+from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from tests.harness import host_job, network_job
 from tests.harness.oracle import assert_same
@@ -122,15 +122,15 @@ def test_a_round_takes_a_logarithmic_number_of_messages_and_connections(ranks):
     def send(tensors, target, tag):
         sent.append(tensors[0].numel())
         peers.add(target)
-        rounds._inbox_tensor[: sent[-1]] = tensors[0]
+        control._inbox_tensor[: sent[-1]] = tensors[0]
         return done
 
-    rounds = Rounds.__new__(Rounds)
+    control = ControlGroup.__new__(ControlGroup)
     inbox = torch.empty(1000, dtype=torch.uint8)
-    vars(rounds).update(rank=5, ranks=ranks, _is_fake=False, _inbox=inbox.numpy())
-    rounds._inbox_tensor = inbox
-    rounds.watch = SimpleNamespace(waiting=lambda _: contextlib.nullcontext(), patience=None)
-    rounds._control = SimpleNamespace(send=send, recv=lambda _, rank, tag: peers.add(rank) or done)
-    rounds.agree(Vote({"kind": 1}, {"used": 3}), "the test")
+    vars(control).update(rank=5, ranks=ranks, _is_fake=False, _inbox=inbox.numpy())
+    control._inbox_tensor = inbox
+    control.watchdog = SimpleNamespace(waiting=lambda _: contextlib.nullcontext(), patience=None)
+    control._control = SimpleNamespace(send=send, recv=lambda _, rank, tag: peers.add(rank) or done)
+    control.agree(Vote({"kind": 1}, {"used": 3}), "the test")
     assert len(sent) == math.log2(ranks) and len(peers) < 2 * math.log2(ranks)
     assert max(sent) < 100

@@ -103,7 +103,7 @@ def test_a_steady_step_needs_four_rounds_and_buffers_for_a_few_units():
     allocations = []
     for depth in (16, 32):
         model = sw.shard(Net(depth), precision="bf16", units=Block)
-        link, rounds = runtime_of(model).link, []
+        link, rounds = runtime_of(model).comm, []
         for _ in range(2):
             plain_step(model, 0, 0)
         before, agree = link.pool.allocations, link.agree

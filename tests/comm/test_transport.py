@@ -16,16 +16,16 @@ from tests.harness.oracle import assert_same, rank, ranks
 @pytest.mark.ranks(1, 3, transports=("collective", "all-to-all", "p2p"))
 def test_gather_and_reduce():
     model = sw.shard(torch.nn.Linear(1, 1))
-    link, transport = runtime_of(model).link, model._shardwise.units[0].settings.gatherer
+    comm, transport = runtime_of(model).comm, model._shardwise.units[0].settings.gatherer
     expected = [torch.arange(ranks() * n, dtype=torch.uint8).view(ranks(), n) for n in (5, 16)]
     blocks = [each * (torch.arange(ranks()) == rank())[:, None] for each in expected]
-    link.wait(transport.gather(blocks), "a test")
+    comm.wait(transport.gather(blocks), "a test")
     assert_same(blocks, expected)
 
     for narrow in (False, True):
         block = expected[1].float() * (rank() + 1)
         works, rows = transport.reduce(block, torch.empty(transport.inbox_rows(narrow=narrow), 16))
-        link.wait(works, "a test")
+        comm.wait(works, "a test")
         assert_same(sum(rows), expected[1][rank()].float() * sum(range(ranks() + 1)))
 
 

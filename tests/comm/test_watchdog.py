@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import watch as watchdog
+from shardwise._comm import watchdog as watchdog
 from shardwise._comm.roll_call import RollCall
-from shardwise._comm.watch import Watch
+from shardwise._comm.watchdog import Watchdog
 
 ONE = {"transports": ("collective",)}
 
@@ -35,7 +35,7 @@ def stalled_stream():
 
 @pytest.mark.ranks(1, **ONE)
 def test_a_wait_that_the_device_has_not_reached_keeps_no_tensor():
-    watch, work = Watch(dist.HashStore(), [0, 1], 0, timeout=60), DeviceWork()
+    watch, work = Watchdog(dist.HashStore(), [0, 1], 0, timeout=60), DeviceWork()
     output = weakref.ref(work.output)
     with stalled_stream():
         watch.wait([work, None], "a test", on_host=False)
@@ -45,7 +45,7 @@ def test_a_wait_that_the_device_has_not_reached_keeps_no_tensor():
 
 @pytest.mark.ranks(1, **ONE)
 def test_a_device_that_waits_in_vain_is_reported():
-    watch = Watch(dist.HashStore(), [0, 1], 0, timeout=0.4)
+    watch = Watchdog(dist.HashStore(), [0, 1], 0, timeout=0.4)
     with stalled_stream():
         watch.wait([DeviceWork()], "the gather of unit head", on_host=False)
     while watch.broken is None:
@@ -87,7 +87,7 @@ LOST_PEERS = [
 def test_an_error_of_this_ranks_own_passes_through():
     for error in OWN_FAULTS:
         for members in ([0], [0, 1]):
-            watch = Watch(dist.HashStore(), members, 0, timeout=60)
+            watch = Watchdog(dist.HashStore(), members, 0, timeout=60)
             with pytest.raises(type(error)) as caught, watch.waiting("a test"):
                 raise error
             assert caught.value is error
@@ -99,7 +99,7 @@ def test_an_error_of_this_ranks_own_passes_through():
 @pytest.mark.ranks(1, **ONE)
 def test_a_timeout_or_a_lost_peer_gets_a_roll_call():
     for error in LOST_PEERS:
-        watch = Watch(dist.HashStore(), [0, 1], 0, timeout=0.04)
+        watch = Watchdog(dist.HashStore(), [0, 1], 0, timeout=0.04)
         with pytest.raises(RuntimeError, match="Rank 1 did not arrive"), watch.waiting("a test"):
             raise error
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.watch import Watch
+from shardwise._comm.watchdog import Watchdog
 from tests.harness import commands
 from tests.harness.devices import BACKEND, IS_SIMULATED
 from tests.harness.models import Net
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.skipif(not IS_SIMULATED, reason="these test the simulat
 @pytest.mark.parametrize("left_out", ["the gather of", "the gradients of"])
 @pytest.mark.ranks(2, alone=True)
 def test_without_one_of_the_engines_waits_the_detector_fires(left_out):
-    model, wait = sw.shard(Net()), Watch.wait
+    model, wait = sw.shard(Net()), Watchdog.wait
     model(torch.randn(3, 6)).sum().backward()
     assert not torch.sim.races()
-    Watch.wait = lambda self, works, what, **how: (
+    Watchdog.wait = lambda self, works, what, **how: (
         None if what.startswith(left_out) else wait(self, works, what, **how)
     )
     model(torch.randn(3, 6)).sum().backward()

@@ -123,7 +123,7 @@ def test_what_only_reads_or_is_a_ranks_own_is_no_drift():
 
 def test_the_check_costs_no_message():
     model = sw.shard(Net())
-    optimizer, link, rounds = torch.optim.SGD(model.parameters()), runtime_of(model).link, []
+    optimizer, link, rounds = torch.optim.SGD(model.parameters()), runtime_of(model).comm, []
     for step in range(3):
         if step == 2:
             link.agree = lambda *args: (rounds.append(args), type(link).agree(link, *args))[1]

@@ -29,7 +29,7 @@ class Rank:
     def __init__(self, wire, index, cargoes):
         self.cargo = cargoes.__getitem__
         self.wire, self.index, self.log = wire, index, wire.issued[index]
-        self.unfinished, self.rounds, self.given = set(), [], []
+        self.unfinished, self.control, self.given = set(), [], []
         self.changed, self.schedule = {}, Schedule(self)
 
     def issue(self, ops):
@@ -64,7 +64,7 @@ class Rank:
         self.wait(share[0])
 
     def agree(self, vote, op):
-        self.rounds[-1] += 1
+        self.control[-1] += 1
         self.wire.votes[self.index] = vote
         self.wire.barrier.wait()
         verdict = functools.reduce(Vote.merge, self.wire.votes)
@@ -73,7 +73,7 @@ class Rank:
 
     def run(self, passes, depth):
         for kind, programs in passes:
-            self.rounds.append(0)
+            self.control.append(0)
             self.schedule.begin(kind, reverse=kind % 2 == 1)
             for action in programs[self.index]:
                 self.act(action, depth)
@@ -139,7 +139,7 @@ def test_ranks_issue_the_same_messages_and_lose_no_gradient(passes, depth, cargo
 def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth, cargoes):
     passes = [(0, [each] * 2) for each in (earlier, program, program)]
     (rank, _), (before, _) = simulate(passes, depth, cargoes), simulate(passes[:2], depth, cargoes)
-    assert rank.rounds[-1] == 1
+    assert rank.control[-1] == 1
     assert sorted(op for ops in rank.log[len(before.log) :] for op in ops) == sorted(program)
 
 

@@ -45,7 +45,7 @@ def test_inductor_and_memory_that_is_given_back():
     counter()
     model = check(lambda: Net(8), compile=True)
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
-    pool = runtime_of(model).link.pool
+    pool = runtime_of(model).comm.pool
     gc.collect()
     free = len(pool._free)
     loss = model(torch.randn(3, 6)).sum()

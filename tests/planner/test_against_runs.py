@@ -102,7 +102,7 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
         sent[lane] += sum(each[1:].nbytes for each in own)
         return function(self, blocks, *rest)
 
-    pool = runtime.link.pool
+    pool = runtime.comm.pool
     kept, take = pool.nbytes, pool.take
     pool.take = lambda *args: (take(*args), pooled.append(pool.nbytes - kept))[0]
     kind.gather, kind.reduce = (

@@ -78,7 +78,7 @@ def clip_grad_norm_(
             else:
                 whole.append(every[-1])
         wide = any(each.dtype in (torch.float64, torch.complex128) for each in parameters)
-        device = runtimes[0].link.device if runtimes else every[0].device if every else "cpu"
+        device = runtimes[0].comm.device if runtimes else every[0].device if every else "cpu"
         zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
         total = _norm(whole, order, zero)
         for runtime, grads in sharded.items():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shardwise import _private
 from shardwise._api.inventory import Recipe
-from shardwise._comm.link import Axis
+from shardwise._comm.communicator import Axis
 from shardwise._comm.transport import Collective, Transport
 from shardwise._engine.unit import Settings
 
@@ -27,14 +27,14 @@ _warm: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]]" = weakref.Wea
 
 def connect(recipe: Recipe, wire: type[Transport], pack_below: int) -> Settings:
     """The settings of the recipe's units, with their transports. All ranks call this."""
-    grid, link, near = recipe.grid, recipe.grid.link, recipe.reshard_to
+    grid, comm, near = recipe.grid, recipe.grid.comm, recipe.reshard_to
     carrier = _connected(grid.shard, wire, (_gather, _reduce))
     settings = Settings(recipe.precision, near > 0, carrier, carrier, pack_below, host=recipe.host)
     if grid.replicate.ranks > 1:
         settings.replicas = _connected(grid.replicate, wire, (_gather, _sum))
     if 0 < near < grid.shard.ranks:
         first = grid.shard.rank // near * near
-        neighbours = link.axis(grid.shard.members[first : first + near], grid.shard.like)
+        neighbours = comm.axis(grid.shard.members[first : first + near], grid.shard.like)
         settings.neighbours = _connected(neighbours, wire, (_gather,))
     if grid.tensor.ranks > 1:
         _connected(grid.tensor, Collective, (_gather, _sum))
@@ -50,16 +50,16 @@ def reducer_on(axis: Axis, purpose: str, reducer: Transport) -> Transport:
 def _connected(
     axis: Axis, wire: type[Transport], operations: Sequence[Operation], purpose: str = "data"
 ) -> Transport:
-    link, transport = axis.link, wire(axis.group(purpose), axis.link.pool)
+    comm, transport = axis.comm, wire(axis.group(purpose), axis.comm.pool)
     done = _warm.setdefault(transport.group, set())
     for operation in operations if axis.communicates else ():
         if (wire, operation) not in done:
             done.add((wire, operation))
             with _private.hidden():
-                block = torch.zeros(axis.ranks, 4, dtype=torch.float32, device=link.device)
-                with link.watch.waiting(_WHAT):
+                block = torch.zeros(axis.ranks, 4, dtype=torch.float32, device=comm.device)
+                with comm.watchdog.waiting(_WHAT):
                     works = operation(transport, block)
-                link.wait(works, _WHAT)
+                comm.wait(works, _WHAT)
     return transport
 
 

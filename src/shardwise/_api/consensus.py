@@ -26,7 +26,7 @@ def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
     try:
         yield vote
     except Exception as error:
-        if not runtime.link.watch.broken and not runtime.passes.meetings.joined:
+        if not runtime.comm.watchdog.broken and not runtime.passes.meetings.joined:
             runtime.passes.meet(phase, error=error)
         raise
     verdict = runtime.passes.meet(phase, vote)
@@ -96,16 +96,16 @@ def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory
 
 
 def _first_difference(runtime: Runtime, lines: list[str]) -> str:
-    link = runtime.link
-    packed = {"lines": zlib.compress(json.dumps(lines).encode())} if link.rank == 0 else {}
+    comm = runtime.comm
+    packed = {"lines": zlib.compress(json.dumps(lines).encode())} if comm.rank == 0 else {}
     first = json.loads(
         zlib.decompress(runtime.passes.meet(PHASE, Vote(packed, {})).lowest["lines"])
     )
     pairs = enumerate(itertools.zip_longest(first, lines, fillvalue="nothing"))
-    own = [(i, link.members[link.rank], *pair) for i, pair in pairs if pair[0] != pair[1]]
+    own = [(i, comm.members[comm.rank], *pair) for i, pair in pairs if pair[0] != pair[1]]
     verdict = runtime.passes.meet(PHASE, Vote({"difference": own[0]} if own else {}, {}))
     _, rank, expected, actual = verdict.lowest["difference"]
     return (
-        f"The models differ between ranks: rank {link.members[0]} has {expected}, where rank "
+        f"The models differ between ranks: rank {comm.members[0]} has {expected}, where rank "
         f"{rank} has {actual}. Build the same model, with the same options, on every rank."
     )

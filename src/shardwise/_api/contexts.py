@@ -65,7 +65,7 @@ def join(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not passes.link.watch.broken:
+        if not passes.comm.watchdog.broken:
             passes.leave_join(error)
         raise
     else:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api import axis_names, world
 from shardwise._api.axis_names import Meaning
-from shardwise._comm.link import Axis, Link, TensorAxis
+from shardwise._comm.communicator import Axis, Communicator, TensorAxis
 from shardwise._engine.grid import Grid
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.unit import weight_of
@@ -138,14 +138,14 @@ class Given:
             )
         return roles
 
-    def _roles_in_use(self, link: Link, *, has_plan: bool) -> dict[str, int]:
+    def _roles_in_use(self, comm: Communicator, *, has_plan: bool) -> dict[str, int]:
         """Without a replicate axis of one rank, or a tensor axis along which nothing is split."""
         mesh, table = self.mesh, self.table
         roles = self._roles(has_plan=has_plan)
         if has_plan and "tensor" not in roles:
             raise ValueError(
                 f"tensor_plan needs a mesh with a tensor axis, and this one is {_described(mesh)}. "
-                f"Pass mesh=shardwise.mesh(tensor=N), where N is {divisors(link.ranks)}."
+                f"Pass mesh=shardwise.mesh(tensor=N), where N is {divisors(comm.ranks)}."
             )
         if "tensor" in roles and not has_plan and self.split is None:
             if (size := table.size(roles["tensor"])) > 1:
@@ -160,8 +160,8 @@ class Given:
         return roles
 
     def grid(self, *, has_plan: bool = False, offload: bool = False) -> Grid:
-        mesh, link = self.mesh, self.runtime().link
-        roles = self._roles_in_use(link, has_plan=has_plan)
+        mesh, comm = self.mesh, self.runtime().comm
+        roles = self._roles_in_use(comm, has_plan=has_plan)
         lines = {
             role: _line(mesh, axis) if axis < mesh.ndim else _line(self.split, 0)  # type: ignore[arg-type]
             for role, axis in roles.items()
@@ -170,13 +170,13 @@ class Given:
 
         def axis_of(role: str) -> Axis:
             if role == "tensor" and along is not None:
-                return TensorAxis(link, lines[role], along.get_group())
+                return TensorAxis(comm, lines[role], along.get_group())
             members = lines.get(role, [dist.get_rank()])
-            return link.axis(members, mesh.get_group(roles.get(role, 0)))
+            return comm.axis(members, mesh.get_group(roles.get(role, 0)))
 
         axes = {role: axis_of(role) for role in _ORDER}
         own = self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type)
-        return Grid(link, axes["replicate"], axes["shard"], axes["tensor"], own, along)
+        return Grid(comm, axes["replicate"], axes["shard"], axes["tensor"], own, along)
 
     def _mesh_of_shards(
         self, roles: dict[str, int], axes: dict[str, Axis], along: DeviceMesh | None, kind: str

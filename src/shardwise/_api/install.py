@@ -60,7 +60,7 @@ def refuse_sharded(module: nn.Module) -> None:
 
 def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     """`read_request` checks the options, so that a bad one on any rank stops all."""
-    link = runtime.link
+    comm = runtime.comm
     if recording.is_recording():
         raise RuntimeError(
             "A model cannot be sharded inside shardwise.deferred_init(). Build it inside the "
@@ -68,10 +68,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         )
     with consensus.together(runtime) as vote:
         roots, recipe, ignored = read_request()
-        wire = transport.choose(_options.transport_name(), link.backend, link.device)
+        wire = transport.choose(_options.transport_name(), comm.backend, comm.device)
         pack_below = _options.pack_below()
         if recipe.compile is not None:
-            compiling.refuse_cuda_graphs(link.device, torch.compile(lambda: None, **recipe.compile))
+            compiling.refuse_cuda_graphs(comm.device, torch.compile(lambda: None, **recipe.compile))
         found = inventory.take(roots, recipe, ignored)
         initialises = recipe.as_fsdp is None and recipe.read is None
         doubts.mark_meta(found, initialises=initialises, has_init=recipe.init is not None)
@@ -79,7 +79,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         lines = consensus.describe(
             found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
         )
-        consensus.propose(vote, lines, found, link.rank)
+        consensus.propose(vote, lines, found, comm.rank)
         reading.propose(vote, found)
     consensus.conclude(runtime, vote, lines, found)
     settings = connecting.connect(recipe, wire, pack_below)
@@ -132,7 +132,7 @@ def _initial_values(
     runtime: Runtime, root: nn.Module, recipe: Recipe, found: Inventory
 ) -> dict[Entry, Tensor]:
     """This rank's part of each meta tensor."""
-    link = runtime.link
+    comm = runtime.comm
     if recipe.as_fsdp is not None:
         return {}
     if recipe.read is not None:
@@ -142,22 +142,22 @@ def _initial_values(
             raise ValueError(inventory.NOT_META)
         return {}
     with consensus.together(runtime) as vote:
-        vote.lowest["seed"] = (link.rank, int(torch.randint(2**62, (), device="cpu")))
+        vote.lowest["seed"] = (comm.rank, int(torch.randint(2**62, (), device="cpu")))
         own = doubts.find(root, found) if recipe.init is None else {}
-        vote.lowest["doubts"] = (link.rank, json.dumps(own))
+        vote.lowest["doubts"] = (comm.rank, json.dumps(own))
     seed, reasons = vote.lowest["seed"][1], json.loads(vote.lowest["doubts"][1])
     for entry in found.entries:
         entry.doubt = reasons.get(entry.name)
     with (
         consensus.together(runtime),
-        contextlib.closing(materialise(root, found, recipe.init, seed, link.device)) as fulls,  # type: ignore[type-var]
+        contextlib.closing(materialise(root, found, recipe.init, seed, comm.device)) as fulls,  # type: ignore[type-var]
     ):
         values = {entry: _own_part(entry, full, recipe) for entry, full in fulls}
     return values
 
 
 def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
-    tensor, link = entry.tensor.detach(), recipe.grid.link
+    tensor, comm = entry.tensor.detach(), recipe.grid.comm
     if entry.is_meta and isinstance(tensor, DTensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if entry.is_meta:
@@ -167,10 +167,10 @@ def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
         tensor = _private.waited(tensor.full_tensor())
         if is_ours:
             return tensor
-    if link.rank == 0 or (_private.is_wrapper_subclass(tensor) and not isinstance(tensor, DTensor)):
-        full = unread.settled(tensor).to(link.device).contiguous()
+    if comm.rank == 0 or (_private.is_wrapper_subclass(tensor) and not isinstance(tensor, DTensor)):
+        full = unread.settled(tensor).to(comm.device).contiguous()
     else:
-        full = torch.empty(tensor.shape, dtype=tensor.dtype, device=link.device)
+        full = torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device)
     for leaf in leaves(full):
         recipe.grid.broadcast(leaf, f"the first rank's {entry.name}")
     return full
@@ -179,7 +179,7 @@ def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
 def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
     grid = recipe.grid
     if entry.split is None:
-        return whole if whole.is_meta else whole.to(grid.link.device)
+        return whole if whole.is_meta else whole.to(grid.comm.device)
     return pieces.cut(grid.part_of(whole, entry.cut), entry.split, grid.shard.rank, recipe.home)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
 from shardwise._api.units import Chooser
-from shardwise._comm.host import Host
+from shardwise._comm.offload import Offloader
 from shardwise._engine.grid import Cut, Grid
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import sites
@@ -40,7 +40,7 @@ class Recipe:
     """In place of initialising meta tensors: reads this rank's part of each."""
     as_fsdp: Any = None
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
-    host: Host | None = None
+    host: Offloader | None = None
     """If the shards are offloaded."""
     group: TensorGroup | None = None
     """If the mesh has a tensor axis."""
@@ -52,7 +52,7 @@ class Recipe:
     @property
     def home(self) -> torch.device:
         """Where shards belong."""
-        return self.grid.link.device if self.host is None else torch.device("cpu")
+        return self.grid.comm.device if self.host is None else torch.device("cpu")
 
 
 @dataclass(eq=False)

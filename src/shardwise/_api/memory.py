@@ -22,7 +22,7 @@ class Memory:
                 "Call shardwise.shard(model) first, or shardwise.plan to look ahead."
             )
         self._runtime = units[0].runtime
-        self._device = self._runtime.link.device
+        self._device = self._runtime.comm.device
         self._parts = usage.with_rest(self._counted(), usage.in_use(self._device))
         self._title, self._others = "In use now", 0
 
@@ -36,7 +36,7 @@ class Memory:
         return self._parts._asdict()
 
     def _counted(self) -> Parts:
-        return usage.counted(self._runtime.link, self._runtime.roster.alive().values())
+        return usage.counted(self._runtime.comm, self._runtime.roster.alive().values())
 
     def __enter__(self) -> "Memory":
         observers = (getattr(each, "__self__", None) for each in self._runtime.passes.observers)

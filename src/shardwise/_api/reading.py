@@ -23,7 +23,7 @@ def reads_for(origins: Mapping[Entry, Stored], recipe: Recipe) -> dict[Entry, Re
     """Each with new memory to read into."""
     grid, reads = recipe.grid, {}
     for entry, origin in origins.items():
-        box, device = origin.box, grid.link.device
+        box, device = origin.box, grid.comm.device
         if entry.split is not None:
             placements = grid.placements(entry.split, entry.cut)
             box, device = _private.box_in(origin.shape, grid.mesh, placements), recipe.home

@@ -32,17 +32,17 @@ def note_extras(found: Inventory) -> None:
 
 def replayed(runtime: Runtime, found: Inventory, recipe: Recipe) -> Iterator[tuple[Entry, Tensor]]:
     """The full value of each deferred tensor. The model is left as it was."""
-    link = runtime.link
+    comm = runtime.comm
     entries = [entry for entry in (*found.entries, *found.extras) if entry.is_deferred]
-    if entries and link.device.type == "cpu":
+    if entries and comm.device.type == "cpu":
         with consensus.together(runtime):
             generators.catch_up_all()
     for entry in entries:
         with consensus.together(runtime) as vote:
-            if link.rank == 0:
-                full, vote.union["unset"] = _value_of(entry, link.device)
+            if comm.rank == 0:
+                full, vote.union["unset"] = _value_of(entry, comm.device)
             else:
-                full = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype, device=link.device)
+                full = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype, device=comm.device)
         if vote.union["unset"]:
             entry.doubt = "was made as an empty tensor, and the constructor does not fill it"
         recipe.grid.broadcast(full, f"the first rank's {entry.name}")

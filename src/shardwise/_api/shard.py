@@ -15,7 +15,7 @@ from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.units import read_units
 from shardwise._api.wrappers import before_forward
-from shardwise._comm.host import Host
+from shardwise._comm.offload import Offloader
 from shardwise._hooks import wrappers
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision
@@ -119,7 +119,7 @@ def shard_over(
             read_units(units, model),
             init=init,
             read=read,
-            host=Host(grid.link.device, pinned=True) if offload else None,
+            host=Offloader(grid.comm.device, pinned=True) if offload else None,
             group=group,
             recompute=_options.read_recompute(recompute),
             compile=_options.read_compile(compile),

@@ -36,7 +36,7 @@ def apply(
         return {}
     modules = tensor_plans.modules_of(model)
     styles = tensor_plans.read(plan, modules)
-    tensor_plans.check_heads(styles, modules, group.grid.tensor.ranks, group.grid.link.ranks)
+    tensor_plans.check_heads(styles, modules, group.grid.tensor.ranks, group.grid.comm.ranks)
     cuts: Cuts = {}
     done: set[tuple[nn.Module, int]] = set()
 

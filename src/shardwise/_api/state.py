@@ -26,7 +26,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         same_weights(
             runtime, "full_state_dict()", (w for w in weights if w.unit.runtime is runtime)
         )
-    widest = max((runtime.link for runtime in runtimes), key=lambda link: link.ranks, default=None)
+    widest = max((runtime.comm for runtime in runtimes), key=lambda comm: comm.ranks, default=None)
     is_first = widest is None or widest.rank == 0
     state = model.state_dict(keep_vars=True)
     unsharded = {id(w.stand_in): w for w in weights if w.unit in w.unit.runtime.unsharded}

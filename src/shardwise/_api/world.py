@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _options, _private
 from shardwise._comm import attempts, devices, gloo
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._eager import meshes
 from shardwise._engine.runtime import Runtime
 
@@ -229,7 +229,7 @@ def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
         device = torch.device(kind, torch.accelerator.current_device_index())
     timeout = _timeout(group, device)
     key = (*members, kind)
-    if key not in _runtimes or _runtimes[key].link.watch.broken:
-        _runtimes[key] = Runtime(Link(members, backend, device, timeout))
-    _runtimes[key].link.set_timeout(timeout)
+    if key not in _runtimes or _runtimes[key].comm.watchdog.broken:
+        _runtimes[key] = Runtime(Communicator(members, backend, device, timeout))
+    _runtimes[key].comm.set_timeout(timeout)
     return _runtimes[key]

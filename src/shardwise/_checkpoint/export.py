@@ -115,7 +115,7 @@ class _Shards(Stored):
             holders = {rank: held for rank, held in offers.lowest.items() if type(rank) is int}
             for rank, held in sorted(holders.items()):
                 incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
-                team.rounds.receive(bytes_of(incoming), rank, f"a part of {self._name}")
+                team.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
                 boxes.view(out, box, held).copy_(incoming)
             meetings.raise_failure(offers, _PHASE)
             if (own := _own_piece(team, self._tensor, piece)) is not None:
@@ -155,9 +155,9 @@ def _serve(team: Team, shards: dict[str, Tensor]) -> None:
             continue
         team.agree(Vote({} if own is None else {team.rank: own[0]}, {}))
         if own is not None:
-            team.rounds.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
+            team.control.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
 
 
 def _dismiss(team: Team) -> None:
-    if team.ranks > 1 and not team.rounds.watch.broken:
+    if team.ranks > 1 and not team.control.watchdog.broken:
         team.agree()

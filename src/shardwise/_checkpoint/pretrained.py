@@ -225,7 +225,7 @@ def _read_parts(
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 
-    link = recipe.grid.link
+    comm = recipe.grid.comm
     with shared.reading(), _private.hidden():
         for entry in entries:
             if id(entry.tensor) not in origins:
@@ -233,7 +233,7 @@ def _read_parts(
         reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, recipe)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())
-        looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": link.rank > 0}
+        looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": comm.rank > 0}
         with tqdm(total=total, desc="Loading shards", **looks) as bar:
             stored.run(list(reads.values()), shared.folder.threads, bar.update)
     return values

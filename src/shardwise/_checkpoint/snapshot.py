@@ -82,7 +82,7 @@ def _state_of(value: Any, names: optimizers.Names, depth: int = 0) -> Any:
 
 def devices_of(model: nn.Module) -> set[torch.device]:
     """With the one that it computes on, where its shards are offloaded."""
-    computing = {unit.runtime.link.device for unit in sites.units_under(model)}
+    computing = {unit.runtime.comm.device for unit in sites.units_under(model)}
     return computing | {each.device for each in model.parameters()}
 
 

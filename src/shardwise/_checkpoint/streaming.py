@@ -59,14 +59,14 @@ class _Follower(Folder):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         if name not in self.absent:
             return super().read_into(name, offset, out)
-        rounds, what = self._team.rounds, f"the first rank to send {name}"
+        control, what = self._team.control, f"the first rank to send {name}"
         for start in range(0, out.nbytes, boxes.PIECE_BYTES):
             piece, note = out[start : start + boxes.PIECE_BYTES], bytearray(_NOTE_BYTES)
-            rounds.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
-            rounds.receive(note, 0, what)
+            control.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
+            control.receive(note, 0, what)
             if (problem := marshal.loads(note)) is not None:
                 raise BadFileError(problem)
-            rounds.receive(piece, 0, what)
+            control.receive(piece, 0, what)
 
 
 class Shared(Generic[T]):
@@ -132,8 +132,8 @@ class Shared(Generic[T]):
             try:
                 yield
             finally:
-                if team.rank in self._clients and not team.rounds.watch.broken:
-                    team.rounds.send(bytearray(marshal.dumps(None)), 0, "the first rank to listen")
+                if team.rank in self._clients and not team.control.watchdog.broken:
+                    team.control.send(bytearray(marshal.dumps(None)), 0, "the first rank to listen")
 
     def _serve(self) -> None:
         """A piece for each in turn, so that none waits for long, until all have what they need."""
@@ -141,8 +141,8 @@ class Shared(Generic[T]):
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:
             for rank in list(waiting):
-                rounds, what = self._team.rounds, f"rank {self._team.members[rank]} to read"
-                rounds.receive(note, rank, what)
+                control, what = self._team.control, f"rank {self._team.members[rank]} to read"
+                control.receive(note, rank, what)
                 if (request := marshal.loads(note)) is None:
                     waiting.remove(rank)
                     continue
@@ -150,10 +150,10 @@ class Shared(Generic[T]):
                 try:
                     self.folder.read_into(name, offset, buffer[:length])
                 except OSError as error:
-                    rounds.send(bytearray(marshal.dumps(str(error)[:2000])), rank, what)
+                    control.send(bytearray(marshal.dumps(str(error)[:2000])), rank, what)
                 else:
-                    rounds.send(bytearray(marshal.dumps(None)), rank, what)
-                    rounds.send(buffer[:length], rank, what)
+                    control.send(bytearray(marshal.dumps(None)), rank, what)
+                    control.send(buffer[:length], rank, what)
 
     def close(self) -> None:
         self.folder.close()

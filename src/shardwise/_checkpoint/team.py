@@ -14,7 +14,7 @@ from shardwise._api import world
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
-from shardwise._comm.rounds import Rounds
+from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._engine import meetings
 from shardwise._engine.drift import DriftError
@@ -31,15 +31,15 @@ class Team:
         """All ranks make one together. Without a `runtime`, this process is alone."""
         self.phase = phase
         self.is_alone = runtime is None
-        self.members = [0] if runtime is None else runtime.link.members
-        self.rank = 0 if runtime is None else runtime.link.rank
+        self.members = [0] if runtime is None else runtime.comm.members
+        self.rank = 0 if runtime is None else runtime.comm.rank
         self.ranks = len(self.members)
         unseen = background.finish()
         verdict = Vote({"unseen": unseen is not None}, {})
         if runtime is not None:
             verdict = runtime.passes.meet(phase, verdict)
-            self.rounds: Rounds = runtime.link.aside
-            self.rounds.watch.timeout = runtime.link.watch.timeout
+            self.control: ControlGroup = runtime.comm.aside
+            self.control.watchdog.timeout = runtime.comm.watchdog.timeout
         if verdict.lowest["unseen"]:
             assert unseen is not None
             raise unseen
@@ -51,12 +51,12 @@ class Team:
 
     def agree(self, vote: Vote | None = None) -> Vote:
         vote = vote or Vote({}, {})
-        return self.rounds.agree(vote, f"the others in {self.phase}") if self.ranks > 1 else vote
+        return self.control.agree(vote, f"the others in {self.phase}") if self.ranks > 1 else vote
 
     def share(self, value: T) -> T:
         """The first rank's."""
         what = f"the first rank in {self.phase}"
-        return self.rounds.share(value, what) if self.ranks > 1 else value
+        return self.control.share(value, what) if self.ranks > 1 else value
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Vote]:
@@ -65,7 +65,7 @@ class Team:
         try:
             yield vote
         except Exception as error:
-            if self.ranks > 1 and not self.rounds.watch.broken:
+            if self.ranks > 1 and not self.control.watchdog.broken:
                 self.agree(Vote(meetings.failure(error, self.members[self.rank]), {}))
             raise
         verdict = self.agree(vote)
@@ -80,7 +80,7 @@ class Team:
         pool = ThreadPoolExecutor(1, "shardwise")
         future = pool.submit(work)
         pool.shutdown(wait=False)
-        pause = min(self.rounds.watch.timeout / 8, 1.0)
+        pause = min(self.control.watchdog.timeout / 8, 1.0)
         while self.agree(Vote({}, {"busy": bool(wait([future], pause).not_done)})).union["busy"]:
             pass
         with self.together():
@@ -117,9 +117,9 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
             f"{phase} cannot be called inside shardwise.gathered(), where the model has copies of "
             "its weights. Call it after leaving."
         )
-    runtime = max(runtimes, key=lambda each: each.link.ranks, default=None)
+    runtime = max(runtimes, key=lambda each: each.comm.ranks, default=None)
     if runtime is not None and any(
-        not set(each.link.members) <= set(runtime.link.members) for each in runtimes
+        not set(each.comm.members) <= set(runtime.comm.members) for each in runtimes
     ):
         runtime = None
     needs_all = writes or runtimes or any(isinstance(p, DTensor) for p in model.parameters())

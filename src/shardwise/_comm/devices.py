@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from shardwise._comm import barrier
 from shardwise._comm.roll_call import name
-from shardwise._comm.watch import Watch
+from shardwise._comm.watchdog import Watchdog
 
 _MASKS = ("VISIBLE_DEVICES", "VISIBLE_MODULES", "AFFINITY_MASK")
 """How the variables end that hide devices from a process, such as CUDA_VISIBLE_DEVICES."""
@@ -35,7 +35,7 @@ def take(
 
     `may_move` is false once this process has put shards on its current device.
     """
-    watch = Watch(dist.PrefixStore("waiting", store), members, rank, timeout)
+    watch = Watchdog(dist.PrefixStore("waiting", store), members, rank, timeout)
     identities, index = _identities(), torch.accelerator.current_device_index()
     local_rank = _local_rank()
     on_device, on_host = f"on-{identities[index]}", f"on-host-{socket.gethostname()}"

@@ -44,4 +44,4 @@ def use_of(tensor: object) -> Use | None:
 def is_offloaded(tensor: object) -> bool:
     """Whether it is a shard, or a shard's gradient, that the host keeps for a device."""
     use = use_of(tensor)
-    return use is not None and use.grid.mesh.device_type != use.grid.link.device.type
+    return use is not None and use.grid.mesh.device_type != use.grid.comm.device.type

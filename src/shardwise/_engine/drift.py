@@ -6,7 +6,7 @@ spend more rounds, to find out which weights it is.
 
 from collections.abc import Mapping
 
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Unit
@@ -27,15 +27,15 @@ def propose(units: Mapping[int, Unit]) -> dict[str, int]:
     return {"least lineage": own, "most lineage": -own}
 
 
-def check(link: Link, verdict: Vote, units: Mapping[int, Unit]) -> None:
+def check(comm: Communicator, verdict: Vote, units: Mapping[int, Unit]) -> None:
     """Raise on all ranks if they have drifted. `units` are those that all of them have."""
     if verdict.lowest["least lineage"] == -verdict.lowest["most lineage"]:
         return
     own = _lineages(units)
-    pairs = enumerate(zip(own, link.share(own, _WHAT), strict=True))
+    pairs = enumerate(zip(own, comm.share(own, _WHAT), strict=True))
     mask = sum(1 << index for index, (value, first) in pairs if value != first)
-    vote = Vote({"rank": link.members[link.rank]} if mask else {}, {"weights": mask})
-    verdict = link.agree(vote, _WHAT)
+    vote = Vote({"rank": comm.members[comm.rank]} if mask else {}, {"weights": mask})
+    verdict = comm.agree(vote, _WHAT)
     weights = enumerate(weight for unit in units.values() for weight in unit.weights)
     drifted = [weight for index, weight in weights if verdict.union["weights"] >> index & 1]
     if not drifted:  # A rank had yet to collect a model that the others have dropped.
@@ -43,7 +43,7 @@ def check(link: Link, verdict: Vote, units: Mapping[int, Unit]) -> None:
     others = f" and {len(drifted) - 1} other weights" if len(drifted) > 1 else ""
     message = (
         f"The ranks have drifted apart: rank {verdict.lowest['rank']} has changed "
-        f"{drifted[0].name}{others} differently from rank {link.members[0]}, and each holds only "
+        f"{drifted[0].name}{others} differently from rank {comm.members[0]}, and each holds only "
         "a part of a weight. One of them skipped optimizer.step() or zero_grad(), stepped with "
         "another learning rate, or loaded or edited weights alone. Do the same on every rank: "
         "all-reduce a loss before it decides on a step or drives a scheduler. To go on, load a "

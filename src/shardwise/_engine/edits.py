@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm import pieces
-from shardwise._comm.link import Axis
+from shardwise._comm.communicator import Axis
 from shardwise._engine import lending
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Weight
@@ -42,12 +42,12 @@ def _first_changes(axis: Axis, rows: Tensor, changed: Tensor, what: str) -> tupl
         return rows[0], changed[0]
     group, nobody = axis.group(), axis.ranks
     first = torch.full_like(changed, nobody, dtype=torch.int32).masked_fill_(changed, axis.rank)
-    axis.link.wait([dist.all_reduce(first, dist.ReduceOp.MIN, group, async_op=True)], what)
+    axis.comm.wait([dist.all_reduce(first, dist.ReduceOp.MIN, group, async_op=True)], what)
     # Only one rank sends anything but zeros for an element, so the sum of the bytes is its value.
     sent = rows.unsqueeze(-1).view(torch.uint8) * (first == axis.rank).unsqueeze(-1)
     received = torch.empty_like(sent[0]).view(-1)
     work = _private.reduce_scatter(received, sent.view(-1), group=group, async_op=True)
-    axis.link.wait([work], what)
+    axis.comm.wait([work], what)
     return received.view(rows.dtype), first[axis.rank] != nobody
 
 
@@ -59,12 +59,12 @@ def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
     without a copy pass `None`.
     """
     split, shard, what = weight.split, weight.local, f"the edits to {weight.name}"
-    link, axis = weight.grid.link, weight.grid.shard
+    comm, axis = weight.grid.comm, weight.grid.shard
     lineage_of(weight.shard).note()
     if not split.piece:
         return
-    before = shard.reshape(-1).to(link.device)
-    padded = torch.zeros(split.piece, dtype=dtype, device=link.device)
+    before = shard.reshape(-1).to(comm.device)
+    padded = torch.zeros(split.piece, dtype=dtype, device=comm.device)
     padded[: len(before)] = before
     seen = axis.stacked(padded, what)
     rows = seen.clone()

@@ -32,8 +32,8 @@ class Gather:
     ) -> None:
         unit, name = weights[0].unit, name_of(weights)
         self._settings = settings = unit.settings
-        self._link = link = unit.grid.link
-        pool = Pool(link.device) if exact else settings.gatherer.pool
+        self._comm = comm = unit.grid.comm
+        pool = Pool(comm.device) if exact else settings.gatherer.pool
         self._what, self._label = f"the gather of {name}", f"shardwise: gather {name}"
         ordinary = [weight for weight in weights if not weight.extension]
         self._versions = [_private.version(weight.shard) for weight in ordinary]
@@ -65,7 +65,7 @@ class Gather:
 
     def _start(self, transport: Transport, blocks: list[Tensor]) -> None:
         if blocks and _layout.has_peers(transport.ranks):
-            with self._link.watch.waiting(self._what):
+            with self._comm.watchdog.waiting(self._what):
                 self._works += transport.gather(blocks)
 
     def portions(self, units: list[Unit]) -> "list[Portion]":
@@ -77,7 +77,7 @@ class Gather:
     def wait(self) -> None:
         works, self._works = self._works, []
         with _private.profiled(f"{self._label}, waiting"):
-            self._link.wait(works, self._what)
+            self._comm.wait(works, self._what)
         if self._uploaded is not None:
             self._uploaded.wait()
 

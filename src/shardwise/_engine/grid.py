@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from shardwise._comm.link import Axis, Link
+from shardwise._comm.communicator import Axis, Communicator
 from shardwise._files.stored import row_major
 from shardwise._layout import Split
 
@@ -40,7 +40,7 @@ class Grid:
     any size. The other order would need torch's strided placement, which is right only for some.
     """
 
-    link: Link
+    comm: Communicator
     replicate: Axis
     shard: Axis
     tensor: Axis
@@ -70,7 +70,7 @@ class Grid:
 
     def stacked(self, own: Tensor, what: str) -> Tensor:
         """Every rank's tensor, along a new first dim, beginning with the first rank's."""
-        rows = own.to(self.link.device)
+        rows = own.to(self.comm.device)
         for axis in (each for each in self._axes[::-1] if each.communicates):
             rows = axis.stacked(rows, what)
         return rows.reshape(-1, *own.shape).to(own.device)

@@ -37,12 +37,12 @@ class Lazy(ShardTensor):
         first = weight_of(tensors[0])
         if first is not None and name in _FACTORIES:
             return func(
-                torch.empty(0, dtype=_seen_dtype(first), device=runtime.link.device),
+                torch.empty(0, dtype=_seen_dtype(first), device=runtime.comm.device),
                 *args[1:],
                 **given[1],
             )
         if first is not None and name in _PLACES and runtime.computing and first.unit.settings.host:
-            return func(torch.empty(0, device=runtime.link.device))
+            return func(torch.empty(0, device=runtime.comm.device))
         if first is not None and name == "dtype":
             return _seen_dtype(first)
         if _stays_a_shard(op, given, tensors, weights[0]):

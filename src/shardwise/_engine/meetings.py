@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
+from shardwise._comm.threads import BUSY, ThreadOwner
 from shardwise._comm.votes import Vote
 from shardwise._engine import drift, master_weights
-from shardwise._engine.owner import BUSY, Owner
 from shardwise._engine.unit import Roster, Unit
 
 FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
@@ -68,10 +68,10 @@ def capture_error(device: torch.device, phase: str) -> RuntimeError | None:
 
 
 class Meetings:
-    def __init__(self, link: Link, roster: Roster) -> None:
-        self._link = link
+    def __init__(self, comm: Communicator, roster: Roster) -> None:
+        self._comm = comm
         self.roster = roster
-        self.owner = Owner()
+        self.owner = ThreadOwner()
         self.joined = False
         self.join_is_abandoned = False
 
@@ -105,7 +105,7 @@ class Meetings:
             raise RuntimeError(
                 "An earlier error has ended this join() on all ranks. Catch it outside."
             )
-        refusal = None if error else capture_error(self._link.device, phase)
+        refusal = None if error else capture_error(self._comm.device, phase)
         error = error or refusal
         roster, alive = self.roster, self.roster.alive()
         lowest, union = vote or ({}, {})
@@ -136,14 +136,14 @@ class Meetings:
             if not self.joined:
                 _check_phases(verdict)
             if checks_drift and "failure" not in verdict.lowest:
-                drift.check(self._link, verdict, alive)
+                drift.check(self._comm, verdict, alive)
         return verdict, alive, dead
 
     def _agree(self, vote: Vote, what: str) -> Vote:
         """A second thread on only some ranks is turned away, and the training threads try again."""
         is_guest = self.owner.is_held_by_guest
         vote.union["threads"] = 1 << is_guest
-        while (verdict := self._link.agree(vote, what)).union["threads"] == 0b11:
+        while (verdict := self._comm.agree(vote, what)).union["threads"] == 0b11:
             if is_guest:
                 raise RuntimeError(BUSY)
         return verdict

@@ -28,7 +28,7 @@ class Sink(Function):
         ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
         # Other ranks may use units that this one skips, and the model may be gone by backward.
         ctx.units = {weight.unit for weight in weights}
-        return torch.empty(0, device=passes.link.device)
+        return torch.empty(0, device=passes.comm.device)
 
     @staticmethod
     @_private.opaque
@@ -108,7 +108,7 @@ class Visit(Function):
                         captured |= not accumulates
         if wanted:
             _contribute(node, unit, ctx.mask, wanted, captured=captured, with_graph=with_graph)
-        return torch.empty(0, device=node.passes.link.device), None, None
+        return torch.empty(0, device=node.passes.comm.device), None, None
 
 
 def _dense(weight: Weight, grad: Tensor) -> Tensor:
@@ -180,4 +180,4 @@ class Mean(Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grid = ctx.weight.grid
         full = grid.part_of(grad.full_tensor(), ctx.weight.cut)
-        return None, None, *(full.to(grid.link.device, dtype) for dtype in ctx.dtypes)
+        return None, None, *(full.to(grid.comm.device, dtype) for dtype in ctx.dtypes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
 from shardwise._engine import aliases, meetings
 from shardwise._engine.edits import low_precision_edit, write_back
@@ -49,9 +49,9 @@ class Pass:
 class Passes:
     """Drives the schedule. `changed` is called when a pass has opened or closed."""
 
-    def __init__(self, link: Link, roster: Roster, changed: Callable[[], None]) -> None:
-        self.link = link
-        self.meetings = Meetings(link, roster)
+    def __init__(self, comm: Communicator, roster: Roster, changed: Callable[[], None]) -> None:
+        self.comm = comm
+        self.meetings = Meetings(comm, roster)
         self.schedule = Schedule(self)
         self.gradients = Gradients()
         self.residence = Residence(self.schedule)
@@ -89,7 +89,7 @@ class Passes:
     def reduce(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> None:
         self.observe()
         if not self.schedule.has_large_gathers_left:
-            self.link.pool.release()
+            self.comm.pool.release()
         self.gradients.make_way(self._unit(ops[0].unit))
         self.gradients.start(self.pack(ops, parcel, given))
 
@@ -106,7 +106,7 @@ class Passes:
         if op is not None:
             noun = "gather" if op.verb == GATHER else "gradients"
             what = f"the {noun} of {self._unit(op.unit).name}"
-        return self.link.agree(vote, what)
+        return self.comm.agree(vote, what)
 
     def _unit(self, id: int) -> Unit:
         assert self.current is not None
@@ -210,7 +210,7 @@ class Passes:
         waiting = self.gradients.deferred(unit) if direct else {}
         grads = dict(grads)
         for weight, part in waiting.items():
-            part = part.to(self.link.device)
+            part = part.to(self.comm.device)
             grads[weight] = part.add_(grads[weight]) if weight in grads else part
             weight.shard.grad = None
         op = Op(REDUCE, unit.id, mask | mask_of(waiting), bool(waiting))
@@ -274,11 +274,13 @@ class Passes:
         """Serve the other ranks until all are done. With an `error`, they all raise."""
         current = self.current
         assert current is not None
-        watch = self.link.watch
+        watchdog = self.comm.watchdog
         try:
-            if not isinstance(error, Exception | None) and self.link.ranks > 1:
-                watch.broken = watch.broken or f"{type(error).__name__} during {current.phase}."
-            if error is not None and watch.broken:
+            if not isinstance(error, Exception | None) and self.comm.ranks > 1:
+                watchdog.broken = (
+                    watchdog.broken or f"{type(error).__name__} during {current.phase}."
+                )
+            if error is not None and watchdog.broken:
                 return
             with _private.hidden():
                 self._finish(current, error)
@@ -286,9 +288,9 @@ class Passes:
             self.observe()
             self.current = None
             self.residence.end_pass(backward_follows=current.with_grad and error is None)
-            self.link.pool.age()
-            if current.phase != FORWARD and not watch.broken:  # Else messages may be under way.
-                self.link.pool.release()
+            self.comm.pool.age()
+            if current.phase != FORWARD and not watchdog.broken:  # Else messages may be under way.
+                self.comm.pool.release()
             self._changed()
             aliases.watchers.discard(self)
             self.meetings.owner.release()
@@ -301,7 +303,7 @@ class Passes:
             try:
                 self._complete(current, edits)
             except Exception as failure:
-                if self.link.watch.broken:  # No round can tell the others.
+                if self.comm.watchdog.broken:  # No round can tell the others.
                     raise
                 own = error = failure
         try:
@@ -321,7 +323,7 @@ class Passes:
             for weight in (each for unit in current.units.values() for each in unit.weights):
                 weight.cleared_at = self.backward_count
         except BaseException as second:
-            self.link.watch.broken = self.link.watch.broken or str(second)
+            self.comm.watchdog.broken = self.comm.watchdog.broken or str(second)
             raise
         if current.is_served:
             # A rank that only serves cannot skip the batch as the others might.
@@ -353,7 +355,7 @@ class Passes:
             self._reduce_waiting()
         self.schedule.drain()
         if current.phase == BACKWARD:
-            self.link.pool.release()
+            self.comm.pool.release()
         self.gradients.land_alone()
 
     def _keep(self, current: Pass, edits: Edits, verdict: Vote) -> None:

@@ -159,7 +159,7 @@ class Reduce:
 
     def __init__(self, weights: list[Weight], *, wide: bool) -> None:
         unit, name = weights[0].unit, name_of(weights)
-        self.weights, self._settings, self._link = weights, unit.settings, unit.grid.link
+        self.weights, self._settings, self._comm = weights, unit.settings, unit.grid.comm
         self._what, self._label = f"the gradients of {name}", f"shardwise: reduce {name}"
         self.given: dict[Weight, bool] = {}
         """The weights that have been put, and whether each may go straight into `.grad`."""
@@ -193,7 +193,7 @@ class Reduce:
         with _private.profiled(self._label):
             for lane in self._lanes:
                 lane.close()
-            with self._link.watch.waiting(self._what):
+            with self._comm.watchdog.waiting(self._what):
                 self._works = [work for lane in self._lanes for work in lane.start()]
 
     @property
@@ -211,7 +211,7 @@ class Reduce:
 
     def _wait(self) -> None:
         works, self._works = self._works, []
-        self._link.wait(works, self._what)
+        self._comm.wait(works, self._what)
 
     def advance(self) -> list[tuple[Weight, Tensor]] | None:
         """Finish a stage. After the last, returns this rank's shard of each mean gradient."""
@@ -238,7 +238,7 @@ class Reduce:
                 if weight in self._local:
                     shard.add_(self._local.pop(weight))
             if total.numel():
-                with self._link.watch.waiting(self._what):
+                with self._comm.watchdog.waiting(self._what):
                     self._works += replicas.sum(total)
         self._next = self._finish_on_device
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._engine import nodes
 from shardwise._engine.lazy import Lazy
 from shardwise._engine.meetings import BACKWARD, FORWARD
@@ -70,10 +70,10 @@ def _check_device(weight: Weight) -> None:
 
 
 class Runtime:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.roster = Roster()
-        self.passes = Passes(link, self.roster, self._pass_changed)
+        self.passes = Passes(comm, self.roster, self._pass_changed)
         self.owner = self.passes.meetings.owner
         self.scopes: list[Scope] = []
         self._computing = False
@@ -170,7 +170,7 @@ class Runtime:
             made = [node for node in found if node is not None]
             # Other ranks may be in a pass of this call, though this one has needed none.
             expected = scope.passes or (made and scope.spans and scope is self._owner())
-            if expected and not self.link.watch.broken:
+            if expected and not self.comm.watchdog.broken:
                 self.in_pass()
             if made and self.passes.current is not None and self._walk is not None:
                 self._walk.from_nodes(made)
@@ -249,7 +249,7 @@ class Runtime:
     def read(self, weight: Weight) -> Tensor:
         """The full weight, tied into autograd."""
         if weight.stand_in is not None:
-            stand_in = weight.stand_in.to(self.link.device, weight.dtype)
+            stand_in = weight.stand_in.to(self.comm.device, weight.dtype)
             is_spread = isinstance(stand_in, DTensor)
             return stand_in if is_spread else weight.for_model(stand_in, is_whole=True)
         seen = self.passes.residence.seen_of(weight.unit) or self._visit(weight.unit)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.host import Host
+from shardwise._comm.offload import Offloader
 from shardwise._comm.transport import Transport
 from shardwise._engine.grid import Cut, Grid
 from shardwise._engine.messages import Cargo, shared_limit
@@ -33,7 +33,7 @@ class Settings:
     """To the ranks that hold the same shards."""
     neighbours: Transport | None = None
     """To the few ranks that a unit is resharded to between forward and backward."""
-    host: Host | None = None
+    host: Offloader | None = None
     """If the shards are offloaded."""
     sync: bool = True
     sync_replicas: bool = True
@@ -189,7 +189,7 @@ class Weight:
     @property
     def home(self) -> torch.device:
         """Where the shard belongs."""
-        return self.grid.link.device if self.unit.settings.host is None else torch.device("cpu")
+        return self.grid.comm.device if self.unit.settings.host is None else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:

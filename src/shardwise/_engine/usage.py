@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._engine.origins import leaves
 from shardwise._engine.unit import Unit
 from shardwise._text import size
@@ -48,9 +48,9 @@ def _on(device: torch.device, tensors: Iterable[Any]) -> int:
     return sum(each.numel() * each.itemsize for each in plain if each.device == device)
 
 
-def counted(link: Link, units: Iterable[Unit]) -> Parts:
+def counted(comm: Communicator, units: Iterable[Unit]) -> Parts:
     """All that the engine and the optimizers hold on the device. Activations are not theirs."""
-    device, weights = link.device, [weight for unit in units for weight in unit.weights]
+    device, weights = comm.device, [weight for unit in units for weight in unit.weights]
     states = [(key, state) for optimizer in optimizers for key, state in optimizer.state.items()]
     state_of = {id(key): _private.leaves_of(state) for key, state in states}
     sums, padding = [0, 0, 0], 0
@@ -63,7 +63,7 @@ def counted(link: Link, units: Iterable[Unit]) -> Parts:
                 excess = nbytes * max(held - even, 0) // max(held, 1)
                 sums[index] += nbytes - excess
                 padding += excess
-    pools = link.pools()
+    pools = comm.pools()
     gathered, around = map(sum, zip(*(pool.weights() for pool in pools), strict=True))
     idle = sum(pool.nbytes for pool in pools) - gathered - around
     return Parts(sums[0], sums[1], sums[2], gathered, idle, 0, padding + around)

@@ -29,7 +29,7 @@ _running = _Running()
 @_private.opaque
 def _check(graph: strays.Graph, args: Any, kwargs: Any) -> None:
     roots, inputs, accumulates = _private.backward_arguments(args, kwargs)
-    if accumulates and any(runtime.link.ranks > 1 for runtime in meshes.runtimes()):
+    if accumulates and any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
         with _private.no_torch_function():
             graph.check(roots, inputs)
 

@@ -96,8 +96,8 @@ def _device_for_inputs(site: Site) -> torch.device | None:
     is_outermost = not runtime.computing and not runtime.in_gathered_call
     if _private.current_task() == _private.NO_TASK:
         site.moves_inputs = is_outermost
-    moves_now = is_outermost and site.moves_inputs and runtime.link.device.type != "cpu"
-    return runtime.link.device if moves_now else None
+    moves_now = is_outermost and site.moves_inputs and runtime.comm.device.type != "cpu"
+    return runtime.comm.device if moves_now else None
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[
     dropout.restart(block)
     # A rank whose part is empty draws nothing.
     vote = Vote({}, {"drawn": result[0]})
-    verdict = grid.tensor.rounds.agree(vote, "the others along the tensor axis")
+    verdict = grid.tensor.control.agree(vote, "the others along the tensor axis")
     return verdict.union["drawn"], result[1]
 
 

@@ -86,7 +86,7 @@ def run(
     caller = site.compiled or caller_of(type(block))  # type: ignore[arg-type]
     if not site.has_compiled or callback is not None:
         own = (site.own_methods.get(_private.COMPILED_CALL), forward)
-        refuse_cuda_graphs(site.runtime.link.device, site.compiled, callback, *own)
+        refuse_cuda_graphs(site.runtime.comm.device, site.compiled, callback, *own)
     if block.training and getattr(block, "gradient_checkpointing", False):
         warnings.warn(
             "Torch does not compile blocks under gradient_checkpointing_enable(). "

@@ -140,7 +140,7 @@ class _Observer:
         if (
             stream == OWN
             and self._group.drops_layers
-            and self._group.grid.link.device.type == "cpu"
+            and self._group.grid.comm.device.type == "cpu"
         ):
             raise ValueError(
                 "With layerdrop and sequence parallelism on a CPU, the ranks of the tensor axis "

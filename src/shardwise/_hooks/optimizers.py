@@ -117,7 +117,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         _bring_scale_to_host(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
         runtime.passes.meetings.refuse_in_join(_STEP)
-        if (refusal := capture_error(runtime.link.device, _STEP)) is not None:
+        if (refusal := capture_error(runtime.comm.device, _STEP)) is not None:
             raise refusal
         own = [weight for weight in weights if weight.unit.runtime is runtime]
         for unit in dict.fromkeys(weight.unit for weight in own):

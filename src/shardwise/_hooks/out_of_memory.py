@@ -22,12 +22,12 @@ def explain(error: BaseException, runtime: Runtime, during: str) -> None:
         return
     vars(error)["shardwise_explained"] = True
     with contextlib.suppress(Exception):  # Nothing may hide the error itself.
-        link = runtime.link
-        parts = usage.counted(link, runtime.roster.alive().values())
-        parts = usage.with_rest(parts, usage.in_use(link.device))
+        comm = runtime.comm
+        parts = usage.counted(comm, runtime.roster.alive().values())
+        parts = usage.with_rest(parts, usage.in_use(comm.device))
         place = "" if "step" in during else f", at {runtime.passes.residence.place}"
         note = (
-            f"shardwise: rank {link.members[link.rank]} ran out in {during}{place}, with "
+            f"shardwise: rank {comm.members[comm.rank]} ran out in {during}{place}, with "
             f"{size(sum(parts))} in use:\n{table(usage.rows_of(parts), right=(1, 2))}\n"
             "Activations include all else that it holds. shardwise.plan(..., fit=...) finds "
             "settings that fit."
@@ -45,7 +45,7 @@ def _explaining(function: Callable[..., Any], during: str) -> Callable[..., Any]
             return function(*args, **kwargs)
         except RuntimeError as error:
             runtimes = (each for each in meshes.runtimes() if each.roster.alive())
-            if (runtime := max(runtimes, key=lambda e: e.link.ranks, default=None)) is not None:
+            if (runtime := max(runtimes, key=lambda e: e.comm.ranks, default=None)) is not None:
                 explain(error, runtime, during)
             raise
 

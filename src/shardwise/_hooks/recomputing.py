@@ -96,7 +96,7 @@ def run(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -
             return forward(*args, **kwargs)
 
     # Torch restores the random numbers of the devices that the arguments are on.
-    marker = torch.empty(0, device=sites.site(block).runtime.link.device)
+    marker = torch.empty(0, device=sites.site(block).runtime.comm.device)
     output = checkpoint(either, marker, *leaves, use_reentrant=False)
     with _private.hidden():
         moment.after_forward()

@@ -34,7 +34,7 @@ class LiveSlots(Slots):
                     return value
                 full = value
                 if foreign.is_foreign(value):
-                    full = foreign.gather(value).to(weight.grid.link.device)
+                    full = foreign.gather(value).to(weight.grid.comm.device)
                 full = full.to(weight.dtype) if full.dtype == weight.local.dtype else full
                 return weight.for_model(full, is_whole=True)
             weight = other

@@ -130,4 +130,4 @@ _streams = functools.cache(Streams)
 
 def streams_of(grid: Grid) -> Streams:
     """One for all parts of a model, as the generator is."""
-    return _streams(grid.link.device, grid.tensor.rank)
+    return _streams(grid.comm.device, grid.tensor.rank)

@@ -47,13 +47,13 @@ class TensorGroup:
             return
         self.finish()
         with _private.hidden():
-            own = [*generators.defaults(self.grid.link.device), *generators.OUTSIDE_TORCH]
+            own = [*generators.defaults(self.grid.comm.device), *generators.OUTSIDE_TORCH]
             vote = Vote({"state": (axis.rank, [each.get() for each in own])}, {})
             # Only once for each kind of call, since it waits for the device.
             if self.checks_batches and kind is not None and kind not in self.checked:
                 for index, value in enumerate(_fingerprint(arguments())):
                     vote.lowest.update({(index, 1): value, (index, -1): -value})
-            verdict = axis.rounds.agree(vote, "the others along the tensor axis").lowest
+            verdict = axis.control.agree(vote, "the others along the tensor axis").lowest
             for generator, state in zip(own, verdict.pop("state")[1], strict=True):
                 generator.set(state)
         spans = [(low, -verdict[key[0], -1]) for key, low in verdict.items() if key[1] == 1]

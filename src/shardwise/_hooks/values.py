@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise import _private
-from shardwise._comm.host import moved
+from shardwise._comm.offload import moved
 from shardwise._hooks import late_casts
 from shardwise._options import is_packed
 

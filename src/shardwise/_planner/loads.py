@@ -35,8 +35,8 @@ class UnitLayout:
         self.splits = splits = {weight: weight.split(ranks) for weight in own}
         self.numel = sum(each.parameter.numel() for each in own)
         sizes = tuple(each.dtype.itemsize for each in own)
-        rounds = (_options.is_rounded(splits[e], e.dtype, settings.precision) for e in own)
-        rounded = tuple(index for index, each in enumerate(rounds) if each)
+        control = (_options.is_rounded(splits[e], e.dtype, settings.precision) for e in own)
+        rounded = tuple(index for index, each in enumerate(control) if each)
         self.layout = gather_layout(tuple(splits.values()), sizes, settings.pack_below, rounded)
         self.gathered, self.weighs = self.layout.weights, self.numel * own[0].dtype.itemsize
         self.shards = sum(splits[each].piece * each.shard_dtype.itemsize for each in own)

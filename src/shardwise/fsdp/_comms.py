@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm.link import Link
+from shardwise._comm.communicator import Communicator
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Collective, Transport
 
@@ -61,23 +61,23 @@ class CustomSum(Collective):
         return [self._comm(tensor=tensor, group=self.group, op=dist.ReduceOp.SUM, async_op=True)]
 
 
-def backend_pool(link: Link, group: dist.ProcessGroup) -> Pool:
+def backend_pool(comm: Communicator, group: dist.ProcessGroup) -> Pool:
     """Memory from the backend's own allocator, if it has one."""
-    backend = _private.backend_of(group, link.device)
-    if not backend.supports_tensor_alloc(link.device):
-        return link.pool
-    return link.named_pool(
+    backend = _private.backend_of(group, comm.device)
+    if not backend.supports_tensor_alloc(comm.device):
+        return comm.pool
+    return comm.named_pool(
         f"backend {group.group_name}",
-        lambda n: backend.allocate_tensor(n, dtype=torch.uint8, device=link.device),
+        lambda n: backend.allocate_tensor(n, dtype=torch.uint8, device=comm.device),
     )
 
 
-def symmetric_pool(link: Link, group: dist.ProcessGroup) -> Pool:
-    if link.backend != "nccl":
+def symmetric_pool(comm: Communicator, group: dist.ProcessGroup) -> Pool:
+    if comm.backend != "nccl":
         raise RuntimeError(
-            f"Symmetric memory needs the NCCL backend, and this model uses {link.backend}. "
+            f"Symmetric memory needs the NCCL backend, and this model uses {comm.backend}. "
             "Leave out set_symm_mem_for_comm()."
         )
-    return link.named_pool(
-        f"symmetric {group.group_name}", lambda n: _private.symmetric_empty(n, link.device, group)
+    return comm.named_pool(
+        f"symmetric {group.group_name}", lambda n: _private.symmetric_empty(n, comm.device, group)
     )

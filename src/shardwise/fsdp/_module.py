@@ -153,7 +153,7 @@ class FSDPModule:
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """`comm` allocates the buffers, and gathers them in place, as bytes."""
-        device = _runtime(self).link.device
+        device = _runtime(self).comm.device
         for settings in _settings(self):
             settings.gatherer = _comms.Custom(settings.gatherer.group, device, comm)
 
@@ -161,7 +161,7 @@ class FSDPModule:
         """`comm` allocates the buffers, and sums them."""
         for settings in _settings(self):
             settings.reducer = _comms.Custom(
-                settings.reducer.group, _runtime(self).link.device, comm
+                settings.reducer.group, _runtime(self).comm.device, comm
             )
 
     def set_custom_all_reduce(self, comm: Any) -> None:
@@ -186,7 +186,7 @@ class FSDPModule:
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
         """The stream that uploads offloaded shards. Without offload, the current one."""
         host = next((each.host for each in _settings(self, recurse=True) if each.host), None)
-        module = torch.get_device_module(_runtime(self).link.device)
+        module = torch.get_device_module(_runtime(self).comm.device)
         return module.current_stream() if host is None else host.upload_stream
 
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
@@ -247,9 +247,9 @@ class FSDPModule:
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Take buffers from the backend's own allocator, if it has one."""
-        link, name = _runtime(self).link, "set_allocate_memory_from_process_group_for_comm"
+        comm, name = _runtime(self).comm, "set_allocate_memory_from_process_group_for_comm"
         for settings in _settings(self):
-            pool = _comms.backend_pool(link, settings.gatherer.group) if enable else link.pool
+            pool = _comms.backend_pool(comm, settings.gatherer.group) if enable else comm.pool
             settings.gatherer = _with_pool(settings.gatherer, pool, name)
             settings.reducer = _with_pool(settings.reducer, pool, name)
 
@@ -257,7 +257,7 @@ class FSDPModule:
         """Gather into symmetric memory. Ranks allocate it together, so all must run alike."""
         if backend != "NCCL":
             raise ValueError(f"Symmetric memory has no backend {backend!r}. Use 'NCCL'.")
-        link = _runtime(self).link
+        comm = _runtime(self).comm
         for settings in _settings(self):
-            pool = _comms.symmetric_pool(link, settings.gatherer.group)
+            pool = _comms.symmetric_pool(comm, settings.gatherer.group)
             settings.gatherer = _with_pool(settings.gatherer, pool, "set_symm_mem_for_comm")

@@ -16,7 +16,7 @@ from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
 from shardwise._api.shard import device_type_of
-from shardwise._comm.host import Host
+from shardwise._comm.offload import Offloader
 from shardwise._hooks import sites, wrapping
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise.fsdp._module import FSDPModule, check_sharded
@@ -77,7 +77,7 @@ def fully_shard(
             choose=lambda _: set(),
             dim_of=functools.partial(_dim_of, shard_placement_fn, data),
             as_fsdp=mp_policy,
-            host=None if pinned is None else Host(grid.link.device, pinned=pinned),
+            host=None if pinned is None else Offloader(grid.comm.device, pinned=pinned),
             group=None if grid.tensor_mesh is None else TensorGroup(grid),
         )
         return roots, recipe, ignored
@@ -147,7 +147,7 @@ def _data_axes(mesh: DeviceMesh, dims: Any) -> DeviceMesh:
     groups = [line.get_group() for line in lines.values()]
     ranks = lines["replicate"].mesh[:, None] + (lines["shard"].mesh - me if "shard" in lines else 0)
     if "shard" not in lines:
-        groups.append(Given(lines["replicate"]).runtime().link.axis([me]).group())
+        groups.append(Given(lines["replicate"]).runtime().comm.axis([me]).group())
     return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=tuple(roles))
 
 

@@ -73,7 +73,7 @@ class Sharder:
             )
         runtime = Given(self._mesh).runtime()
         with together(runtime, "prepare()"):
-            self._check(model, is_first=runtime.link.rank == 0)
+            self._check(model, is_first=runtime.comm.rank == 0)
             units, ignored = self._units(model, trains=trains), self._ignored(model)
         shard_over(
             self._mesh,

@@ -24,7 +24,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
 
 
-class Host:
+class Offloader:
     def __init__(self, device: torch.device, *, pinned: bool) -> None:
         self._module: Any = torch.get_device_module(device.type)
         self._is_apart = device.type != "cpu"
@@ -32,7 +32,7 @@ class Host:
         self.upload_stream, self._down = self._module.Stream(), self._module.Stream()
         self._has_uploads = False
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Host":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Offloader":
         return self
 
     def holding(self, tensor: Tensor) -> Tensor:

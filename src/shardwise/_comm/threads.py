@@ -22,7 +22,7 @@ BUSY = (
 )
 
 
-class Owner:
+class ThreadOwner:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holder: int | None = None

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardwise import _private
 from shardwise._comm import gloo
 from shardwise._comm.votes import Vote, partners
-from shardwise._comm.watch import Watch
+from shardwise._comm.watchdog import Watchdog
 
 MAX_VOTE_BYTES = 4 << 20
 """A vote takes about 20 bytes for each unit, whatever the number of ranks."""
@@ -20,19 +20,21 @@ MAX_VOTE_BYTES = 4 << 20
 _ROUND, _MESSAGE = 0, 1
 
 
-class Rounds:
+class ControlGroup:
     """A gloo group that torch does not know of, so that it outlives `destroy_process_group`."""
 
-    def __init__(self, name: str, members: list[int], watch: Watch | float) -> None:
+    def __init__(self, name: str, members: list[int], watchdog: Watchdog | float) -> None:
         """`watch` is that of a larger set of ranks, or the timeout for a new one."""
         self.name = name
         self.members = members
         self.rank = members.index(dist.get_rank())
         self.ranks = len(members)
         self._store = dist.PrefixStore(name, _private.default_store())
-        if not isinstance(watch, Watch):
-            watch = Watch(dist.PrefixStore("waiting", self._store), members, dist.get_rank(), watch)
-        self.watch = watch
+        if not isinstance(watchdog, Watchdog):
+            watchdog = Watchdog(
+                dist.PrefixStore("waiting", self._store), members, dist.get_rank(), watchdog
+            )
+        self.watchdog = watchdog
         self._is_fake = dist.get_backend() == "fake"
         self._inbox = numpy.empty(MAX_VOTE_BYTES, dtype=numpy.uint8)
         self._inbox_tensor = torch.from_numpy(self._inbox)
@@ -41,15 +43,15 @@ class Rounds:
     def _control(self) -> Any:
         """Made in the first round. It is lazy, since a round needs only 2 log2(ranks) peers."""
         store = dist.PrefixStore("rounds", self._store)
-        gloo.meet(store, self.ranks, self.watch.patience.total_seconds())
+        gloo.meet(store, self.ranks, self.watchdog.patience.total_seconds())
         with gloo.connecting(lazy=True):
-            return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watch.patience)
+            return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watchdog.patience)
 
     def agree(self, vote: Vote, what: str) -> Vote:
         """One round: every rank gets the merge of all votes. It never waits for the device."""
         if self._is_fake:  # Torch's fake process group has no other processes.
             return vote
-        with self.watch.waiting(what):
+        with self.watchdog.waiting(what):
             for source, target in partners(self.rank, self.ranks):
                 encoded = bytearray(marshal.dumps(tuple(vote)))
                 if len(encoded) > MAX_VOTE_BYTES:
@@ -59,8 +61,8 @@ class Rounds:
                 outbox = torch.frombuffer(encoded, dtype=torch.uint8)
                 received = self._control.recv([self._inbox_tensor], source, _ROUND)
                 sent = self._control.send([outbox], target, _ROUND)
-                received.wait(self.watch.patience)
-                sent.wait(self.watch.patience)
+                received.wait(self.watchdog.patience)
+                sent.wait(self.watchdog.patience)
                 vote = vote.merge(Vote(*marshal.loads(self._inbox.data)))
         return vote
 
@@ -74,12 +76,12 @@ class Rounds:
         return marshal.loads(zlib.decompress(b"".join(parts)))
 
     def send(self, data: memoryview | bytearray, target: int, what: str) -> None:
-        with self.watch.waiting(what):
+        with self.watchdog.waiting(what):
             outbox = torch.frombuffer(data, dtype=torch.uint8)
-            self._control.send([outbox], target, _MESSAGE).wait(self.watch.patience)
+            self._control.send([outbox], target, _MESSAGE).wait(self.watchdog.patience)
 
     def receive(self, out: memoryview | bytearray, source: int, what: str) -> None:
         """The message may be shorter than `out`."""
-        with self.watch.waiting(what):
+        with self.watchdog.waiting(what):
             inbox = torch.frombuffer(out, dtype=torch.uint8)
-            self._control.recv([inbox], source, _MESSAGE).wait(self.watch.patience)
+            self._control.recv([inbox], source, _MESSAGE).wait(self.watchdog.patience)

@@ -61,7 +61,7 @@ def _record_event() -> torch.Event | None:
     return event
 
 
-class Watch:
+class Watchdog:
     """Bounds every wait. A failed wait leaves the connections unusable, so it is final.
 
     A gloo wait cannot be interrupted and resumed. So a thread notes long waits in the
@@ -170,7 +170,7 @@ class Watch:
         )
 
 
-def _report(reference: "weakref.ref[Watch]") -> None:
+def _report(reference: "weakref.ref[Watchdog]") -> None:
     seen = posted = None
     while (watch := reference()) is not None and watch.broken is None:
         now = watch._waiting

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from shardwise import _layout, _private
 from shardwise._comm import attempts, gloo
+from shardwise._comm.control import ControlGroup
 from shardwise._comm.pool import Pool
-from shardwise._comm.rounds import Rounds
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-class Link(Rounds):
+class Communicator(ControlGroup):
     """A CPU group for rounds, and device groups for weights and gradients.
 
     None is the user's group. On a shared group, a user's collective on one rank could be
@@ -41,15 +41,17 @@ class Link(Rounds):
         return self._axes.setdefault(tuple(members), Axis(self, members, like))
 
     @functools.cached_property
-    def aside(self) -> Rounds:
+    def aside(self) -> ControlGroup:
         """For files. A thread may use it while the model trains."""
-        return Rounds(f"{self.name}-aside", self.members, self.watch.timeout)
+        return ControlGroup(f"{self.name}-aside", self.members, self.watchdog.timeout)
 
     @property
     def group_timeout(self) -> timedelta:
         """NCCL's watchdog ends the process, so a round gets the time to name the ranks first."""
         return (
-            self.watch.patience if self.backend == "gloo" else timedelta(seconds=self.watch.timeout)
+            self.watchdog.patience
+            if self.backend == "gloo"
+            else timedelta(seconds=self.watchdog.timeout)
         )
 
     def named_pool(self, name: str, allocate: Callable[[int], Tensor]) -> Pool:
@@ -60,25 +62,27 @@ class Link(Rounds):
         return [self.pool, *self._pools.values()]
 
     def set_timeout(self, seconds: float) -> None:
-        self.watch.timeout = seconds
+        self.watchdog.timeout = seconds
         for axis in self._axes.values():
             for group in axis.groups.values():
                 _private.set_timeout(group, self.device, self.group_timeout)
             if "host_group" in vars(axis):
-                _private.set_timeout(axis.host_group, torch.device("cpu"), self.watch.patience)
+                _private.set_timeout(axis.host_group, torch.device("cpu"), self.watchdog.patience)
 
     def wait(self, works: Iterable[Any], what: str) -> None:
-        self.watch.wait(works, what, on_host=self.backend == "gloo")
+        self.watchdog.wait(works, what, on_host=self.backend == "gloo")
 
 
 class Axis:
     """Some of a link's ranks, such as those along one axis of a mesh. This rank is among them."""
 
-    def __init__(self, link: Link, members: list[int], like: dist.ProcessGroup | None) -> None:
-        self.link, self.members, self.like = link, members, like
+    def __init__(
+        self, comm: Communicator, members: list[int], like: dist.ProcessGroup | None
+    ) -> None:
+        self.comm, self.members, self.like = comm, members, like
         self.rank, self.ranks = members.index(dist.get_rank()), len(members)
         self.groups: dict[str, dist.ProcessGroup] = {}
-        self._name = f"{link.name}-{_digest(members)}"
+        self._name = f"{comm.name}-{_digest(members)}"
 
     @property
     def communicates(self) -> bool:
@@ -86,50 +90,50 @@ class Axis:
 
     def group(self, purpose: str = "data") -> dist.ProcessGroup:
         """A group for device tensors. All members ask for a new one together."""
-        link = self.link
+        comm = self.comm
         if purpose not in self.groups:
             options = None
             if self.like is not None:
-                theirs = getattr(_private.backend_of(self.like, link.device), "options", None)
+                theirs = getattr(_private.backend_of(self.like, comm.device), "options", None)
                 options = _private.options_like(theirs)
             if hasattr(options, "lazy_init"):  # A communicator takes memory even for one rank.
                 options.lazy_init = not self.communicates  # type: ignore[union-attr]
             # Since torch 2.15, NCCL takes the device of LOCAL_RANK unless it is given one.
-            device = link.device if options is not None and self.communicates else None
+            device = comm.device if options is not None and self.communicates else None
             self.groups[purpose] = self._new_group(
-                purpose, link.backend, link.group_timeout, options, device
+                purpose, comm.backend, comm.group_timeout, options, device
             )
         return self.groups[purpose]
 
     @functools.cached_property
     def host_group(self) -> dist.ProcessGroup:
         """A group for CPU tensors, where the user's has no backend for them."""
-        return self._new_group("host", "gloo", self.link.watch.patience)
+        return self._new_group("host", "gloo", self.comm.watchdog.patience)
 
     def _new_group(self, purpose: str, backend: str, *settings: Any) -> dist.ProcessGroup:
         with (
-            self.link.watch.waiting("the others to connect"),
+            self.comm.watchdog.waiting("the others to connect"),
             gloo.connecting(lazy=purpose == "host"),
         ):
             return _private.new_group(f"{self._name}-{purpose}", self.members, backend, *settings)
 
     @functools.cached_property
-    def rounds(self) -> Rounds:
-        return Rounds(self._name, self.members, self.link.watch)
+    def control(self) -> ControlGroup:
+        return ControlGroup(self._name, self.members, self.comm.watchdog)
 
     def broadcast(self, tensor: Tensor, what: str) -> None:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.communicates and tensor.numel():
             data, group = tensor.view(-1).view(torch.uint8), self.group()
-            self.link.wait([dist.broadcast(data, group=group, group_src=0, async_op=True)], what)
+            self.comm.wait([dist.broadcast(data, group=group, group_src=0, async_op=True)], what)
 
     def stacked(self, own: Tensor, what: str) -> Tensor:
         """Every member's tensor, along a new first dim."""
-        rows = own.to(self.link.device).expand(self.ranks, *own.shape).clone(memory_format=_ROWS)
+        rows = own.to(self.comm.device).expand(self.ranks, *own.shape).clone(memory_format=_ROWS)
         if self.communicates and own.numel():
             data = rows.view(self.ranks, -1).view(torch.uint8)
             work = _private.all_gather(data.view(-1), data[self.rank], self.group())
-            self.link.wait([work], what)
+            self.comm.wait([work], what)
         return rows.to(own.device)
 
 
@@ -139,18 +143,18 @@ class TensorAxis(Axis):
     They run the same code, so our collectives fall at the same places among the model's.
     """
 
-    def __init__(self, link: Link, members: list[int], group: dist.ProcessGroup) -> None:
-        super().__init__(link, members, group)
+    def __init__(self, comm: Communicator, members: list[int], group: dist.ProcessGroup) -> None:
+        super().__init__(comm, members, group)
         self.groups["data"] = group
-        self._shared = link.axis(members, group)
+        self._shared = comm.axis(members, group)
 
     @property
     def host_group(self) -> dist.ProcessGroup:  # type: ignore[override]
         return self._shared.host_group
 
     @property
-    def rounds(self) -> Rounds:  # type: ignore[override]
-        return self._shared.rounds
+    def control(self) -> ControlGroup:  # type: ignore[override]
+        return self._shared.control
 
 
 _ROWS = torch.contiguous_format
