@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise._layout import Split
+from shardwise._spec.layout import Split
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp import wrap
 
-from shardwise._api.units import read_units
+from shardwise._spec.units import read_units
 from tests.harness.models import Block, Net
 
 

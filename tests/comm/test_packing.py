@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 import shardwise as sw
 from benchmarks.launches import counting
-from shardwise._comm import packing, pieces
+from shardwise._comm import packing
 from shardwise._comm.pool import Pool
-from shardwise._engine.homes import Homes
-from shardwise._layout import reduce_layout, split
+from shardwise._engine.all_gather_buffers import AllGatherBuffers
+from shardwise._spec import pieces
+from shardwise._spec.layout import reduce_scatter_layout, split
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 shapes = st.lists(st.sampled_from([0, *range(1, 10), 16, 33]), max_size=3).map(tuple)
@@ -34,9 +35,9 @@ def garbage(nbytes):
 
 
 def reduce_buffer(cuts, wire):
-    layout = reduce_layout(tuple(cuts))
+    layout = reduce_scatter_layout(tuple(cuts))
     data = garbage(cuts[0].ranks * layout.row * wire.itemsize)
-    return layout, packing.ReduceBuffer(data, layout, wire)
+    return layout, packing.ReduceScatterInput(data, layout, wire)
 
 
 gradients = st.tuples(
@@ -82,7 +83,7 @@ def homes_of(fulls, cuts, dtypes, rank, pack_below):
         SimpleNamespace(local=pieces.cut(full, cut, rank, cpu), split=cut, dtype=dtype, **shared)
         for full, cut, dtype in zip(fulls, cuts, dtypes, strict=True)
     ]
-    homes = Homes(weights, Pool(cpu, garbage), exact=False)
+    homes = AllGatherBuffers(weights, Pool(cpu, garbage), exact=False)
     homes.stage()
     return homes
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm import rounding
-from shardwise._layout import split
+from shardwise._spec import rounding
+from shardwise._spec.layout import split
 from tests.harness.oracle import assert_same, built, check, is_sharded
 
 EIGHT_BITS = sw.Precision(gather_dtype=torch.int8)

@@ -6,8 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise._comm import pieces
-from shardwise._layout import PIECE_ALIGNMENT, WEIGHT_ALIGNMENT, gather_layout, reduce_layout, split
+from shardwise._spec import pieces
+from shardwise._spec.layout import (
+    PIECE_ALIGNMENT,
+    WEIGHT_ALIGNMENT,
+    all_gather_layout,
+    reduce_scatter_layout,
+    split,
+)
 
 shapes = st.lists(st.integers(0, 9) | st.integers(60, 70), max_size=3).map(tuple)
 rank_counts = st.integers(1, 12) | st.just(512)
@@ -67,7 +73,7 @@ units = rank_counts.flatmap(
 @given(units, st.sampled_from([0, 64, 2**17]))
 def test_weights_and_pieces_never_overlap(unit, pack_below):
     cuts, sizes = zip(*unit, strict=True)
-    layout = gather_layout(cuts, sizes, pack_below)
+    layout = all_gather_layout(cuts, sizes, pack_below)
     lengths = [
         (cut.numel if index in layout.strided else cut.piece * cut.ranks) * size
         for index, (cut, size) in enumerate(unit)
@@ -81,7 +87,7 @@ def test_weights_and_pieces_never_overlap(unit, pack_below):
     # The fused copy knows only widths, so its pieces follow each other with no gap.
     ends = list(itertools.accumulate((cuts[i].piece * sizes[i] for i in layout.fused), initial=0))
     assert ends == [*layout.fused.values(), layout.fused_row - layout.tail]
-    reduce = reduce_layout(cuts)
+    reduce = reduce_scatter_layout(cuts)
     assert disjoint(zip(reduce.starts, (cut.piece for cut in cuts), strict=True), reduce.row)
     staged = zip(reduce.staged_starts, (cut.numel for cut in cuts), strict=True)
     assert disjoint(staged, reduce.staged)

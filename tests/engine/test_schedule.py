@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise._comm.votes import Vote
-from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op
 from shardwise._engine.schedule import Schedule
+from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, BucketRule, Op
 
 _SECONDS = 10
 
@@ -26,8 +26,8 @@ class Wire:
 
 
 class Rank:
-    def __init__(self, wire, index, cargoes):
-        self.cargo = cargoes.__getitem__
+    def __init__(self, wire, index, rules):
+        self.bucket_rule = rules.__getitem__
         self.wire, self.index, self.log = wire, index, wire.issued[index]
         self.unfinished, self.control, self.given = set(), [], []
         self.changed, self.schedule = {}, Schedule(self)
@@ -86,7 +86,7 @@ class Rank:
         elif not isinstance(action, Op):
             self.changed[action] = len(self.log)
             self.schedule.discard(action)
-        elif action.verb == REDUCE:
+        elif action.verb == REDUCE_SCATTER:
             self.schedule.need(action, action)
         else:
             share = self.schedule.need(action)
@@ -95,22 +95,24 @@ class Rank:
             self.abandon(share)
 
 
-def simulate(passes, depth, cargoes):
+def simulate(passes, depth, rules):
     wire = Wire(len(passes[0][1]))
-    ranks = [Rank(wire, index, cargoes) for index in range(len(wire.issued))]
+    ranks = [Rank(wire, index, rules) for index in range(len(wire.issued))]
     with ThreadPoolExecutor(len(ranks)) as threads:
         list(threads.map(lambda rank: rank.run(passes, depth), ranks))
     return ranks
 
 
 unit_ids = st.integers(0, 4)
-ops = st.builds(Op, st.just(GATHER), unit_ids) | st.builds(
-    Op, st.just(REDUCE), unit_ids, st.integers(1, 2)
+ops = st.builds(Op, st.just(ALL_GATHER), unit_ids) | st.builds(
+    Op, st.just(REDUCE_SCATTER), unit_ids, st.integers(1, 2)
 )
 actions = st.one_of(ops, ops, ops, unit_ids, st.just("restart"))
 depths = st.integers(0, 3)
-cargo = st.builds(Cargo, st.sampled_from([0, 1, 2, 40]), st.just(5), st.sampled_from("aab"))
-cargoes = st.lists(cargo, min_size=5, max_size=5)
+bucket_rule = st.builds(
+    BucketRule, st.sampled_from([0, 1, 2, 40]), st.just(5), st.sampled_from("aab")
+)
+rules = st.lists(bucket_rule, min_size=5, max_size=5)
 
 
 @st.composite
@@ -120,25 +122,25 @@ def jobs(draw):
     return draw(st.lists(st.tuples(st.integers(0, 1), programs), min_size=1, max_size=5))
 
 
-@given(jobs(), depths, cargoes)
-def test_ranks_issue_the_same_messages_and_lose_no_gradient(passes, depth, cargoes):
+@given(jobs(), depths, rules)
+def test_ranks_issue_the_same_messages_and_lose_no_gradient(passes, depth, rules):
     passes = [each for each in passes for _ in range(2)]  # So that plans are also followed.
-    ranks = simulate(passes, depth, cargoes)
+    ranks = simulate(passes, depth, rules)
     for rank in ranks:
         assert rank.log == ranks[0].log
         wanted = [each for _, programs in passes for each in programs[rank.index]]
-        reduces = [each for each in wanted if isinstance(each, Op) and each.verb == REDUCE]
+        reduces = [each for each in wanted if isinstance(each, Op) and each.verb == REDUCE_SCATTER]
         assert sorted(rank.given) == sorted(reduces)
     for message in (each for each in ranks[0].log if len(each) > 1):
         assert len({op.unit for op in message}) == len(message)
-        assert len({(op.verb, cargoes[op.unit].route) for op in message}) == 1
-        assert sum(cargoes[op.unit].nbytes for op in message) <= 5
+        assert len({(op.verb, rules[op.unit].route) for op in message}) == 1
+        assert sum(rules[op.unit].nbytes for op in message) <= 5
 
 
-@given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths, cargoes)
-def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth, cargoes):
+@given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths, rules)
+def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth, rules):
     passes = [(0, [each] * 2) for each in (earlier, program, program)]
-    (rank, _), (before, _) = simulate(passes, depth, cargoes), simulate(passes[:2], depth, cargoes)
+    (rank, _), (before, _) = simulate(passes, depth, rules), simulate(passes[:2], depth, rules)
     assert rank.control[-1] == 1
     assert sorted(op for ops in rank.log[len(before.log) :] for op in ops) == sorted(program)
 
@@ -147,16 +149,18 @@ def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, dep
     ("limit", "expected"), [(0, "G4 G3 R4 G2 R3 G1 R2 R1"), (2, "G43 G21 R43 R21")]
 )
 def test_in_backward_the_next_gather_goes_before_the_reduce(limit, expected):
-    backward = [op for unit in (4, 3, 2, 1) for op in (Op(GATHER, unit), Op(REDUCE, unit, 1))]
-    (rank,) = simulate([(1, [backward])] * 2, 1, [Cargo(1, limit)] * 5)
+    backward = [
+        op for unit in (4, 3, 2, 1) for op in (Op(ALL_GATHER, unit), Op(REDUCE_SCATTER, unit, 1))
+    ]
+    (rank,) = simulate([(1, [backward])] * 2, 1, [BucketRule(1, limit)] * 5)
     names = ("GR"[ops[0].verb] + "".join(str(op.unit) for op in ops) for ops in rank.log[8:])
     assert " ".join(names) == expected
 
 
 @pytest.mark.parametrize(("sizes", "issued"), [([99] * 5, 2), ([99, 9, 9, 9, 9, 99], 4)])
 def test_prefetch_goes_by_bytes(sizes, issued):
-    forward = [Op(GATHER, unit) for unit in range(len(sizes))]
-    (rank,) = simulate([(0, [forward])], 1, list(map(Cargo, sizes)))
+    forward = [Op(ALL_GATHER, unit) for unit in range(len(sizes))]
+    (rank,) = simulate([(0, [forward])], 1, list(map(BucketRule, sizes)))
     rank.schedule.begin(0, reverse=False)
     rank.act(forward[0], 1)
     assert len(rank.log) - len(forward) == issued
@@ -164,8 +168,8 @@ def test_prefetch_goes_by_bytes(sizes, issued):
 
 @pytest.mark.parametrize(("last", "kept"), [(99, True), (9, False)])
 def test_idle_buffers_are_not_kept_for_a_small_gather(last, kept):
-    backward = [Op(GATHER, unit) for unit in range(3)]
-    (rank,) = simulate([(1, [backward])], 0, list(map(Cargo, [99, 99, last])))
+    backward = [Op(ALL_GATHER, unit) for unit in range(3)]
+    (rank,) = simulate([(1, [backward])], 0, list(map(BucketRule, [99, 99, last])))
     rank.schedule.begin(1, reverse=True)
     for op in backward[:2]:
         rank.act(op, 0)

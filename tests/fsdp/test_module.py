@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private, fsdp
-from shardwise._engine.messages import GATHER
+from shardwise._spec.buckets import ALL_GATHER
 from tests.fsdp.test_fully_shard import by_blocks
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net, runtime_of
@@ -45,7 +45,7 @@ def issued(model, action):
 def gathers_in_a_steady_step(model):
     for _ in range(3):
         ops = issued(model, lambda: plain_step(model, 0, 0))
-    return sum(op.verb == GATHER for op in ops)
+    return sum(op.verb == ALL_GATHER for op in ops)
 
 
 @pytest.mark.parametrize("async_op", [False, True])

@@ -9,7 +9,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from shardwise import _layout, _private
+from shardwise import _private
+from shardwise._spec import layout
 
 DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
 BACKEND = os.environ.get("SHARDWISE_TEST_BACKEND", dist.Backend.default_device_backend_map[DEVICE])
@@ -49,7 +50,7 @@ def _all_gather(piece, ranks, group):
 
 def before_test(module):
     if DEVICE != "cpu" and most_ranks() == 1:
-        _layout.has_peers = lambda ranks: True  # So that the one rank there is goes through NCCL.
+        layout.has_peers = lambda ranks: True  # So that the one rank there is goes through NCCL.
     if DEVICE != "cpu":
         # These build their models and batches on the host, as users do.
         is_like_users = module.startswith(("tests.hf.", "tests.device."))

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise._engine import messages
+from shardwise._spec import buckets
 from tests.harness import devices, strict
 
 DIED = "The process died."
@@ -45,13 +45,13 @@ def _serve(rank, size, folder, pipe):
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
     )
     gc.freeze()
-    pieces = messages._SHARED_PIECES
+    pieces = buckets._SHARED_PIECES
     while True:
         module, name, kwargs, variables = pipe.recv()
         before = dict(os.environ)
         os.environ.update(variables)
         # So that a few of the test models' blocks share a message on one transport, and not on all.
-        messages._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
+        buckets._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
         try:
             torch.manual_seed(0)
             devices.before_test(module)

@@ -17,7 +17,7 @@ from shardwise import _options, _private
 from shardwise._api import attributes, connecting, consensus, doubts, inventory, reading, replaying
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
-from shardwise._comm import pieces, transport
+from shardwise._comm import transport
 from shardwise._deferred import recording
 from shardwise._eager import meshes
 from shardwise._engine import unreduced
@@ -40,6 +40,7 @@ from shardwise._hooks import (
     wrapping,
 )
 from shardwise._hooks.sites import Site
+from shardwise._spec import pieces
 
 Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
 """The modules to shard as one, how, and the ids of what to ignore."""

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
-from shardwise._api.units import Chooser
 from shardwise._comm.offload import Offloader
 from shardwise._engine.grid import Cut, Grid
 from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.tensor_groups import TensorGroup
-from shardwise._layout import Split, split_part
 from shardwise._options import Precision, is_exempt
+from shardwise._spec.layout import Split, split_part
+from shardwise._spec.units import Chooser
 
 NOT_META = (
     "init= is for a model on the meta device, and this one has real or deferred weights. Build "

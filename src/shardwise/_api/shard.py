@@ -13,12 +13,12 @@ from shardwise._api import splitting, world
 from shardwise._api.grids import Given, split_meshes_of
 from shardwise._api.install import Request, install, refuse_sharded
 from shardwise._api.inventory import Recipe
-from shardwise._api.units import read_units
 from shardwise._api.wrappers import before_forward
 from shardwise._comm.offload import Offloader
 from shardwise._hooks import wrappers
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision
+from shardwise._spec.units import read_units
 
 Model = TypeVar("Model", bound=nn.Module)
 

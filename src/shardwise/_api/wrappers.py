@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api.install import install
 from shardwise._api.inventory import Recipe
-from shardwise._api.units import read_units
 from shardwise._hooks import growth, sites, strays, wrappers
 from shardwise._hooks.values import Cast
 from shardwise._options import Precision
+from shardwise._spec.units import read_units
 
 
 @_private.opaque

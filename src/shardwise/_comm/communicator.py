@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise import _layout, _private
+from shardwise import _private
 from shardwise._comm import attempts, gloo
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.pool import Pool
+from shardwise._spec import layout
 
 
 def _digest(value: object) -> str:
@@ -86,7 +87,7 @@ class Axis:
 
     @property
     def communicates(self) -> bool:
-        return _layout.has_peers(self.ranks)
+        return layout.has_peers(self.ranks)
 
     def group(self, purpose: str = "data") -> dist.ProcessGroup:
         """A group for device tensors. All members ask for a new one together."""

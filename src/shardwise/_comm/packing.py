@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import pieces
-from shardwise._layout import ReduceLayout, Split
+from shardwise._spec import pieces
+from shardwise._spec.layout import ReduceScatterLayout, Split
 
 CPU_CHUNK_CAT_BYTES: float = 1 << 20
 """The largest buffer that `chunk_cat` fills on a CPU. It has no kernel there, and its fallback
@@ -41,10 +41,10 @@ def chunk_cat_dtype(gradients: set[torch.dtype], wire: torch.dtype) -> torch.dty
     return torch.bfloat16 if wire == torch.float32 and gradients == {torch.bfloat16} else wire
 
 
-class ReduceBuffer:
+class ReduceScatterInput:
     """The input of a reduce-scatter: a [ranks, row] block, whose row r has rank r's shards."""
 
-    def __init__(self, data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> None:
+    def __init__(self, data: Tensor, layout: ReduceScatterLayout, dtype: torch.dtype) -> None:
         ranks = layout.splits[0].ranks
         self.block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
         self._layout = layout

@@ -5,11 +5,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import pieces
 from shardwise._comm.communicator import Axis
 from shardwise._engine import lending
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Weight
+from shardwise._spec import pieces
 
 
 def low_precision_edit(weight: Weight) -> RuntimeError:

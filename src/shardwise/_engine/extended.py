@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import pieces
 from shardwise._comm.pool import Pool
 from shardwise._engine.origins import Origin, leaves, mark
 from shardwise._engine.unit import Weight
 from shardwise._files.stored import row_major
+from shardwise._spec import pieces
 
 
 class Extended:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import unreduced
-from shardwise._engine.reduce import Reduce
+from shardwise._engine.reduce_scatter import ReduceScatter
 from shardwise._engine.shard_tensor import Lineage, marked
 from shardwise._engine.unit import Unit, Weight, mask_of
 
@@ -94,7 +94,7 @@ class Gradients:
     """
 
     def __init__(self) -> None:
-        self._in_flight: list[tuple[Reduce, set[Weight]]] = []
+        self._in_flight: list[tuple[ReduceScatter, set[Weight]]] = []
         self._held: dict[Weight, Tensor] = {}
         self._used: dict[Unit, int] = {}
         self._deferring: weakref.WeakSet[Unit] = weakref.WeakSet()
@@ -108,7 +108,7 @@ class Gradients:
         allowed = sending[max(len(sending) - unit.settings.reduces_in_flight + 1, 0) :]
         self._advance(lambda each: each not in allowed)
 
-    def start(self, reduce: Reduce) -> None:
+    def start(self, reduce: ReduceScatter) -> None:
         weights, settings = reduce.weights, reduce.weights[0].unit.settings
         hooked, local = set(filter(has_hooks, weights)), {}
         across = settings.sync_replicas or self.is_flushing or bool(hooked)
@@ -128,7 +128,7 @@ class Gradients:
         while any(not reduce.has_replicas for reduce, _ in self._in_flight):
             self._advance(lambda each: not each.has_replicas)
 
-    def _advance(self, is_due: Callable[[Reduce], bool]) -> None:
+    def _advance(self, is_due: Callable[[ReduceScatter], bool]) -> None:
         for entry in [each for each in self._in_flight if is_due(each[0])]:
             (reduce, direct), place = entry, self._in_flight.index(entry)
             del self._in_flight[place]

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardwise._comm.communicator import Axis, Communicator
 from shardwise._files.stored import row_major
-from shardwise._layout import Split
+from shardwise._spec.layout import Split
 
 
 class Cut(NamedTuple):

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm import pieces
-from shardwise._engine.gather import Gather
+from shardwise._engine.all_gather import AllGather
 from shardwise._engine.origins import leaves
 from shardwise._engine.stand_in import StandIn, own_grad, set_own_grad
 from shardwise._engine.unit import Weight
+from shardwise._spec import pieces
 
 _REQUIRED_GRAD = "shardwise_required_grad"
 
@@ -20,7 +20,7 @@ def whole(weight: Weight) -> Tensor:
     with _private.hidden():
         if weight.extension is not None:
             return _private.like(weight.shard, weight.local).full_tensor()
-        (full,) = Gather([weight], exact=True).finish()
+        (full,) = AllGather([weight], exact=True).finish()
         for leaf in leaves(full):
             del leaf.untyped_storage().shardwise_origin  # type: ignore[attr-defined]
         if weight.unit.settings.host is not None:

@@ -11,16 +11,16 @@ from shardwise import _private
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
 from shardwise._engine import aliases, meetings
+from shardwise._engine.all_gather import Portion
 from shardwise._engine.edits import low_precision_edit, write_back
 from shardwise._engine.full import Edits
-from shardwise._engine.gather import Portion
 from shardwise._engine.gradients import Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
-from shardwise._engine.messages import GATHER, REDUCE, Cargo, Op, digest
-from shardwise._engine.reduce import Reduce
+from shardwise._engine.reduce_scatter import ReduceScatter
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Roster, Unit, Weight, mask_of
+from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, BucketRule, Op, digest
 
 _REMEMBERED = 8
 """How many forwards, and backwards since, tell one kind of backward from another."""
@@ -31,7 +31,7 @@ class Pass:
     phase: str
     kind: int
     units: dict[int, Unit]
-    cargoes: dict[int, Cargo]
+    rules: dict[int, BucketRule]
     task: int = _private.NO_TASK
     """Autograd's id for a backward."""
     is_served: bool = False
@@ -78,15 +78,19 @@ class Passes:
         self.observe()
         return self.residence.slices.gather(units).portions(units)
 
-    def pack(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> Reduce:
+    def pack(
+        self, ops: list[Op], parcel: ReduceScatter | None, given: Contribution | None
+    ) -> ReduceScatter:
         if parcel is None:
             weights = [weight for op in ops for weight in self._unit(op.unit).selected(op.mask)]
-            parcel = Reduce(weights, wide=ops[0].wide)
+            parcel = ReduceScatter(weights, wide=ops[0].wide)
         if given is not None:
             parcel.put(given.grads, direct=given.direct)
         return parcel
 
-    def reduce(self, ops: list[Op], parcel: Reduce | None, given: Contribution | None) -> None:
+    def reduce(
+        self, ops: list[Op], parcel: ReduceScatter | None, given: Contribution | None
+    ) -> None:
         self.observe()
         if not self.schedule.has_large_gathers_left:
             self.comm.pool.release()
@@ -96,15 +100,15 @@ class Passes:
     def abandon(self, portion: Portion) -> None:
         portion.gather.abandon()
 
-    def cargo(self, unit: int) -> Cargo:
+    def bucket_rule(self, unit: int) -> BucketRule:
         assert self.current is not None
-        return self.current.cargoes[self._unit(unit).id]
+        return self.current.rules[self._unit(unit).id]
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
         what = f"the others to finish {self.current.phase}, after {self.residence.place}"
         if op is not None:
-            noun = "gather" if op.verb == GATHER else "gradients"
+            noun = "gather" if op.verb == ALL_GATHER else "gradients"
             what = f"the {noun} of {self._unit(op.unit).name}"
         return self.comm.agree(vote, what)
 
@@ -151,8 +155,8 @@ class Passes:
         vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
         vote.union["lacking"] = ~self.residence.slices.held()
         alive = self.meetings.roster.alive()
-        cargoes = {id: unit.cargo() for id, unit in alive.items() if unit.weights}
-        own = digest(cargoes)
+        rules = {id: unit.bucket_rule() for id, unit in alive.items() if unit.weights}
+        own = digest(rules)
         vote.lowest.update({"least cargo": own, "most cargo": -own})
         place = f", in {self.residence.place}" if phase in (FORWARD, BACKWARD) else ""
         verdict, units, dead = self.meetings.meet(phase, vote, error, place)
@@ -163,9 +167,9 @@ class Passes:
         kind, reverse = verdict.lowest["kind"]
         if verdict.lowest["least cargo"] != -verdict.lowest["most cargo"]:
             # A rank has settings of its own, such as a hook. Units that travel alone still pair up.
-            cargoes = {id: Cargo(cargo.nbytes) for id, cargo in cargoes.items()}
+            rules = {id: BucketRule(bucket_rule.nbytes) for id, bucket_rule in rules.items()}
         is_served = ("phase", LEAVE) in verdict.lowest
-        self.current = Pass(phase, kind, units, cargoes, is_served=is_served)
+        self.current = Pass(phase, kind, units, rules, is_served=is_served)
         self.backward_count += ("phase", BACKWARD) in verdict.lowest
         self.schedule.begin(kind, reverse=reverse)
         self.residence.backward = phase == BACKWARD
@@ -213,7 +217,7 @@ class Passes:
             part = part.to(self.comm.device)
             grads[weight] = part.add_(grads[weight]) if weight in grads else part
             weight.shard.grad = None
-        op = Op(REDUCE, unit.id, mask | mask_of(waiting), bool(waiting))
+        op = Op(REDUCE_SCATTER, unit.id, mask | mask_of(waiting), bool(waiting))
         self.schedule.need(op, Contribution(grads, direct))
 
     def flush(self, phase: str) -> None:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._engine.full import Edits, FullWeight
-from shardwise._engine.messages import GATHER, Op
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.slices import Slices
 from shardwise._engine.unit import Unit
+from shardwise._spec.buckets import ALL_GATHER, Op
 
 
 @dataclass(eq=False)
@@ -91,7 +91,7 @@ class Residence:
             self._residents.pop(unit, None)
             del resident
             self.note_edits([unit])
-            gather = self._schedule.need(Op(GATHER, unit.id))
+            gather = self._schedule.need(Op(ALL_GATHER, unit.id))
             self._schedule.prefetch(depth)
             fulls = [
                 self.edits.get(*pair) for pair in zip(unit.weights, gather.finish(), strict=True)
@@ -102,7 +102,7 @@ class Residence:
 
     def _make_room(self, unit: Unit, *, is_here: bool) -> None:
         """Forward's last units stay to be backward's first, since no gather wants their buffers."""
-        if not self.backward and self._schedule.is_among_last(Op(GATHER, unit.id)):
+        if not self.backward and self._schedule.is_among_last(Op(ALL_GATHER, unit.id)):
             return
         for other, resident in list(self._residents.items()):
             is_awaited = self.backward and is_here and not resident.checked

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from shardwise._comm.votes import Vote
-from shardwise._engine.messages import GATHER, Cargo, Op, messages, window
+from shardwise._spec.buckets import ALL_GATHER, BucketRule, Op, messages, window
 
 # What a rank wants from a round. The lowest wins.
 _NEED, _RESTART, _END = range(3)
@@ -34,7 +34,7 @@ class Driver(Protocol):
     def abandon(self, gather: Any) -> None:
         """This rank has no use for a gather that it started."""
 
-    def cargo(self, unit: int) -> Cargo: ...
+    def bucket_rule(self, unit: int) -> BucketRule: ...
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         """One round. `op` is what this rank is waiting for, if anything."""
@@ -55,13 +55,13 @@ class Schedule:
     def _load(self, kind: int) -> None:
         self._kind = kind
         self._ops = list(self._plans.get(kind, ()))
-        cargoes = [self._driver.cargo(op.unit) for op in self._ops]
-        self._order = messages(self._ops, cargoes)
+        rules = [self._driver.bucket_rule(op.unit) for op in self._ops]
+        self._order = messages(self._ops, rules)
         self._position = {index: at for at, message in enumerate(self._order) for index in message}
         self._gathers = {  # Their bytes, by position.
-            at: sum(cargoes[index].nbytes for index in message)
+            at: sum(rules[index].nbytes for index in message)
             for at, message in enumerate(self._order)
-            if self._ops[message[0]].verb == GATHER
+            if self._ops[message[0]].verb == ALL_GATHER
         }
         self._window = window(list(self._gathers.values()))
         self._last_gather = max(self._gathers, default=-1)
@@ -82,7 +82,7 @@ class Schedule:
         self._needed |= 1 << index
         self._abandon(lambda earlier: earlier < index)
         at = self._position[index]
-        if op.verb == GATHER or index == self._order[at][-1]:
+        if op.verb == ALL_GATHER or index == self._order[at][-1]:
             while self._issued <= at:
                 self._issue_next(payload if self._issued == at else None)
         else:
@@ -151,7 +151,7 @@ class Schedule:
     def _issue_next(self, payload: Any = None) -> None:
         message = self._order[self._issued]
         ops = [self._ops[index] for index in message]
-        if ops[0].verb != GATHER:
+        if ops[0].verb != ALL_GATHER:
             self._driver.reduce(ops, self._parcels.pop(self._issued, None), payload)
             self._issued += 1
             return

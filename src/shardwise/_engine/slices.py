@@ -7,8 +7,8 @@ import functools
 import weakref
 
 from shardwise import _private
-from shardwise._engine.gather import Gather
-from shardwise._engine.homes import Slice
+from shardwise._engine.all_gather import AllGather
+from shardwise._engine.all_gather_buffers import Slice
 from shardwise._engine.unit import Unit
 
 
@@ -29,13 +29,13 @@ class Slices:
         for unit in self._in_use:
             del self._held[unit]
 
-    def gather(self, units: list[Unit]) -> Gather:
+    def gather(self, units: list[Unit]) -> AllGather:
         """A unit that has neighbours travels alone."""
         unit, weights = units[0], [weight for each in units for weight in each.weights]
         keeps = self._keeps and unit.settings.neighbours is not None
         keep = functools.partial(self._held.__setitem__, unit) if keeps else None
         # A slice serves once, so that backward gives its memory back unit by unit.
-        return Gather(weights, source=self._in_use.pop(unit, None), keep=keep)
+        return AllGather(weights, source=self._in_use.pop(unit, None), keep=keep)
 
     def drop(self, unit: Unit) -> None:
         self._held.pop(unit, None)

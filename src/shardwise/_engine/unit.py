@@ -14,10 +14,10 @@ from shardwise import _private
 from shardwise._comm.offload import Offloader
 from shardwise._comm.transport import Transport
 from shardwise._engine.grid import Cut, Grid
-from shardwise._engine.messages import Cargo, shared_limit
 from shardwise._engine.shard_tensor import Lineage, lineage_of, marked
-from shardwise._layout import Split
 from shardwise._options import Precision, computed_in, is_rounded, summed_in
+from shardwise._spec.buckets import BucketRule, shared_limit
+from shardwise._spec.layout import Split
 
 
 @dataclass
@@ -285,13 +285,13 @@ class Unit:
     def grid(self) -> Grid:
         return self.weights[0].grid
 
-    def cargo(self) -> Cargo:
+    def bucket_rule(self) -> BucketRule:
         nbytes = self.numel * self.weights[0].dtype.itemsize // self.grid.tensor.ranks
         limit = shared_limit(self.settings.pack_below, self.grid.shard.ranks)
         route = self.settings.route() if nbytes < limit else None
         if route is None or any(weight.extension for weight in self.weights):
-            return Cargo(nbytes)
-        return Cargo(nbytes, limit, route)
+            return BucketRule(nbytes)
+        return BucketRule(nbytes, limit, route)
 
     def trainable(self) -> list[Weight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from shardwise import _private
-from shardwise._comm import pieces
 from shardwise._engine.grid import from_local
 from shardwise._engine.unit import Weight
+from shardwise._spec import pieces
 
 _MEAN = Partial("avg")
 

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import pieces
 from shardwise._engine import aliases, lending
+from shardwise._engine.all_gather import AllGather
 from shardwise._engine.edits import low_precision_edit
-from shardwise._engine.gather import Gather
 from shardwise._engine.origins import leaves
 from shardwise._engine.residence import Residence
 from shardwise._engine.shard_tensor import lineage_of
 from shardwise._engine.unit import Unit, Weight
+from shardwise._spec import pieces
 
 
 class Unsharded:
     def __init__(self, residence: Residence) -> None:
         self._residence = residence
-        self._units: dict[Unit, Gather | None] = {}
+        self._units: dict[Unit, AllGather | None] = {}
         self._addresses: dict[Weight, int] = {}
         """Of the full parameters' memory, which `.data =` changes."""
 
@@ -30,7 +30,7 @@ class Unsharded:
             return  # Inside `gathered`.
         self.end(unit)
         with _private.hidden():
-            self._units[unit] = Gather(unit.weights)
+            self._units[unit] = AllGather(unit.weights)
 
     def finish(self, unit: Unit) -> None:
         gather = self._units.get(unit)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._comm import pieces
 from shardwise._engine import aliases
 from shardwise._engine.full import FullWeight
 from shardwise._engine.unit import Slots, weight_of
@@ -20,6 +19,7 @@ from shardwise._hooks import compiled_dropout, sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.values import PROJECTIONS, match_input
 from shardwise._hooks.weak_methods import WeakMethod
+from shardwise._spec import pieces
 
 _HOOK = -1
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise import _private
 from shardwise._engine.grid import Grid
 from shardwise._hooks.streams import OWN, SHARED, streams_of
-from shardwise._layout import Split
+from shardwise._spec.layout import Split
 
 _BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3d")
 """How the names of classes end that drop whole samples or channels, whatever the position."""

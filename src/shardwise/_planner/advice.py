@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from shardwise._api.units import read_units
 from shardwise._planner.choice import Choice
 from shardwise._planner.loads import UnitLayout
 from shardwise._planner.outline import Outline
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import Trace
+from shardwise._spec.units import read_units
 from shardwise._text import size
 
 _WORTH_A_WORD = 0.1

@@ -8,8 +8,8 @@ import torch
 from shardwise import _options
 from shardwise._comm.packing import chunk_cat_dtype
 from shardwise._engine.unit import Settings
-from shardwise._layout import gather_layout, reduce_layout
 from shardwise._planner.outline import PlannedUnit, PlannedWeight
+from shardwise._spec.layout import all_gather_layout, reduce_scatter_layout
 
 
 class _Lane(NamedTuple):
@@ -37,7 +37,7 @@ class UnitLayout:
         sizes = tuple(each.dtype.itemsize for each in own)
         control = (_options.is_rounded(splits[e], e.dtype, settings.precision) for e in own)
         rounded = tuple(index for index, each in enumerate(control) if each)
-        self.layout = gather_layout(tuple(splits.values()), sizes, settings.pack_below, rounded)
+        self.layout = all_gather_layout(tuple(splits.values()), sizes, settings.pack_below, rounded)
         self.gathered, self.weighs = self.layout.weights, self.numel * own[0].dtype.itemsize
         self.shards = sum(splits[each].piece * each.shard_dtype.itemsize for each in own)
         groups = collections.defaultdict(list)
@@ -49,7 +49,7 @@ class UnitLayout:
     def _lane(
         self, group: list[PlannedWeight], wire: torch.dtype, narrow: bool, stored: torch.dtype
     ) -> _Lane:
-        layout = reduce_layout(tuple(self.splits[each] for each in group))
+        layout = reduce_scatter_layout(tuple(self.splits[each] for each in group))
         staging = layout.staged * chunk_cat_dtype({each.dtype for each in group}, wire).itemsize
         row = layout.row
         wide = max(wire.itemsize, stored.itemsize, 4)

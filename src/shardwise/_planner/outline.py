@@ -11,11 +11,11 @@ from shardwise._api import inventory
 from shardwise._api.install import keeps_dtype, unit_name
 from shardwise._api.inventory import Entry
 from shardwise._api.shard import read_ignore
-from shardwise._api.units import read_units
 from shardwise._hooks import blocks, sites
-from shardwise._layout import Split, split_part
 from shardwise._options import Precision
 from shardwise._planner import tensor_axis
+from shardwise._spec.layout import Split, split_part
+from shardwise._spec.units import read_units
 
 
 @dataclass(eq=False)

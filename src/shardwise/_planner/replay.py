@@ -1,6 +1,6 @@
 """Playing a trace through the engine's own schedule, residence, layouts and pool.
 
-Only the two ends are modelled here: the buffers that `Gather` and `Reduce` take, and the clocks.
+Only the two ends are modelled here: the buffers that `AllGather` and `ReduceScatter` take, and the clocks.
 A test holds the pool and the bytes on the wire to those of a real run.
 """
 
@@ -16,12 +16,10 @@ from shardwise import _options
 from shardwise._comm import transport
 from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.votes import Vote
-from shardwise._engine.messages import REDUCE, Cargo, Op, shared_limit
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.unit import Settings
 from shardwise._engine.usage import Parts
-from shardwise._layout import slice_bytes
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
 from shardwise._planner.loads import UnitLayout
@@ -29,6 +27,8 @@ from shardwise._planner.optimizer import Stepping
 from shardwise._planner.outline import Outline, PlannedUnit
 from shardwise._planner.trace import Level, Stretch, Trace
 from shardwise._planner.twin import BACKWARD, END, ENTER, EXIT, GRADIENT, READ, SEND
+from shardwise._spec.buckets import REDUCE_SCATTER, BucketRule, Op, shared_limit
+from shardwise._spec.layout import slice_bytes
 
 _STEPS = 3
 """The first learns the schedule, and the second which units stay from forward to backward."""
@@ -186,7 +186,7 @@ class Replay:
             self._place = self._running[-1].name if self._running else unit.name
         elif kind == GRADIENT:
             self._residence.release(unit)
-            self._schedule.need(Op(REDUCE, unit.id))
+            self._schedule.need(Op(REDUCE_SCATTER, unit.id))
         is_saved = self._residence.backward and not self._running
         if kind == READ or (kind == ENTER and not unit.has_inner):
             if is_saved:
@@ -234,10 +234,10 @@ class Replay:
     def abandon(self, gather: _Gather) -> None:
         gather.finish()
 
-    def cargo(self, unit: int) -> Cargo:
+    def bucket_rule(self, unit: int) -> BucketRule:
         own, choice = self.units[unit], self._choice
         limit = 0 if self._near else shared_limit(own.settings.pack_below, choice.shard)
-        return Cargo(own.weighs // choice.tensor, limit)
+        return BucketRule(own.weighs // choice.tensor, limit)
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         return vote

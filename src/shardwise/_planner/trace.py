@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from shardwise import _private
 from shardwise._hooks import blocks, late_casts
 from shardwise._hooks.values import Cast, tensors_in
-from shardwise._layout import Split
 from shardwise._planner.ledger import Block, Freed, Ledger, Read, Work
 from shardwise._planner.outline import Outline
 from shardwise._planner.twin import (
@@ -31,6 +30,7 @@ from shardwise._planner.twin import (
     stand_in,
     twin_of,
 )
+from shardwise._spec.layout import Split
 
 ROUNDING = {"cpu": 64, "cuda": 512}
 

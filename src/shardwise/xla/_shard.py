@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from shardwise import _options
 from shardwise._api import shard as main
-from shardwise._api.units import read_units
 from shardwise._hooks import blocks, sites
 from shardwise._options import Precision
+from shardwise._spec.units import read_units
 from shardwise.xla import _spmd, _units, _weights
 from shardwise.xla._spmd import Layout
 

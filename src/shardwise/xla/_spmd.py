@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._layout import split
+from shardwise._spec.layout import split
 
 try:
     import torch_xla

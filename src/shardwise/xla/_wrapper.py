@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from shardwise import _private
-from shardwise._api.units import read_units
 from shardwise._options import Precision
+from shardwise._spec.units import read_units
 from shardwise.xla import _spmd, _weights
 from shardwise.xla._shard import check, is_new, shard_over
 

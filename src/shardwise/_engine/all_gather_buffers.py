@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import packing, pieces, rounding
+from shardwise._comm import packing
 from shardwise._comm.pool import Lease, Pool
 from shardwise._engine.origins import Origin, alias, mark
 from shardwise._engine.unit import Weight
-from shardwise._layout import SCALE_BYTES, GatherLayout, gather_layout, slice_bytes
+from shardwise._spec import pieces, rounding
+from shardwise._spec.layout import SCALE_BYTES, AllGatherLayout, all_gather_layout, slice_bytes
 
 T = TypeVar("T")
 
@@ -29,14 +30,14 @@ class _Views(NamedTuple):
     """Likewise for rounded weights: their codes and scales, or their homes."""
 
 
-def _fulls(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> list[Tensor]:
+def _fulls(data: Tensor, layout: AllGatherLayout, dtypes: Any, rank: int) -> list[Tensor]:
     return [
         data[home : home + split.numel * dtype.itemsize].view(dtype).view(split.shape)
         for split, home, dtype in zip(layout.splits, layout.homes, dtypes, strict=True)
     ]
 
 
-def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+def _home_views(data: Tensor, layout: AllGatherLayout, dtypes: Any, rank: int) -> _Views:
     views, fulls = _Views([], {}, [], [], []), _fulls(data, layout, dtypes, rank)
     fused = {}
     for index, (split, home) in enumerate(zip(layout.splits, layout.homes, strict=True)):
@@ -56,7 +57,7 @@ def _home_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _
     return views
 
 
-def _packed_views(data: Tensor, layout: GatherLayout, dtypes: Any, rank: int) -> _Views:
+def _packed_views(data: Tensor, layout: AllGatherLayout, dtypes: Any, rank: int) -> _Views:
     ranks, widths = layout.splits[0].ranks, (layout.fused_row, layout.strided_row, layout.tail)
     fused, block, tail = (
         each.view(ranks, len(each) // ranks)
@@ -96,14 +97,14 @@ class Slice(NamedTuple):
     versions: list[int]
 
 
-class Homes:
+class AllGatherBuffers:
     """`exact` gives the shards' own dtypes and values."""
 
     def __init__(self, weights: list[Weight], pool: Pool, *, exact: bool) -> None:
         self.weights, self._pool = weights, pool
         self.dtypes = tuple(each.local.dtype if exact else each.dtype for each in weights)
         settings = weights[0].unit.settings
-        self._layout = layout = gather_layout(
+        self._layout = layout = all_gather_layout(
             tuple(weight.split for weight in weights),
             tuple(dtype.itemsize for dtype in self.dtypes),
             settings.pack_below,

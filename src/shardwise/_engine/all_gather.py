@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise import _layout, _private
+from shardwise import _private
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
+from shardwise._engine.all_gather_buffers import AllGatherBuffers, Slice
 from shardwise._engine.extended import Extended
-from shardwise._engine.homes import Homes, Slice
 from shardwise._engine.unit import Unit, Weight, name_of
+from shardwise._spec import layout
 
 
-class Gather:
+class AllGather:
     """One gather under way, of one unit or of several small ones.
 
     `exact` gives the shards' own dtype, in memory outside the pool. With a `source`, the weights
@@ -49,10 +50,10 @@ class Gather:
             blocks = [block for each, _ in self._extended.values() for block in each.blocks]
             self._start(settings.gatherer, blocks)
             if ordinary:
-                self._homes = Homes(ordinary, pool, exact=exact)
+                self._homes = AllGatherBuffers(ordinary, pool, exact=exact)
                 self._send(self._homes, source)
 
-    def _send(self, homes: Homes, source: Slice | None) -> None:
+    def _send(self, homes: AllGatherBuffers, source: Slice | None) -> None:
         neighbours, host = self._settings.neighbours, self._settings.host
         if source is not None and neighbours is not None:
             self._versions = source.versions
@@ -64,7 +65,7 @@ class Gather:
             self._start(self._settings.gatherer, homes.from_shards(non_blocking=host is not None))
 
     def _start(self, transport: Transport, blocks: list[Tensor]) -> None:
-        if blocks and _layout.has_peers(transport.ranks):
+        if blocks and layout.has_peers(transport.ranks):
             with self._comm.watchdog.waiting(self._what):
                 self._works += transport.gather(blocks)
 
@@ -111,7 +112,7 @@ class Gather:
 class Portion(NamedTuple):
     """One unit's part in a gather."""
 
-    gather: Gather
+    gather: AllGather
     indices: range | None
 
     def finish(self) -> list[Tensor]:

@@ -109,7 +109,7 @@ def offsets(sizes: list[int], alignment: int) -> tuple[tuple[int, ...], int]:
 
 
 @dataclass(frozen=True, eq=False)
-class GatherLayout:
+class AllGatherLayout:
     """Where a unit's weights lie while gathered, in bytes.
 
     Each weight has a home in the unit's buffer. A large weight cut along dim 0 is gathered
@@ -147,12 +147,12 @@ class GatherLayout:
 
 
 @functools.lru_cache(maxsize=4096)
-def gather_layout(
+def all_gather_layout(
     splits: tuple[Split, ...],
     itemsizes: tuple[int, ...],
     pack_below: int,
     rounded: tuple[int, ...] = (),
-) -> GatherLayout:
+) -> AllGatherLayout:
     """Equal units get the same object, so they also share the views made from it."""
     pieces = [each.piece * size for each, size in zip(splits, itemsizes, strict=True)]
     sizes = [piece * each.ranks for piece, each in zip(pieces, splits, strict=True)]
@@ -178,7 +178,7 @@ def gather_layout(
     starts, strided_row = offsets(in_row, PIECE_ALIGNMENT)
     coded = zip(starts[len(strided) :: 2], starts[len(strided) + 1 :: 2], strict=True)
     in_place = sum(pieces) - sum(pieces[index] for index in (*fused, *strided, *rounded))
-    return GatherLayout(
+    return AllGatherLayout(
         splits,
         homes,
         nbytes,
@@ -199,7 +199,7 @@ def slice_bytes(nbytes: int, slices: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class ReduceLayout:
+class ReduceScatterLayout:
     """Where gradients of one dtype lie in each rank's row of a reduce, in elements."""
 
     splits: tuple[Split, ...]
@@ -212,8 +212,8 @@ class ReduceLayout:
 
 
 @functools.lru_cache(maxsize=4096)
-def reduce_layout(splits: tuple[Split, ...]) -> ReduceLayout:
+def reduce_scatter_layout(splits: tuple[Split, ...]) -> ReduceScatterLayout:
     alignment = PIECE_ALIGNMENT // 2  # Two bytes are the narrowest gradient.
     pieces = [each.piece for each in splits]
     staged = offsets([each.numel for each in splits], alignment)
-    return ReduceLayout(splits, tuple(pieces), *offsets(pieces, alignment), *staged)
+    return ReduceScatterLayout(splits, tuple(pieces), *offsets(pieces, alignment), *staged)

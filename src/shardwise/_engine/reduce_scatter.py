@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise import _layout, _private
+from shardwise import _private
 from shardwise._comm import packing
 from shardwise._comm.pool import Lease
 from shardwise._engine.unit import Settings, Weight, name_of
 from shardwise._files.stored import row_major
-from shardwise._layout import ReduceLayout, reduce_layout
+from shardwise._spec.layout import ReduceScatterLayout, has_peers, reduce_scatter_layout
 
 _BLOCK = 1 << 20
 
 
-def _staged_views(data: Tensor, layout: ReduceLayout, dtype: torch.dtype) -> list[Tensor]:
+def _staged_views(data: Tensor, layout: ReduceScatterLayout, dtype: torch.dtype) -> list[Tensor]:
     elements = data[: layout.staged * dtype.itemsize].view(dtype)
     return [
         elements[start : start + split.numel].view(split.shape)
@@ -54,7 +54,7 @@ class _Lane:
     ) -> None:
         self.weights, self._wire, self._narrow = weights, wire, narrow
         self.settings: Settings = weights[0].unit.settings
-        self.layout = layout = reduce_layout(tuple(weight.split for weight in weights))
+        self.layout = layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
         self._indices = {weight: index for index, weight in enumerate(weights)}
         self._grads: list[Tensor | None] = [None] * len(weights)
         self._is_packed = False
@@ -82,7 +82,9 @@ class _Lane:
         assert not self._is_packed
         transport, layout, wire = self.settings.reducer, self.layout, self._wire
         self.outbox = transport.pool.take(transport.ranks * layout.row * wire.itemsize)
-        buffer = self.outbox.views((layout, wire), lambda d: packing.ReduceBuffer(d, layout, wire))
+        buffer = self.outbox.views(
+            (layout, wire), lambda d: packing.ReduceScatterInput(d, layout, wire)
+        )
         # Only the hook after a reduce reads the padding.
         buffer.fill(grads, zero_padding=self.settings.after_reduce is not None)
         self.block, self._is_packed = buffer.block, True
@@ -96,7 +98,7 @@ class _Lane:
         self._staging = None
         self.outbox.follow()
         transport, row, wire = self.settings.reducer, self.layout.row, self.block.dtype
-        sends = _layout.has_peers(transport.ranks)
+        sends = has_peers(transport.ranks)
         rows = transport.inbox_rows(narrow=self._narrow) if sends else 0
         nbytes = rows * row * wire.itemsize
         self.lease = transport.pool.take(nbytes)
@@ -139,18 +141,18 @@ class _Lane:
 
 
 @functools.lru_cache(maxsize=4096)
-def _places(layout: ReduceLayout, rank: int) -> list[tuple[Any, ...]]:
+def _places(layout: ReduceScatterLayout, rank: int) -> list[tuple[Any, ...]]:
     shapes = (split.local_shape(rank) for split in layout.splits)
     return [(shape, row_major(shape), at) for shape, at in zip(shapes, layout.starts, strict=True)]
 
 
 def shards_in(total: Tensor, weights: list[Weight]) -> Iterator[tuple[Weight, Tensor]]:
-    layout = reduce_layout(tuple(weight.split for weight in weights))
+    layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
     for weight, place in zip(weights, _places(layout, weights[0].grid.shard.rank), strict=True):
         yield weight, total.as_strided(*place)
 
 
-class Reduce:
+class ReduceScatter:
     """One reduce. A weight whose gradient is not `put` before the `start` contributes zeros.
 
     It has up to three stages, each of which overlaps compute: among the ranks that shard, among

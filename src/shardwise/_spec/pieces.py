@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from shardwise._layout import Split
+from shardwise._spec.layout import Split
 
 
 def own_part(full: Tensor, split: Split, rank: int) -> Tensor:

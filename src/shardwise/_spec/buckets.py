@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-GATHER, REDUCE = 0, 1
+ALL_GATHER, REDUCE_SCATTER = 0, 1
 
 _SHARED_PIECES = 4
 _SHARED_RANKS = 64
@@ -19,7 +19,7 @@ class Op(NamedTuple):
     """Whether a reduce carries gradients that are wider than the computation's dtype."""
 
 
-class Cargo(NamedTuple):
+class BucketRule(NamedTuple):
     """What a unit puts on the wire."""
 
     nbytes: int
@@ -34,34 +34,34 @@ def shared_limit(pack_below: int, ranks: int) -> int:
     return _SHARED_PIECES * pack_below * min(ranks, _SHARED_RANKS)
 
 
-def digest(cargoes: Mapping[int, Cargo]) -> int:
+def digest(rules: Mapping[int, BucketRule]) -> int:
     """Equal on ranks that would form the same messages. A route means nothing to another rank."""
     first: dict[Hashable, int] = {}
     return hash(
-        tuple((id, c.nbytes, c.limit, first.setdefault(c.route, id)) for id, c in cargoes.items())
+        tuple((id, c.nbytes, c.limit, first.setdefault(c.route, id)) for id, c in rules.items())
     )
 
 
-def messages(plan: Sequence[Op], cargoes: Sequence[Cargo]) -> list[list[int]]:
+def messages(plan: Sequence[Op], rules: Sequence[BucketRule]) -> list[list[int]]:
     """The indices of each message's operations, in the order in which messages are issued.
 
     Gathers leave when the first of them is due, and reduces when the last is.
     """
     found: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], set[int], int]] = {}
-    for index, (op, cargo) in enumerate(zip(plan, cargoes, strict=True)):
-        if cargo.nbytes >= cargo.limit:
+    for index, (op, bucket_rule) in enumerate(zip(plan, rules, strict=True)):
+        if bucket_rule.nbytes >= bucket_rule.limit:
             found.append([index])
             continue
-        key = (op.verb, op.wide, cargo.route)
+        key = (op.verb, op.wide, bucket_rule.route)
         message, units, room = filling.get(key) or ([], set(), -1)
-        if cargo.nbytes > room or op.unit in units:
-            message, units, room = [], set(), cargo.limit
+        if bucket_rule.nbytes > room or op.unit in units:
+            message, units, room = [], set(), bucket_rule.limit
             found.append(message)
         message.append(index)
         units.add(op.unit)
-        filling[key] = (message, units, room - cargo.nbytes)
-    found.sort(key=lambda each: each[0 if plan[each[0]].verb == GATHER else -1])
+        filling[key] = (message, units, room - bucket_rule.nbytes)
+    found.sort(key=lambda each: each[0 if plan[each[0]].verb == ALL_GATHER else -1])
     return _gathers_first(plan, found)
 
 
@@ -73,7 +73,7 @@ def _gathers_first(plan: Sequence[Op], found: list[list[int]]) -> list[list[int]
     order: list[list[int]] = []
     reduces: list[list[int]] = []
     for message in found:
-        if plan[message[0]].verb == GATHER:
+        if plan[message[0]].verb == ALL_GATHER:
             order += [message, *reduces]
             reduces = []
         else:

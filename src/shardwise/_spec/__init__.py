@@ -1,0 +1,1 @@
+"""How each weight is sharded, as plain values. Nothing here communicates."""
