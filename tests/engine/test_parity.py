@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import shardwise as sw
-from shardwise._engine.shard_tensor import ShardTensor
+from shardwise._weights.shard_tensor import ShardTensor
 from tests.harness.models import Net, language_step, llama, net_with, runtime_of
 from tests.harness.oracle import BF16, assert_same, check, if_sharded, plain_step, ranks
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 import shardwise as sw
-from shardwise._engine.shard_tensor import ShardTensor
+from shardwise._weights.shard_tensor import ShardTensor
 from tests.harness.devices import DEVICE
 
 BF16 = {"rtol": 0.05, "atol": 0.03}

@@ -8,13 +8,13 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
+from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
-from shardwise._engine.grid import is_copy
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.shard_tensor import describe
 from shardwise._engine.stand_in import StandIn, own_grad
-from shardwise._engine.unit import weight_of
 from shardwise._hooks.slots import at_rest
+from shardwise._weights.shard_tensor import describe
+from shardwise._weights.unit import weight_of
 
 _PHASE = "clip_grad_norm_()"
 

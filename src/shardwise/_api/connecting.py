@@ -16,7 +16,7 @@ from shardwise import _private
 from shardwise._api.inventory import Recipe
 from shardwise._comm.communicator import Axis
 from shardwise._comm.transport import Collective, Transport
-from shardwise._engine.unit import Settings
+from shardwise._weights.unit import Settings
 
 Operation = Callable[[Transport, torch.Tensor], list[Any]]
 

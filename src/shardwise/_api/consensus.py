@@ -11,7 +11,7 @@ from shardwise._api.inventory import Inventory, Recipe
 from shardwise._comm.votes import Vote
 from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Weight
+from shardwise._weights.unit import ShardedWeight
 
 PHASE = "shard()"
 
@@ -34,7 +34,7 @@ def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
     vote.union.update(verdict.union)
 
 
-def same_weights(runtime: Runtime, phase: str, weights: Iterable[Weight]) -> None:
+def same_weights(runtime: Runtime, phase: str, weights: Iterable[ShardedWeight]) -> None:
     with together(runtime, phase) as vote:
         digest = hash(tuple((weight.unit.id, weight.index) for weight in weights))
         vote.lowest.update(least=digest, greatest=-digest)

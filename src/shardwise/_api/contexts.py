@@ -9,12 +9,13 @@ from torch import nn
 from shardwise import _private
 from shardwise._api.consensus import same_weights, together
 from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
-from shardwise._engine import aliases, lending
-from shardwise._engine.edits import write_back_whole
+from shardwise._engine import lending
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.stand_in import own_grad
-from shardwise._engine.unit import Weight
 from shardwise._hooks import growth, tensor_groups
+from shardwise._weights import aliases
+from shardwise._weights.unit import ShardedWeight
+from shardwise._weights.write_back import write_back_whole
 
 
 @contextlib.contextmanager
@@ -98,13 +99,15 @@ def gathered(model: nn.Module, writeback: bool | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) -> Iterator[None]:
+def _lent(
+    runtime: Runtime, weights: list[ShardedWeight], *, writeback: bool | None
+) -> Iterator[None]:
     phase = f"gathered(writeback={writeback})"
     same_weights(runtime, phase, weights)
     for weight in weights:
         runtime.unsharded.end(weight.unit)
-    borrowed = [weight for weight in weights if weight.stand_in is None]
-    dtypes: dict[Weight, torch.dtype] = {}
+    borrowed = [weight for weight in weights if weight.unsharded_param is None]
+    dtypes: dict[ShardedWeight, torch.dtype] = {}
     try:
         for weight in borrowed:
             lending.lend(weight, lending.whole(weight))
@@ -117,9 +120,14 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
                     "Pass writeback=True to keep such edits, or writeback=False to discard them."
                 )
             vote.union["grads"] = any(
-                w.stand_in is not None and own_grad(w.stand_in) is not None for w in borrowed
+                w.unsharded_param is not None and own_grad(w.unsharded_param) is not None
+                for w in borrowed
             )
-        reshaped = [w for w in borrowed if w.stand_in is not None and w.stand_in.shape != w.shape]
+        reshaped = [
+            w
+            for w in borrowed
+            if w.unsharded_param is not None and w.unsharded_param.shape != w.shape
+        ]
         if writeback:
             for weight in weights:
                 if weight not in reshaped:
@@ -128,15 +136,19 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
             raise RuntimeError(
                 f"{reshaped[0].name} changed its shape inside gathered(). Pass writeback=True."
             )
-        new = {each: each.stand_in.detach() for each in reshaped if each.stand_in is not None}
+        new = {
+            each: each.unsharded_param.detach()
+            for each in reshaped
+            if each.unsharded_param is not None
+        }
         for weight in borrowed:
-            assert weight.stand_in is not None
+            assert weight.unsharded_param is not None
             if writeback and weight not in new:
-                dtypes[weight] = weight.stand_in.dtype
+                dtypes[weight] = weight.unsharded_param.dtype
             if weight not in new:
                 if vote.union["grads"]:
-                    lending.share_gradient(weight, weight.stand_in)
-                lending.forward_gradients(weight, weight.stand_in)
+                    lending.share_gradient(weight, weight.unsharded_param)
+                lending.forward_gradients(weight, weight.unsharded_param)
     finally:
         for weight in borrowed:
             lending.take_back(weight)
@@ -150,14 +162,14 @@ def _lent(runtime: Runtime, weights: list[Weight], *, writeback: bool | None) ->
                 each.data = each.data.to(dtype)  # type: ignore[union-attr]
 
 
-def _checksum(weight: Weight) -> int:
+def _checksum(weight: ShardedWeight) -> int:
     """Values show an edit however it was made."""
-    assert weight.stand_in is not None
-    return aliases.checksum(weight.stand_in)
+    assert weight.unsharded_param is not None
+    return aliases.checksum(weight.unsharded_param)
 
 
-def _keep_edits(weight: Weight) -> None:
-    full, runtime = weight.stand_in, weight.unit.runtime
+def _keep_edits(weight: ShardedWeight) -> None:
+    full, runtime = weight.unsharded_param, weight.unit.runtime
     assert full is not None
     runtime.invalidate(weight.unit)
     with _private.hidden():

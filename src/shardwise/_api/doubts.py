@@ -14,10 +14,10 @@ from shardwise import _private
 from shardwise._api import consensus, constructors, initialise
 from shardwise._api.constructors import DEFAULT_INITIALISERS, is_from
 from shardwise._api.inventory import Entry, Inventory
-from shardwise._engine.operators import operator_of
-from shardwise._engine.shard_tensor import lineage_of
-from shardwise._engine.unit import Weight
+from shardwise._eager.operators import operator_of
 from shardwise._hooks import sites
+from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.unit import ShardedWeight
 
 _CONVERSIONS = (Tensor.to, Tensor.type, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 _HF_INITIALISED = "_is_hf_initialized"
@@ -144,7 +144,7 @@ def refuse_until_set(found: Inventory) -> None:
             site.check = functools.partial(_check, doubts, site.check)
 
 
-def _is_untouched(weight: Weight | None) -> bool:
+def _is_untouched(weight: ShardedWeight | None) -> bool:
     """Whether nothing but a change of dtype has entered its lineage."""
     if weight is None:
         return False

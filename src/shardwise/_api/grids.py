@@ -13,10 +13,10 @@ from shardwise import _private
 from shardwise._api import axis_names, world
 from shardwise._api.axis_names import Meaning
 from shardwise._comm.communicator import Axis, Communicator, TensorAxis
-from shardwise._engine.grid import Grid
+from shardwise._comm.mesh import Grid
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import weight_of
 from shardwise._options import divisors
+from shardwise._weights.unit import weight_of
 
 _ORDER = ("replicate", "tensor", "shard")
 

@@ -18,15 +18,11 @@ from shardwise._api import attributes, connecting, consensus, doubts, inventory,
 from shardwise._api.initialise import materialise
 from shardwise._api.inventory import Entry, Inventory, Recipe
 from shardwise._comm import transport
+from shardwise._comm.mesh import from_local
 from shardwise._deferred import recording
 from shardwise._eager import meshes
-from shardwise._engine import unreduced
-from shardwise._engine.grid import from_local
-from shardwise._engine.lazy import Retired
-from shardwise._engine.origins import leaves
+from shardwise._engine.lazy import ReplacedParameter
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.shard_tensor import tags_of
-from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._files import unread
 from shardwise._hooks import (
     blocks,
@@ -41,6 +37,10 @@ from shardwise._hooks import (
 )
 from shardwise._hooks.sites import Site
 from shardwise._spec import pieces
+from shardwise._weights import unreduced
+from shardwise._weights.origins import leaves
+from shardwise._weights.shard_tensor import tags_of
+from shardwise._weights.unit import ParameterTable, ShardedWeight, Unit
 
 Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
 """The modules to shard as one, how, and the ids of what to ignore."""
@@ -212,7 +212,7 @@ def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
         _private.buffers_of(module)[name] = value
 
 
-def _replaced_weight(entry: Entry) -> Weight | None:
+def _replaced_weight(entry: Entry) -> ShardedWeight | None:
     """The weight whose only place a new parameter of the same shape has taken."""
     module, name = entry.places[0]
     weight = sites.weights_of(module).get(name)
@@ -221,7 +221,7 @@ def _replaced_weight(entry: Entry) -> Weight | None:
     return None if any(True for _ in weight.own_slots()) else weight
 
 
-def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
+def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> ShardedWeight:
     assert entry.split is not None
     old, shape = entry.tensor, entry.tensor.shape
     grid = recipe.grid
@@ -237,7 +237,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
     weight = _replaced_weight(entry)
     if weight is None:
         layout = (grid, entry.split, entry.cut)
-        weight = Weight(entry.name, shard, *layout, keeps_dtype=keeps_dtype(entry))
+        weight = ShardedWeight(entry.name, shard, *layout, keeps_dtype=keeps_dtype(entry))
     else:
         weight.rebind(shard)
         weight.unit.runtime.invalidate(weight.unit)
@@ -253,7 +253,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> Weight:
         shard.grad = mean.redistribute(placements=shard.placements)
     for module, name in entry.places:
         slots.place(weight, module, name)
-    Retired.retire(old, weight)
+    ReplacedParameter.retire(old, weight)
     return weight
 
 
@@ -278,7 +278,7 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
     for module in found.modules:
         sites.site(module).fresh.clear()
         table = _private.parameters_of(module)
-        if isinstance(table, Slots):
+        if isinstance(table, ParameterTable):
             table.weights = {k: w for k, w in table.weights.items() if table.stored(k) is not None}
     for root in roots:
         sites.survey(root)

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
+from shardwise._comm.mesh import Cut, Grid
 from shardwise._comm.offload import Offloader
-from shardwise._engine.grid import Cut, Grid
-from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.tensor_groups import TensorGroup
 from shardwise._options import Precision, is_exempt
 from shardwise._spec.layout import Split, split_part
 from shardwise._spec.units import Chooser
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 NOT_META = (
     "init= is for a model on the meta device, and this one has real or deferred weights. Build "
@@ -83,7 +83,7 @@ class Inventory:
     entries: list[Entry] = field(default_factory=list)
     modules: dict[nn.Module, str] = field(default_factory=dict)
     heads: set[nn.Module] = field(default_factory=set)
-    aliases: list[tuple[Weight, nn.Module, str]] = field(default_factory=list)
+    aliases: list[tuple[ShardedWeight, nn.Module, str]] = field(default_factory=list)
     """New names for weights that are sharded already."""
     extras: list[Entry] = field(default_factory=list)
     """Deferred tensors that only need their values: plain attributes, and ignored ones."""

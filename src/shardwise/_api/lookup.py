@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Unit, Weight
 from shardwise._hooks import growth, sites
+from shardwise._weights.unit import ShardedWeight, Unit
 
 
 def catch_up(model: nn.Module) -> None:
@@ -29,7 +29,7 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
     return units
 
 
-def weights_under(model: nn.Module, caller: str) -> list[Weight]:
+def weights_under(model: nn.Module, caller: str) -> list[ShardedWeight]:
     sharded_units(model, caller)
     weights = (each for module in model.modules() for each in sites.weights_of(module).values())
     return list(dict.fromkeys(weights))

@@ -5,10 +5,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._engine import usage
-from shardwise._engine.usage import Parts
 from shardwise._hooks import sites
 from shardwise._text import size, table
+from shardwise._weights import memory_usage
+from shardwise._weights.memory_usage import Parts
 
 
 class Memory:
@@ -23,7 +23,7 @@ class Memory:
             )
         self._runtime = units[0].runtime
         self._device = self._runtime.comm.device
-        self._parts = usage.with_rest(self._counted(), usage.in_use(self._device))
+        self._parts = memory_usage.with_rest(self._counted(), memory_usage.in_use(self._device))
         self._title, self._others = "In use now", 0
 
     @property
@@ -36,7 +36,7 @@ class Memory:
         return self._parts._asdict()
 
     def _counted(self) -> Parts:
-        return usage.counted(self._runtime.comm, self._runtime.roster.alive().values())
+        return memory_usage.counted(self._runtime.comm, self._runtime.registry.alive().values())
 
     def __enter__(self) -> "Memory":
         observers = (getattr(each, "__self__", None) for each in self._runtime.passes.observers)
@@ -47,17 +47,20 @@ class Memory:
             )
         counted = self._counted()
         if self._device.type == "cpu":  # Python and its libraries.
-            self._others = max(usage.in_use(self._device) - sum(counted), 0)
+            self._others = max(memory_usage.in_use(self._device) - sum(counted), 0)
         self._parts, self._title = counted, "Peak, at the start"
-        usage.take_peak(self._device)
+        memory_usage.take_peak(self._device)
         self._runtime.passes.observers.append(self._look)
         return self
 
     def _look(self, when: str) -> None:
         """The peak since the last look is put down to what is held now."""
-        peak = usage.take_peak(self._device) - self._others
+        peak = memory_usage.take_peak(self._device) - self._others
         if peak > self.peak_bytes:
-            self._parts, self._title = usage.with_rest(self._counted(), peak), f"Peak, in {when}"
+            self._parts, self._title = (
+                memory_usage.with_rest(self._counted(), peak),
+                f"Peak, in {when}",
+            )
 
     def __exit__(self, *error: Any) -> None:
         self._runtime.passes.observers.remove(self._look)
@@ -65,7 +68,7 @@ class Memory:
 
     def __repr__(self) -> str:
         rank = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
-        rows = table(usage.rows_of(self._parts), right=(1, 2))
+        rows = table(memory_usage.rows_of(self._parts), right=(1, 2))
         return f"{self._title}: {size(self.peak_bytes)}{rank}, as measured.\n{rows}"
 
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from shardwise import _private
 from shardwise._api import tensor_plans
-from shardwise._engine.grid import Cut
+from shardwise._comm.mesh import Cut
 from shardwise._hooks import sites, uneven
 from shardwise._hooks.tensor_groups import Switched, TensorGroup
 

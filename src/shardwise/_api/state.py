@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from shardwise._api.consensus import same_weights
 from shardwise._api.lookup import runtimes_of, weights_under
 from shardwise._engine import lending
-from shardwise._engine.unit import weight_of
+from shardwise._weights.unit import weight_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     widest = max((runtime.comm for runtime in runtimes), key=lambda comm: comm.ranks, default=None)
     is_first = widest is None or widest.rank == 0
     state = model.state_dict(keep_vars=True)
-    unsharded = {id(w.stand_in): w for w in weights if w.unit in w.unit.runtime.unsharded}
+    unsharded = {id(w.unsharded_param): w for w in weights if w.unit in w.unit.runtime.unsharded}
     done: dict[int, Tensor | None] = {}
     result = type(state)()
     vars(result).update(vars(state))

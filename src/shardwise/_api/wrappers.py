@@ -66,7 +66,7 @@ def _is_at_rest(module: nn.Module) -> bool:
         site.runtime.scopes
         or _private.current_task() != _private.NO_TASK
         or sites.site(sites.root_of(module)).as_fsdp
-        or any(weight.stand_in is not None for weight in site.weights)
+        or any(weight.unsharded_param is not None for weight in site.weights)
     )
 
 

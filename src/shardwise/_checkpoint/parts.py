@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _private
-from shardwise._engine.grid import is_copy, is_partial
+from shardwise._comm.mesh import is_copy, is_partial
 from shardwise._files import boxes
 from shardwise._files.boxes import Box
 from shardwise._hooks.slots import at_rest

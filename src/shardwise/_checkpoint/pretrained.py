@@ -21,10 +21,10 @@ from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.streaming import Shared
 from shardwise._checkpoint.team import Team
-from shardwise._engine.unit import weight_of
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Stored
+from shardwise._weights.unit import weight_of
 
 _PHASE = "from_pretrained()"
 _SHARD_OPTIONS = (

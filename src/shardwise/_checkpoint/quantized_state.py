@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from shardwise import _private
 from shardwise._checkpoint import optimizer_kinds, parts
-from shardwise._engine.origins import leaves
+from shardwise._weights.origins import leaves
 
 CODES = "shardwise_codes"
 """The key, in a parameter's saved state, of the inner tensors of its quantized moments."""

@@ -17,9 +17,9 @@ from shardwise._checkpoint import background, on_xla
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._engine import meetings
-from shardwise._engine.drift import DriftError
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import sites
+from shardwise._weights.drift import DriftError
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
         unit.runtime.unsharded.end(unit)
         for weight in unit.weights if writes else ():
             weight.check_drift()
-    if not allows_gathered and any(w.stand_in is not None for u in units for w in u.weights):
+    if not allows_gathered and any(w.unsharded_param is not None for u in units for w in u.weights):
         raise RuntimeError(
             f"{phase} cannot be called inside shardwise.gathered(), where the model has copies of "
             "its weights. Call it after leaving."

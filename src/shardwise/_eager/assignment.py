@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import is_partial
 from shardwise._eager import edits, views
-from shardwise._engine.edits import low_precision_edit
-from shardwise._engine.grid import is_partial
-from shardwise._engine.operators import Kind, Operator
-from shardwise._engine.shard_tensor import ShardTensor, digest, marked
-from shardwise._engine.unit import Weight, weight_of
+from shardwise._eager.operators import Kind, Operator
+from shardwise._weights.shard_tensor import ShardTensor, digest, marked
+from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.write_back import low_precision_edit
 
 _plain: Any = torch.Tensor
 _SET_DATA = Operator(".data =", Kind.OTHER, digest("data"))
@@ -56,7 +56,9 @@ def rebind(tensor: DTensor, value: DTensor) -> None:
         _private.replace_local(tensor, value)
 
 
-def set_data(replace: Callable[[Weight, Tensor], None], tensor: ShardTensor, value: Tensor) -> None:
+def set_data(
+    replace: Callable[[ShardedWeight, Tensor], None], tensor: ShardTensor, value: Tensor
+) -> None:
     """`replace` gives a weight's places to a parameter of another shape."""
     weight = weight_of(tensor)
     with _private.no_subclass_torch_function():

@@ -22,9 +22,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment, edits, local, overflow, sums, together, views
-from shardwise._engine.operators import Kind, Operator, operands, operator_of
-from shardwise._engine.shard_tensor import Lineage, ShardTensor, has_lineage, marked
-from shardwise._engine.unit import Weight, weight_of
+from shardwise._eager.operators import Kind, Operator, operands, operator_of
+from shardwise._weights.shard_tensor import Lineage, ShardTensor, has_lineage, marked
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 _plain: Any = Tensor
 _GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
@@ -176,7 +176,7 @@ def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
 
 
 @functools.cache
-def watch(replace: Callable[[Weight, Tensor], None]) -> None:
+def watch(replace: Callable[[ShardedWeight, Tensor], None]) -> None:
     kind: Any = ShardTensor
     kind.__torch_function__ = classmethod(_torch_function)
     kind.data = property(_plain.data.__get__, functools.partial(assignment.set_data, replace))

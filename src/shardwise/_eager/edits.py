@@ -12,11 +12,11 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.votes import Vote
 from shardwise._eager.meshes import use_of
-from shardwise._engine.operators import Operator
+from shardwise._eager.operators import Operator
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.shard_tensor import Lineage, ShardTensor, describe, lineage_of
-from shardwise._engine.unit import Weight, weight_of
-from shardwise._engine.unreduced import is_unreduced
+from shardwise._weights.shard_tensor import Lineage, ShardTensor, describe, lineage_of
+from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unreduced import is_unreduced
 
 PHASE = "a computation with a sharded tensor outside the model"
 _OVERWRITES = ("copy_", "_foreach_copy_")
@@ -42,7 +42,7 @@ class _Step(threading.local):
 step = _Step()
 
 
-def weight_behind(tensor: Tensor) -> Weight | None:
+def weight_behind(tensor: Tensor) -> ShardedWeight | None:
     """The weight whose shard this is, or is an alias of."""
     weight = weight_of(tensor)
     if weight is None and isinstance(tensor, ShardTensor):
@@ -69,11 +69,11 @@ def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
     return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
 
 
-def end_loan(weight: Weight) -> None:
+def end_loan(weight: ShardedWeight) -> None:
     """The shard changes, so the model must not go on with a full copy of it."""
-    if weight.stand_in is not None:
+    if weight.unsharded_param is not None:
         weight.unit.runtime.unsharded.end(weight.unit)
-    if weight.stand_in is not None:
+    if weight.unsharded_param is not None:
         raise RuntimeError(
             f"The shard of {weight.name} was modified inside shardwise.gathered(), where the model "
             "has a copy of it. Read the weight from its module inside the block, and edit that."

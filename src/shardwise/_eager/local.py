@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import is_partial
 from shardwise._eager import edits, views
-from shardwise._engine.edits import low_precision_edit
-from shardwise._engine.grid import is_partial
-from shardwise._engine.operators import SCALINGS, Operator, operands
-from shardwise._engine.shard_tensor import Lineage, ShardTensor, marked
-from shardwise._engine.unreduced import is_unreduced
+from shardwise._eager.operators import SCALINGS, Operator, operands
 from shardwise._files import boxes
+from shardwise._weights.shard_tensor import Lineage, ShardTensor, marked
+from shardwise._weights.unreduced import is_unreduced
+from shardwise._weights.write_back import low_precision_edit
 
 Function = Callable[..., Any]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._engine.grid import Grid
+from shardwise._comm.mesh import Grid
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.shard_tensor import ShardTensor
+from shardwise._weights.shard_tensor import ShardTensor
 
 
 @dataclass

@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
-from shardwise._engine import aliases
-from shardwise._engine.lazy import Retired, current
-from shardwise._engine.shard_tensor import ShardTensor
+from shardwise._engine.lazy import ReplacedParameter, current
+from shardwise._weights import aliases
+from shardwise._weights.shard_tensor import ShardTensor
 
 _plain: Any = Tensor
 _DATA, _NUMPY = _plain.data, _plain.numpy
@@ -36,7 +36,7 @@ class _Data:
     @_private.opaque
     def __set__(self, tensor: Tensor, value: Any) -> None:
         value = current(value)
-        if isinstance(value, ShardTensor) and not isinstance(tensor, (DTensor, Retired)):
+        if isinstance(value, ShardTensor) and not isinstance(tensor, (DTensor, ReplacedParameter)):
             value = assignment.whole_of(value)
         _DATA.__set__(tensor, value)
 

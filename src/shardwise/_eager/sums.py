@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardwise._comm.mesh import is_partial
 from shardwise._eager import edits, views
+from shardwise._eager.operators import Operator, operands
 from shardwise._engine import foreign
-from shardwise._engine.grid import is_partial
-from shardwise._engine.operators import Operator, operands
-from shardwise._engine.shard_tensor import marked
+from shardwise._weights.shard_tensor import marked
 
 
 def of_parts(

@@ -18,9 +18,9 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._eager import assignment, edits, views
 from shardwise._eager.meshes import use_of
+from shardwise._eager.operators import Kind, Operator
 from shardwise._engine import foreign
-from shardwise._engine.operators import Kind, Operator
-from shardwise._engine.shard_tensor import ShardTensor, marked
+from shardwise._weights.shard_tensor import ShardTensor, marked
 
 
 def refusal(op: Operator, tensors: Sequence[Tensor]) -> RuntimeError:

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import is_partial
 from shardwise._eager import edits
+from shardwise._eager.operators import Operator
 from shardwise._engine import foreign
-from shardwise._engine.grid import is_partial
-from shardwise._engine.operators import Operator
-from shardwise._engine.shard_tensor import lineage_of, marked
 from shardwise._files import boxes
+from shardwise._weights.shard_tensor import lineage_of, marked
 
 _SOURCE = "shardwise_source"
 

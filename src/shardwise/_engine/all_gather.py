@@ -12,8 +12,8 @@ from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
 from shardwise._engine.all_gather_buffers import AllGatherBuffers, Slice
 from shardwise._engine.extended import Extended
-from shardwise._engine.unit import Unit, Weight, name_of
 from shardwise._spec import layout
+from shardwise._weights.unit import ShardedWeight, Unit, name_of
 
 
 class AllGather:
@@ -25,7 +25,7 @@ class AllGather:
 
     def __init__(
         self,
-        weights: list[Weight],
+        weights: list[ShardedWeight],
         *,
         exact: bool = False,
         source: Slice | None = None,

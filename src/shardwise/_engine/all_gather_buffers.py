@@ -9,10 +9,10 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm import packing
 from shardwise._comm.pool import Lease, Pool
-from shardwise._engine.origins import Origin, alias, mark
-from shardwise._engine.unit import Weight
 from shardwise._spec import pieces, rounding
 from shardwise._spec.layout import SCALE_BYTES, AllGatherLayout, all_gather_layout, slice_bytes
+from shardwise._weights.origins import Origin, alias, mark
+from shardwise._weights.unit import ShardedWeight
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ class Slice(NamedTuple):
 class AllGatherBuffers:
     """`exact` gives the shards' own dtypes and values."""
 
-    def __init__(self, weights: list[Weight], pool: Pool, *, exact: bool) -> None:
+    def __init__(self, weights: list[ShardedWeight], pool: Pool, *, exact: bool) -> None:
         self.weights, self._pool = weights, pool
         self.dtypes = tuple(each.local.dtype if exact else each.dtype for each in weights)
         settings = weights[0].unit.settings

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise._engine.unit import Weight
+from shardwise._weights.unit import ShardedWeight
 
 _SAMPLES = 251
 _TOLERANCE = 0.05
@@ -22,7 +22,7 @@ def sample(tensor: Tensor, count: int) -> Tensor:
     return tensor.reshape(-1)[places] if tensor.numel() else tensor.new_zeros(count)
 
 
-def check(grads: Mapping[Weight, Tensor]) -> None:
+def check(grads: Mapping[ShardedWeight, Tensor]) -> None:
     """Only a weight's first gradients are compared, since that waits for the device."""
     weights = [weight for weight in grads if weight.checks_left and weight.cut is None]
     if not weights or weights[0].grid.tensor.ranks == 1:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm.pool import Pool
-from shardwise._engine.origins import Origin, leaves, mark
-from shardwise._engine.unit import Weight
 from shardwise._files.stored import row_major
 from shardwise._spec import pieces
+from shardwise._weights.origins import Origin, leaves, mark
+from shardwise._weights.unit import ShardedWeight
 
 
 class Extended:
-    def __init__(self, weight: Weight, pool: Pool, rank: int) -> None:
+    def __init__(self, weight: ShardedWeight, pool: Pool, rank: int) -> None:
         assert weight.extension is not None
         self.weight = weight
         shard, hook = weight.shard, weight.local.fsdp_pre_all_gather  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shardwise import _private
-from shardwise._engine.shard_tensor import ShardTensor, marked
+from shardwise._weights.shard_tensor import ShardTensor, marked
 
 
 def is_foreign(value: object) -> bool:

@@ -9,25 +9,25 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import unreduced
 from shardwise._engine.reduce_scatter import ReduceScatter
-from shardwise._engine.shard_tensor import Lineage, marked
-from shardwise._engine.unit import Unit, Weight, mask_of
+from shardwise._weights import unreduced
+from shardwise._weights.shard_tensor import Lineage, marked
+from shardwise._weights.unit import ShardedWeight, Unit, mask_of
 
 
 class Contribution(NamedTuple):
     """This rank's full gradients for one reduce."""
 
-    grads: Mapping[Weight, Tensor]
+    grads: Mapping[ShardedWeight, Tensor]
     direct: bool
     """Whether the result may go straight into `.grad`, without autograd seeing it."""
 
 
-def has_hooks(weight: Weight) -> bool:
+def has_hooks(weight: ShardedWeight) -> bool:
     return bool(_private.hooks_of(weight.shard) or _private.accumulate_hooks_of(weight.shard))
 
 
-def accumulate(weight: Weight, part: Tensor) -> None:
+def accumulate(weight: ShardedWeight, part: Tensor) -> None:
     shard, grad = weight.shard, weight.shard.grad
     if grad is None:
         shard.grad = _private.like(shard, part)
@@ -39,7 +39,7 @@ def accumulate(weight: Weight, part: Tensor) -> None:
         shard.grad = grad + _private.like(shard, part)
 
 
-def for_autograd(weight: Weight, part: Tensor) -> DTensor:
+def for_autograd(weight: ShardedWeight, part: Tensor) -> DTensor:
     """A mean gradient in the form of `.grad`, so that adding the two needs no communication."""
     full = unreduced.part_of(weight)
     if full is None:
@@ -49,7 +49,7 @@ def for_autograd(weight: Weight, part: Tensor) -> DTensor:
     return unreduced.wrap(weight, full)
 
 
-def deliver(results: dict[Weight, Tensor]) -> None:
+def deliver(results: dict[ShardedWeight, Tensor]) -> None:
     """Accumulate mean gradients that no backward of this rank will, and run their hooks."""
     while results:
         weight, part = results.popitem()
@@ -79,7 +79,7 @@ class _Hook:
         return result.redistribute(placements=grad.placements)
 
 
-def adapt_hooks(weight: Weight) -> None:
+def adapt_hooks(weight: ShardedWeight) -> None:
     hooks = _private.hooks_of(weight.shard)
     for key, hook in hooks.items():
         if not isinstance(hook, _Hook):
@@ -94,12 +94,12 @@ class Gradients:
     """
 
     def __init__(self) -> None:
-        self._in_flight: list[tuple[ReduceScatter, set[Weight]]] = []
-        self._held: dict[Weight, Tensor] = {}
+        self._in_flight: list[tuple[ReduceScatter, set[ShardedWeight]]] = []
+        self._held: dict[ShardedWeight, Tensor] = {}
         self._used: dict[Unit, int] = {}
         self._deferring: weakref.WeakSet[Unit] = weakref.WeakSet()
-        self._partial: dict[Weight, Tensor] = {}
-        self._unshared: weakref.WeakSet[Weight] = weakref.WeakSet()
+        self._partial: dict[ShardedWeight, Tensor] = {}
+        self._unshared: weakref.WeakSet[ShardedWeight] = weakref.WeakSet()
         self.is_flushing = False
 
     def make_way(self, unit: Unit) -> None:
@@ -143,7 +143,7 @@ class Gradients:
                 else:
                     _add(self._held, weight, part)
 
-    def defer(self, unit: Unit, grads: Mapping[Weight, Tensor]) -> None:
+    def defer(self, unit: Unit, grads: Mapping[ShardedWeight, Tensor]) -> None:
         self._deferring.add(unit)
         for weight, grad in grads.items():
             part = unreduced.make(weight)
@@ -152,7 +152,7 @@ class Gradients:
     def expect_unreduced(self, unit: Unit) -> None:
         self._deferring.add(unit)
 
-    def deferred(self, unit: Unit) -> dict[Weight, Tensor]:
+    def deferred(self, unit: Unit) -> dict[ShardedWeight, Tensor]:
         if unit not in self._deferring:
             return {}
         parts = {weight: unreduced.part_of(weight) for weight in unit.weights}
@@ -163,7 +163,7 @@ class Gradients:
         units = sorted(self._deferring, key=lambda unit: -unit.id)
         return [unit for unit in units if self.deferred(unit)]
 
-    def unshared(self) -> list[Weight]:
+    def unshared(self) -> list[ShardedWeight]:
         """The weights with gradients that the other replicas have yet to hear of."""
         waiting = (each for each in self._unshared if unreduced.unshared_of(each) is not None)
         return sorted(waiting, key=lambda weight: (-weight.unit.id, weight.index))
@@ -174,7 +174,9 @@ class Gradients:
             report["deferred", unit.id] = mask_of(self.deferred(unit))
         return report
 
-    def close(self, union: Mapping[Any, int], units: Mapping[int, Unit]) -> dict[Weight, Tensor]:
+    def close(
+        self, union: Mapping[Any, int], units: Mapping[int, Unit]
+    ) -> dict[ShardedWeight, Tensor]:
         """The results that have not gone into `.grad`, for the weights that some rank used."""
         held, partial = self._land()
         # A gradient is unreduced on all ranks or on none, as a DTensor's placement must be.
@@ -184,7 +186,7 @@ class Gradients:
                 for weight in units[key[1]].selected(mask):
                     unreduced.make(weight)
 
-        def is_used(weight: Weight) -> bool:
+        def is_used(weight: ShardedWeight) -> bool:
             return bool(union.get(("used", weight.unit.id), 0) >> weight.index & 1)
 
         for weight in filter(is_used, partial):
@@ -192,7 +194,7 @@ class Gradients:
             self._unshared.add(weight)
         return {weight: held[weight] for weight in filter(is_used, held)}
 
-    def _land(self) -> tuple[dict[Weight, Tensor], dict[Weight, Tensor]]:
+    def _land(self) -> tuple[dict[ShardedWeight, Tensor], dict[ShardedWeight, Tensor]]:
         while self._in_flight:
             self._advance(lambda _: True)
         results, self._held, self._partial, self._used = (self._held, self._partial), {}, {}, {}
@@ -215,5 +217,5 @@ class Gradients:
             weight.shard.grad = None
 
 
-def _add(sums: dict[Weight, Tensor], weight: Weight, part: Tensor) -> None:
+def _add(sums: dict[ShardedWeight, Tensor], weight: ShardedWeight, part: Tensor) -> None:
     sums[weight] = sums[weight].add_(part) if weight in sums else part

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.operators import Kind, Operator, operator_of
-from shardwise._engine.shard_tensor import ShardTensor
-from shardwise._engine.unit import Weight, weight_of
+from shardwise._eager.operators import Kind, Operator, operator_of
+from shardwise._weights.shard_tensor import ShardTensor
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 _PLACES = {"device", "get_device", "is_cpu", "is_cuda"}
 _FACTORIES = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
@@ -56,7 +56,7 @@ class Lazy(ShardTensor):
         return func(*args, **kwargs)
 
 
-def _stays_a_shard(op: Operator, given: Any, tensors: list[Tensor], weight: Weight) -> bool:
+def _stays_a_shard(op: Operator, given: Any, tensors: list[Tensor], weight: ShardedWeight) -> bool:
     """Whether the operation runs as it would outside the model, and not on the gathered weight."""
     runtime = weight.unit.runtime
     if op.kind in (Kind.METADATA, Kind.ALIAS, Kind.AUTOGRAD):
@@ -74,17 +74,17 @@ def _stays_a_shard(op: Operator, given: Any, tensors: list[Tensor], weight: Weig
     return op.makes_views and is_idle and weight.is_cast_down and not torch.is_grad_enabled()
 
 
-def _seen_dtype(weight: Weight) -> torch.dtype:
+def _seen_dtype(weight: ShardedWeight) -> torch.dtype:
     return weight.dtype if weight.unit.runtime.computing else weight.local.dtype
 
 
-class Retired(nn.Parameter):
+class ReplacedParameter(nn.Parameter):
     """A parameter from before sharding. It has no memory, and stands for its weight."""
 
-    shardwise_successor: Weight
+    shardwise_successor: ShardedWeight
 
     @classmethod
-    def retire(cls, old: Tensor, weight: Weight) -> None:
+    def retire(cls, old: Tensor, weight: ShardedWeight) -> None:
         vars(old)["shardwise_successor"] = weight
         if isinstance(old, DTensor):
             return  # It cannot change its class. Only optimizers follow it.
@@ -111,7 +111,7 @@ class Retired(nn.Parameter):
 
 def current(value: Any) -> Any:
     """The parameter that has taken a retired one's place."""
-    if not isinstance(value, Retired):
+    if not isinstance(value, ReplacedParameter):
         return value
     weight = value.shardwise_successor
-    return weight.shard if weight.stand_in is None else weight.stand_in
+    return weight.shard if weight.unsharded_param is None else weight.unsharded_param

@@ -6,15 +6,15 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine.all_gather import AllGather
-from shardwise._engine.origins import leaves
 from shardwise._engine.stand_in import StandIn, own_grad, set_own_grad
-from shardwise._engine.unit import Weight
 from shardwise._spec import pieces
+from shardwise._weights.origins import leaves
+from shardwise._weights.unit import ShardedWeight
 
 _REQUIRED_GRAD = "shardwise_required_grad"
 
 
-def whole(weight: Weight) -> Tensor:
+def whole(weight: ShardedWeight) -> Tensor:
     """The whole weight in the shard's dtype, in memory of its own. All ranks call this."""
     weight.check_drift()
     with _private.hidden():
@@ -30,18 +30,18 @@ def whole(weight: Weight) -> Tensor:
         return full.contiguous()
 
 
-def lend(weight: Weight, full: Tensor) -> nn.Parameter:
+def lend(weight: ShardedWeight, full: Tensor) -> nn.Parameter:
     with _private.hidden():
         stand_in = nn.Parameter(full.data, weight.shard.requires_grad)
     StandIn.dress(stand_in, weight)
     vars(stand_in)[_REQUIRED_GRAD] = stand_in.requires_grad
     for slots, name in weight.own_slots():
         slots.store(name, stand_in)
-    weight.stand_in = stand_in
+    weight.unsharded_param = stand_in
     return stand_in
 
 
-def share_gradient(weight: Weight, stand_in: Tensor) -> None:
+def share_gradient(weight: ShardedWeight, stand_in: Tensor) -> None:
     """The ranks of the tensor axis count as one, of which any may have run the backward alone."""
     axis, what, grad = weight.grid.tensor, f"the gradients of {weight.name}", own_grad(stand_in)
     if axis.ranks > 1:
@@ -52,7 +52,7 @@ def share_gradient(weight: Weight, stand_in: Tensor) -> None:
                 set_own_grad(stand_in, axis.stacked(own, what).sum(0) / count)
 
 
-def forward_gradients(weight: Weight, stand_in: Tensor) -> None:
+def forward_gradients(weight: ShardedWeight, stand_in: Tensor) -> None:
     """From now on, the stand-in's gradient goes to the shard, where it waits for a reduce."""
 
     def forward(parameter: Tensor) -> None:
@@ -68,16 +68,16 @@ def forward_gradients(weight: Weight, stand_in: Tensor) -> None:
         Tensor.register_post_accumulate_grad_hook(stand_in, forward)
 
 
-def _part_of_gradient(weight: Weight, grad: Tensor) -> Tensor:
+def _part_of_gradient(weight: ShardedWeight, grad: Tensor) -> Tensor:
     if not isinstance(grad, DTensor):
         return weight.grid.part_of(grad, weight.cut)
     placement = weight.shard.placements[-2]
     return _private.waited(_private.local(grad.redistribute(placements=[placement])))
 
 
-def take_back(weight: Weight) -> None:
+def take_back(weight: ShardedWeight) -> None:
     """Put the shard back, with any change to `requires_grad`."""
-    stand_in, weight.stand_in = weight.stand_in, None
+    stand_in, weight.unsharded_param = weight.unsharded_param, None
     if stand_in is None:
         return
     for slots, name in weight.slots:
@@ -89,7 +89,7 @@ def take_back(weight: Weight) -> None:
         stand_in.retire()
 
 
-def shard_of(weight: Weight, whole: Tensor) -> DTensor:
+def shard_of(weight: ShardedWeight, whole: Tensor) -> DTensor:
     """A copy of this rank's part of a tensor that has the weight's shape."""
     grid, host = weight.grid, weight.unit.settings.host
     own = pieces.cut(grid.part_of(whole, weight.cut), weight.split, grid.shard.rank, weight.home)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.threads import BUSY, ThreadOwner
 from shardwise._comm.votes import Vote
-from shardwise._engine import drift, master_weights
-from shardwise._engine.unit import Roster, Unit
+from shardwise._weights import drift, master_weights
+from shardwise._weights.unit import Unit, UnitRegistry
 
 FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
 
@@ -68,9 +68,9 @@ def capture_error(device: torch.device, phase: str) -> RuntimeError | None:
 
 
 class Meetings:
-    def __init__(self, comm: Communicator, roster: Roster) -> None:
+    def __init__(self, comm: Communicator, registry: UnitRegistry) -> None:
         self._comm = comm
-        self.roster = roster
+        self.registry = registry
         self.owner = ThreadOwner()
         self.joined = False
         self.join_is_abandoned = False
@@ -107,22 +107,22 @@ class Meetings:
             )
         refusal = None if error else capture_error(self._comm.device, phase)
         error = error or refusal
-        roster, alive = self.roster, self.roster.alive()
+        registry, alive = self.registry, self.registry.alive()
         lowest, union = vote or ({}, {})
-        ids = {"fewest": roster.next_id, "most": -roster.next_id}
+        ids = {"fewest": registry.next_id, "most": -registry.next_id}
         lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
-        union = {**union, **{("dead", id): 1 for id in roster.missing_from(alive)}}
+        union = {**union, **{("dead", id): 1 for id in registry.missing_from(alive)}}
         union |= master_weights.propose(alive)
         lowest |= drift.propose(alive) if checks_drift else {}
         verdict = self._agree(Vote(lowest, union), f"the others to reach {phase}{place}")
 
         dead = [key[1] for key in verdict.union if key[0] == "dead"]
-        roster.next_id = -verdict.lowest["most"]
-        if verdict.lowest["fewest"] != roster.next_id:
+        registry.next_id = -verdict.lowest["most"]
+        if verdict.lowest["fewest"] != registry.next_id:
             # Some ranks copied a model and others did not: the new ids mean different things.
-            dead += range(roster.agreed_id, roster.next_id)
-        roster.agreed_id = roster.next_id
-        roster.remove(dead)
+            dead += range(registry.agreed_id, registry.next_id)
+        registry.agreed_id = registry.next_id
+        registry.remove(dead)
         for id in dead:
             alive.pop(id, None)
         master_weights.follow(verdict.union, alive)

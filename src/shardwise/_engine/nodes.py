@@ -12,10 +12,11 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import copies, unreduced
+from shardwise._engine import copies
 from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
-from shardwise._engine.unit import Unit, Weight, mask_of, weight_of
+from shardwise._weights import unreduced
+from shardwise._weights.unit import ShardedWeight, Unit, mask_of, weight_of
 
 _plain: Any = Tensor
 _data_of = _plain.data.__get__
@@ -24,7 +25,7 @@ _data_of = _plain.data.__get__
 
 class Sink(Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, weights: list[Weight], *shards: Tensor) -> Tensor:
+    def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
         ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
         # Other ranks may use units that this one skips, and the model may be gone by backward.
         ctx.units = {weight.unit for weight in weights}
@@ -56,7 +57,7 @@ class Sink(Function):
         return None, None, *grads
 
 
-def sink(passes: Passes, weights: list[Weight]) -> Tensor:
+def sink(passes: Passes, weights: list[ShardedWeight]) -> Tensor:
     """The token that ties Visits to these weights' shards."""
     token = Sink.apply(passes, weights, *(weight.shard for weight in weights))
     node = token.grad_fn
@@ -65,7 +66,7 @@ def sink(passes: Passes, weights: list[Weight]) -> Tensor:
     return token
 
 
-def accept_unreduced(node: Any, weight: Weight) -> None:
+def accept_unreduced(node: Any, weight: ShardedWeight) -> None:
     """Ready the shard for this rank's full gradient, which a custom Function may hand it."""
     gradients = node.passes.gradients
 
@@ -111,7 +112,7 @@ class Visit(Function):
         return torch.empty(0, device=node.passes.comm.device), None, None
 
 
-def _dense(weight: Weight, grad: Tensor) -> Tensor:
+def _dense(weight: ShardedWeight, grad: Tensor) -> Tensor:
     if _private.is_transformed(grad):
         raise RuntimeError(
             f"Batched gradients (is_grads_batched, vectorize=True) cannot reach {weight.name}, "
@@ -124,7 +125,7 @@ def _contribute(
     node: Any,
     unit: Unit,
     mask: int,
-    grads: dict[Weight, Tensor],
+    grads: dict[ShardedWeight, Tensor],
     *,
     captured: bool,
     with_graph: bool,

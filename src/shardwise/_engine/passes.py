@@ -10,17 +10,18 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
-from shardwise._engine import aliases, meetings
+from shardwise._engine import meetings
 from shardwise._engine.all_gather import Portion
-from shardwise._engine.edits import low_precision_edit, write_back
-from shardwise._engine.full import Edits
 from shardwise._engine.gradients import Contribution, Gradients, deliver
 from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.reduce_scatter import ReduceScatter
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
-from shardwise._engine.unit import Roster, Unit, Weight, mask_of
 from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, BucketRule, Op, digest
+from shardwise._weights import aliases
+from shardwise._weights.unit import ShardedWeight, Unit, UnitRegistry, mask_of
+from shardwise._weights.unsharded import Edits
+from shardwise._weights.write_back import low_precision_edit, write_back
 
 _REMEMBERED = 8
 """How many forwards, and backwards since, tell one kind of backward from another."""
@@ -40,18 +41,20 @@ class Pass:
     accumulates: bool = False
     captures: bool = False
     """Whether `autograd.grad` has asked for a weight's gradient."""
-    results: dict[Weight, Tensor] = field(default_factory=dict)
+    results: dict[ShardedWeight, Tensor] = field(default_factory=dict)
     """After the close: mean gradients that have yet to be handed over."""
-    graphs: dict[Weight, list[Tensor]] = field(default_factory=dict)
+    graphs: dict[ShardedWeight, list[Tensor]] = field(default_factory=dict)
     """Under `create_graph`: this rank's own gradients, which later derivatives flow into."""
 
 
 class Passes:
     """Drives the schedule. `changed` is called when a pass has opened or closed."""
 
-    def __init__(self, comm: Communicator, roster: Roster, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, comm: Communicator, registry: UnitRegistry, changed: Callable[[], None]
+    ) -> None:
         self.comm = comm
-        self.meetings = Meetings(comm, roster)
+        self.meetings = Meetings(comm, registry)
         self.schedule = Schedule(self)
         self.gradients = Gradients()
         self.residence = Residence(self.schedule)
@@ -154,7 +157,7 @@ class Passes:
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
         vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
         vote.union["lacking"] = ~self.residence.slices.held()
-        alive = self.meetings.roster.alive()
+        alive = self.meetings.registry.alive()
         rules = {id: unit.bucket_rule() for id, unit in alive.items() if unit.weights}
         own = digest(rules)
         vote.lowest.update({"least cargo": own, "most cargo": -own})
@@ -196,7 +199,7 @@ class Passes:
         with self._lock:
             if self.current is not None and self.current.phase == BACKWARD:
                 return self.current
-            syncs = all(unit.settings.sync for unit in self.meetings.roster.alive().values())
+            syncs = all(unit.settings.sync for unit in self.meetings.registry.alive().values())
             current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
             assert current is not None
             self.meetings.owner.start_step()
@@ -208,7 +211,7 @@ class Passes:
     # Gradients
 
     def contribute(
-        self, unit: Unit, mask: int, grads: Mapping[Weight, Tensor], *, direct: bool
+        self, unit: Unit, mask: int, grads: Mapping[ShardedWeight, Tensor], *, direct: bool
     ) -> None:
         """Contribute full gradients, with any of the unit's that were waiting for a reduce."""
         waiting = self.gradients.deferred(unit) if direct else {}

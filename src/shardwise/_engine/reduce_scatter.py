@@ -10,9 +10,9 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm import packing
 from shardwise._comm.pool import Lease
-from shardwise._engine.unit import Settings, Weight, name_of
 from shardwise._files.stored import row_major
 from shardwise._spec.layout import ReduceScatterLayout, has_peers, reduce_scatter_layout
+from shardwise._weights.unit import Settings, ShardedWeight, name_of
 
 _BLOCK = 1 << 20
 
@@ -30,7 +30,7 @@ def _widest(*dtypes: torch.dtype) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def _gradient_dtype(weight: Weight, wide: bool) -> torch.dtype:
+def _gradient_dtype(weight: ShardedWeight, wide: bool) -> torch.dtype:
     """A `wide` reduce carries sums of earlier gradients, which are kept in the stored dtype."""
     return _widest(weight.grad_dtype, weight.dtype) if wide else weight.dtype
 
@@ -50,7 +50,13 @@ class _Lane:
     """
 
     def __init__(
-        self, weights: list[Weight], wire: torch.dtype, narrow: bool, *, wide: bool, shared: bool
+        self,
+        weights: list[ShardedWeight],
+        wire: torch.dtype,
+        narrow: bool,
+        *,
+        wide: bool,
+        shared: bool,
     ) -> None:
         self.weights, self._wire, self._narrow = weights, wire, narrow
         self.settings: Settings = weights[0].unit.settings
@@ -66,7 +72,7 @@ class _Lane:
                 (_staged_views, layout, dtype), lambda data: _staged_views(data, layout, dtype)
             )
 
-    def put(self, grads: Mapping[Weight, Tensor]) -> None:
+    def put(self, grads: Mapping[ShardedWeight, Tensor]) -> None:
         own = {self._indices[each]: grad for each, grad in grads.items() if each in self._indices}
         if not own:
             return
@@ -146,7 +152,9 @@ def _places(layout: ReduceScatterLayout, rank: int) -> list[tuple[Any, ...]]:
     return [(shape, row_major(shape), at) for shape, at in zip(shapes, layout.starts, strict=True)]
 
 
-def shards_in(total: Tensor, weights: list[Weight]) -> Iterator[tuple[Weight, Tensor]]:
+def shards_in(
+    total: Tensor, weights: list[ShardedWeight]
+) -> Iterator[tuple[ShardedWeight, Tensor]]:
     layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
     for weight, place in zip(weights, _places(layout, weights[0].grid.shard.rank), strict=True):
         yield weight, total.as_strided(*place)
@@ -159,13 +167,13 @@ class ReduceScatter:
     the replicas, and to the host.
     """
 
-    def __init__(self, weights: list[Weight], *, wide: bool) -> None:
+    def __init__(self, weights: list[ShardedWeight], *, wide: bool) -> None:
         unit, name = weights[0].unit, name_of(weights)
         self.weights, self._settings, self._comm = weights, unit.settings, unit.grid.comm
         self._what, self._label = f"the gradients of {name}", f"shardwise: reduce {name}"
-        self.given: dict[Weight, bool] = {}
+        self.given: dict[ShardedWeight, bool] = {}
         """The weights that have been put, and whether each may go straight into `.grad`."""
-        groups: dict[tuple[torch.dtype, bool, torch.dtype], list[Weight]] = {}
+        groups: dict[tuple[torch.dtype, bool, torch.dtype], list[ShardedWeight]] = {}
         for weight in weights:
             stored, total = weight.grad_dtype, weight.reduce_dtype
             wire = unit.settings.reducer.wire_dtype(_gradient_dtype(weight, wide), total)
@@ -180,14 +188,14 @@ class ReduceScatter:
             _Lane(group, *key[:2], wide=wide, shared=shared) for key, group in groups.items()
         ]
 
-    def put(self, grads: Mapping[Weight, Tensor], *, direct: bool) -> None:
+    def put(self, grads: Mapping[ShardedWeight, Tensor], *, direct: bool) -> None:
         """They are copied at once: autograd may give the same tensor to a node that edits it."""
         with _private.profiled(f"{self._label}, packing"):
             for lane in self._lanes:
                 lane.put(grads)
         self.given.update(dict.fromkeys(grads, direct))
 
-    def start(self, local: dict[Weight, Tensor], *, across: bool) -> None:
+    def start(self, local: dict[ShardedWeight, Tensor], *, across: bool) -> None:
         """`local` has what earlier reduces have left out of the sum among replicas."""
         self._local = local
         self.is_partial = not across and self.has_replicas
@@ -215,7 +223,7 @@ class ReduceScatter:
         works, self._works = self._works, []
         self._comm.wait(works, self._what)
 
-    def advance(self) -> list[tuple[Weight, Tensor]] | None:
+    def advance(self) -> list[tuple[ShardedWeight, Tensor]] | None:
         """Finish a stage. After the last, returns this rank's shard of each mean gradient."""
         with _private.profiled(f"{self._label}, finishing"):
             self._wait()

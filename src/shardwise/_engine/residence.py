@@ -8,11 +8,11 @@ from typing import cast
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.full import Edits, FullWeight
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.slices import Slices
-from shardwise._engine.unit import Unit
 from shardwise._spec.buckets import ALL_GATHER, Op
+from shardwise._weights.unit import Unit
+from shardwise._weights.unsharded import Edits, UnshardedWeight
 
 
 @dataclass(eq=False)
@@ -120,10 +120,10 @@ class Residence:
         is_watched = not self.backward and unit not in self._trusted
         for weight, full in pairs:
             if type(full) is Tensor:
-                FullWeight.dress(full, weight, self.edits)
+                UnshardedWeight.dress(full, weight, self.edits)
                 if is_watched:
                     self._watched.add(unit)
-                    cast(FullWeight, full).watch_values()
+                    cast(UnshardedWeight, full).watch_values()
 
     def redeem(self, claim: Claim) -> list[Tensor]:
         """Fetch for one saved weight, and keep the unit until the claim's others have come."""
@@ -145,7 +145,7 @@ class Residence:
             earlier = self._handed_out.get(unit, [])
             earlier[:] = [each for each in earlier if each() is not None]
             for full in (*(each() for each in earlier), *(self.visit_of(unit) or ())):
-                if type(full) is FullWeight:
+                if type(full) is UnshardedWeight:
                     full.report()
 
     def all_edits(self) -> Edits:
@@ -162,7 +162,7 @@ class Residence:
         """Before a forward, where they would be out of date. Returns the error for a lost edit."""
         kept, self._kept, lost = self._kept, [], None
         for full in (each() for each in kept):
-            if type(full) is not FullWeight:
+            if type(full) is not UnshardedWeight:
                 continue
             name = full.weight.name
             if full.expire():
@@ -189,7 +189,7 @@ class Residence:
             resident.visit, resident.seen, resident.checked = None, None, False
             resident.owed.clear()
         for reference in handed_out:
-            if type(full := reference()) is FullWeight:
+            if type(full := reference()) is UnshardedWeight:
                 full.end_of_pass()
                 self._kept.append(reference)
         self.slices.end()

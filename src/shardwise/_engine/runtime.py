@@ -15,9 +15,9 @@ from shardwise._engine.lazy import Lazy
 from shardwise._engine.meetings import BACKWARD, FORWARD
 from shardwise._engine.passes import Passes
 from shardwise._engine.saved import Walk
-from shardwise._engine.shard_tensor import ShardTensor
-from shardwise._engine.unit import Roster, Unit, Weight
 from shardwise._engine.unsharded import Unsharded
+from shardwise._weights.shard_tensor import ShardTensor
+from shardwise._weights.unit import ShardedWeight, Unit, UnitRegistry
 
 _MAX_REOPENINGS = 4
 
@@ -55,7 +55,7 @@ def _refuse_second_order(_: Any) -> None:
         )
 
 
-def _check_device(weight: Weight) -> None:
+def _check_device(weight: ShardedWeight) -> None:
     if weight.local.is_meta:
         raise RuntimeError(
             f"{weight.name} is still on the meta device. Call "
@@ -72,8 +72,8 @@ def _check_device(weight: Weight) -> None:
 class Runtime:
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
-        self.roster = Roster()
-        self.passes = Passes(comm, self.roster, self._pass_changed)
+        self.registry = UnitRegistry()
+        self.passes = Passes(comm, self.registry, self._pass_changed)
         self.owner = self.passes.meetings.owner
         self.scopes: list[Scope] = []
         self._computing = False
@@ -82,9 +82,9 @@ class Runtime:
         self.is_lazy = False
         self.unsharded = Unsharded(self.passes.residence)
         self.paused = False
-        self._lazy: list[Weight] = []
+        self._lazy: list[ShardedWeight] = []
         self._walk: Walk | None = None
-        self._tokens: dict[Weight, Tensor] = {}
+        self._tokens: dict[ShardedWeight, Tensor] = {}
         self._lap: set[int] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
@@ -132,7 +132,7 @@ class Runtime:
                 self._count_lap(scope)
             for unit in scope.held:
                 self.unsharded.end(unit)
-                if eager and not all(weight.stand_in is not None for weight in unit.weights):
+                if eager and not all(weight.unsharded_param is not None for weight in unit.weights):
                     self._visit(unit)
         except BaseException as error:
             self.exit(scope, (), error)
@@ -239,23 +239,23 @@ class Runtime:
         lazy = not paused and (bool(self.scopes) or self.in_backward)
         if lazy != self.is_lazy:
             self.is_lazy = lazy
-            weights = self.roster.weights() if lazy else self._lazy
+            weights = self.registry.weights() if lazy else self._lazy
             for weight in weights:
                 weight.shard.__class__ = Lazy if lazy else ShardTensor
             self._lazy = weights if lazy else []
 
     # Weights
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: ShardedWeight) -> Tensor:
         """The full weight, tied into autograd."""
-        if weight.stand_in is not None:
-            stand_in = weight.stand_in.to(self.comm.device, weight.dtype)
+        if weight.unsharded_param is not None:
+            stand_in = weight.unsharded_param.to(self.comm.device, weight.dtype)
             is_spread = isinstance(stand_in, DTensor)
             return stand_in if is_spread else weight.for_model(stand_in, is_whole=True)
         seen = self.passes.residence.seen_of(weight.unit) or self._visit(weight.unit)
         return seen[weight.index]
 
-    def read_loose(self, weight: Weight) -> Tensor:
+    def read_loose(self, weight: ShardedWeight) -> Tensor:
         """`read`, for a shard that may have been an argument of a custom Function."""
         full = self.read(weight)
         if _private.in_custom_function() and weight in self._tokens:

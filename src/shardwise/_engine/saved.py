@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from shardwise import _private
-from shardwise._engine.origins import Origin, leaves, origin_of
 from shardwise._engine.residence import Claim, Residence
-from shardwise._engine.unit import Unit
+from shardwise._weights.origins import Origin, leaves, origin_of
+from shardwise._weights.unit import Unit
 
 
 class _Note:

@@ -9,7 +9,7 @@ import weakref
 from shardwise import _private
 from shardwise._engine.all_gather import AllGather
 from shardwise._engine.all_gather_buffers import Slice
-from shardwise._engine.unit import Unit
+from shardwise._weights.unit import Unit
 
 
 class Slices:

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.lazy import Retired
-from shardwise._engine.shard_tensor import tags_of
-from shardwise._engine.unit import Weight
+from shardwise._engine.lazy import ReplacedParameter
+from shardwise._weights.shard_tensor import tags_of
+from shardwise._weights.unit import ShardedWeight
 
 _plain: Any = Tensor
 _WEIGHT = "shardwise_weight"
@@ -29,19 +29,19 @@ class StandIn(nn.Parameter):
     """Its values are a copy. Its hooks, and the gradient that it had before, are the shard's."""
 
     @classmethod
-    def dress(cls, parameter: Tensor, weight: Weight) -> None:
+    def dress(cls, parameter: Tensor, weight: ShardedWeight) -> None:
         vars(parameter).update(tags_of(weight.shard))
         if type(parameter) is nn.Parameter:  # A tensor subclass must keep its class.
             vars(parameter)[_WEIGHT], parameter.__class__ = weight, cls
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> ShardedWeight:
         return vars(self)[_WEIGHT]
 
     def retire(self) -> None:
         """Whoever has kept it, as an optimizer may have, reaches the shard from now on."""
         vars(self)["shardwise_successor"] = vars(self).pop(_WEIGHT)
-        self.__class__ = Retired  # type: ignore[assignment]
+        self.__class__ = ReplacedParameter  # type: ignore[assignment]
 
     @property
     def grad(self) -> Tensor | None:

@@ -4,21 +4,22 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine import aliases, lending
+from shardwise._engine import lending
 from shardwise._engine.all_gather import AllGather
-from shardwise._engine.edits import low_precision_edit
-from shardwise._engine.origins import leaves
 from shardwise._engine.residence import Residence
-from shardwise._engine.shard_tensor import lineage_of
-from shardwise._engine.unit import Unit, Weight
 from shardwise._spec import pieces
+from shardwise._weights import aliases
+from shardwise._weights.origins import leaves
+from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.unit import ShardedWeight, Unit
+from shardwise._weights.write_back import low_precision_edit
 
 
 class Unsharded:
     def __init__(self, residence: Residence) -> None:
         self._residence = residence
         self._units: dict[Unit, AllGather | None] = {}
-        self._addresses: dict[Weight, int] = {}
+        self._addresses: dict[ShardedWeight, int] = {}
         """Of the full parameters' memory, which `.data =` changes."""
 
     def __contains__(self, unit: Unit) -> bool:
@@ -26,7 +27,7 @@ class Unsharded:
 
     def start(self, unit: Unit) -> None:
         """All ranks call this, outside any pass."""
-        if unit.weights[0].stand_in is not None and unit not in self._units:
+        if unit.weights[0].unsharded_param is not None and unit not in self._units:
             return  # Inside `gathered`.
         self.end(unit)
         with _private.hidden():
@@ -63,23 +64,23 @@ class Unsharded:
             for weight, full in edited.items():
                 _keep_own_part(weight, full)
 
-    def _is_edited(self, weight: Weight) -> bool:
+    def _is_edited(self, weight: ShardedWeight) -> bool:
         address = self._addresses.pop(weight, None)
-        if weight.stand_in is None:
+        if weight.unsharded_param is None:
             return False
         full = _values_of(weight)
-        if _private.version(weight.stand_in) or full.data_ptr() != address:
+        if _private.version(weight.unsharded_param) or full.data_ptr() != address:
             return True
         return weight.has_aliases and aliases.is_edited(full)
 
 
-def _values_of(weight: Weight) -> Tensor:
-    full = weight.stand_in
+def _values_of(weight: ShardedWeight) -> Tensor:
+    full = weight.unsharded_param
     assert full is not None
     return leaves(full)[0] if _private.is_wrapper_subclass(full) else full
 
 
-def _keep_own_part(weight: Weight, full: Tensor) -> None:
+def _keep_own_part(weight: ShardedWeight, full: Tensor) -> None:
     """Without communication. If only some ranks have made the edit, the lineages will tell."""
     if weight.is_cast_down:
         raise low_precision_edit(weight)

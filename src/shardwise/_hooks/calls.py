@@ -37,7 +37,7 @@ def _is_gathered(site: Site) -> bool:
     """Whether `gathered` has made all of the module plain."""
     is_split = site.group is not None and not site.group.is_off
     return all(
-        weight.stand_in is not None
+        weight.unsharded_param is not None
         and weight.unit not in site.runtime.unsharded
         and not (is_split and weight.cut)
         for weight in site.weights

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._engine import aliases
-from shardwise._engine.full import FullWeight
-from shardwise._engine.unit import Slots, weight_of
 from shardwise._hooks import compiled_dropout, sites
 from shardwise._hooks.slots import at_rest
 from shardwise._hooks.values import PROJECTIONS, match_input
 from shardwise._hooks.weak_methods import WeakMethod
 from shardwise._spec import pieces
+from shardwise._weights import aliases
+from shardwise._weights.unit import ParameterTable, weight_of
+from shardwise._weights.unsharded import UnshardedWeight
 
 _HOOK = -1
 
@@ -126,7 +126,7 @@ def _bare(block: nn.Module) -> Iterator[None]:
             continue
         old = {name: value for name, value in own.items() if is_entry(value)}
         new = {name: site.own_methods[name] for name in old if name in site.own_methods}
-        if isinstance(table := _private.parameters_of(module), Slots):
+        if isinstance(table := _private.parameters_of(module), ParameterTable):
             old[_private.PARAMETERS] = table
             new[_private.PARAMETERS] = {name: table[name] for name in table}
         changes.append((own, old, new))
@@ -134,16 +134,16 @@ def _bare(block: nn.Module) -> Iterator[None]:
             changes.append((_private.pre_hooks_of(module), {}, {_HOOK: match_input}))
     site = sites.site(block)
     visits = (site.runtime.passes.residence.visit_of(unit) or () for unit in site.units)
-    fulls = [each for visit in visits for each in visit if type(each) is FullWeight]
+    fulls = [each for visit in visits for each in visit if type(each) is UnshardedWeight]
     with _refusing_edits(site, fulls):
         try:
             _swap(changes, fulls, Tensor)
             yield
         finally:
-            _swap([(table, new, old) for table, old, new in changes], fulls, FullWeight)
+            _swap([(table, new, old) for table, old, new in changes], fulls, UnshardedWeight)
 
 
-def _swap(changes: Any, fulls: list[FullWeight], kind: type) -> None:
+def _swap(changes: Any, fulls: list[UnshardedWeight], kind: type) -> None:
     for table, old, new in changes:
         for name in old.keys() - new.keys():
             table.pop(name, None)
@@ -153,7 +153,7 @@ def _swap(changes: Any, fulls: list[FullWeight], kind: type) -> None:
 
 
 @contextlib.contextmanager
-def _refusing_edits(site: sites.Site, fulls: list[FullWeight]) -> Iterator[None]:
+def _refusing_edits(site: sites.Site, fulls: list[UnshardedWeight]) -> Iterator[None]:
     """An edit through `.data` shows only in the values. Each new graph's first call compares."""
     versions, graphs = list(map(_private.version, fulls)), _private.compiled_graphs()
     sums = None if site.has_compiled else list(map(aliases.checksum, fulls))
@@ -171,7 +171,7 @@ def _refusing_edits(site: sites.Site, fulls: list[FullWeight]) -> Iterator[None]
     site.has_compiled = True
 
 
-def _differs_from_shard(full: FullWeight) -> bool:
+def _differs_from_shard(full: UnshardedWeight) -> bool:
     weight = full.weight
     if weight.is_rounded:
         return False  # It never equals its shard.

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
-from shardwise._engine.grid import Grid
+from shardwise._comm.mesh import Grid
 from shardwise._hooks.streams import OWN, SHARED, streams_of
 from shardwise._spec.layout import Split
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from shardwise import _private
-from shardwise._engine.unit import Weight
 from shardwise._hooks import sites, wrappers
+from shardwise._weights.unit import ShardedWeight
 
 _registrations = 0
 _grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -101,7 +101,7 @@ def adopt_for_optimizer(parameters: list[Tensor]) -> None:
             _adopt(root)
 
 
-def replace(weight: Weight, full: Tensor) -> None:
+def replace(weight: ShardedWeight, full: Tensor) -> None:
     """Give a weight's places to a plain parameter of another shape, which is then adopted."""
     global _registrations
     _registrations += 1

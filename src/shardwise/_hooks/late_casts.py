@@ -26,8 +26,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
 from shardwise._engine.lazy import Lazy
-from shardwise._engine.shard_tensor import ShardTensor
-from shardwise._engine.unit import weight_of
+from shardwise._weights.shard_tensor import ShardTensor
+from shardwise._weights.unit import weight_of
 
 _PRODUCTS = frozenset({
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "dot", "inner", "einsum"),

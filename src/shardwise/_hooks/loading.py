@@ -8,11 +8,11 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
-from shardwise._engine import aliases
 from shardwise._engine.copies import sample
 from shardwise._engine.lending import shard_of
-from shardwise._engine.shard_tensor import lineage_of
-from shardwise._engine.unit import Slots, Weight
+from shardwise._weights import aliases
+from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.unit import ParameterTable, ShardedWeight
 
 _SAMPLES = 64
 
@@ -21,7 +21,7 @@ def before_load(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     slots = _private.parameters_of(module)
-    if not isinstance(slots, Slots):
+    if not isinstance(slots, ParameterTable):
         return
     for name, weight in slots.weights.items():
         value: Any = state.get(prefix + name)
@@ -45,7 +45,7 @@ def before_load(
         state[prefix + name] = value
 
 
-def _note_values(weight: Weight, whole: Tensor) -> None:
+def _note_values(weight: ShardedWeight, whole: Tensor) -> None:
     """So that the ranks notice if they have loaded different files."""
     if (
         type(whole) in (Tensor, nn.Parameter)

@@ -17,16 +17,16 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwise import _private
 from shardwise._engine.lazy import current
-from shardwise._engine.master_weights import (
+from shardwise._hooks import sites
+from shardwise._options import HALF_DTYPES
+from shardwise._weights.master_weights import (
     PROMOTED_FROM,
     lacks_master,
     promote,
     promotions,
     rebind_aliases,
 )
-from shardwise._engine.unit import Unit, weight_of
-from shardwise._hooks import sites
-from shardwise._options import HALF_DTYPES
+from shardwise._weights.unit import Unit, weight_of
 
 other_engines: list[Callable[[Tensor], None]] = []
 """Each promotes a parameter, if that is one of its own and lacks a master weight."""
@@ -55,7 +55,7 @@ def before_training(units: Iterable[Unit]) -> None:
         for unit in units:
             for weight in unit.weights if unit.settings.precision.has_master_weights else ():
                 is_half = weight.shard.dtype in HALF_DTYPES
-                if is_half and weight.shard.requires_grad and weight.stand_in is None:
+                if is_half and weight.shard.requires_grad and weight.unsharded_param is None:
                     promote(weight)
 
 
@@ -74,7 +74,7 @@ def _promote(parameter: Tensor) -> None:
     if weight is None:
         for engine in other_engines:
             engine(parameter)
-    elif lacks_master(weight) and weight.stand_in is None:
+    elif lacks_master(weight) and weight.unsharded_param is None:
         promote(weight)
 
 
@@ -84,7 +84,7 @@ def _before_load_state_dict(module: nn.Module, state: dict[str, Any], prefix: st
         value, weight = state.get(prefix + name), weights.get(name)
         if parameter is None or not isinstance(value, Tensor) or value.shape != parameter.shape:
             continue
-        if weight is None or parameter is not weight.stand_in:
+        if weight is None or parameter is not weight.unsharded_param:
             before_loading(parameter, value.dtype)
         elif lacks_master(weight) and weight.shard.requires_grad and value.dtype.itemsize > 2:
             raise RuntimeError(

@@ -17,19 +17,19 @@ from torch.optim.optimizer import (
 from shardwise import _private
 from shardwise._eager import assignment, edits
 from shardwise._eager.dispatch import as_gradient_of
-from shardwise._engine import unreduced, usage
 from shardwise._engine.lending import shard_of
 from shardwise._engine.meetings import capture_error
-from shardwise._engine.shard_tensor import describe, lineage_of, marked
-from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import growth, strays
+from shardwise._weights import memory_usage, unreduced
+from shardwise._weights.shard_tensor import describe, lineage_of, marked
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 _STEP = "optimizer.step()"
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 _states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
 
-def _shard_state(state: dict[str, Any], weight: Weight) -> None:
+def _shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
     """State from before sharding, or loaded from a file."""
     for key, value in state.items():
         if type(value) is Tensor and value.dim() and value.dim() == len(weight.shape):
@@ -55,7 +55,7 @@ def _latest(parameter: Tensor) -> Tensor:
     return parameter
 
 
-def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
+def rebind(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
     """Bring its parameters up to date. Returns the sharded ones, and the others."""
     weights, others = [], []
     for group in optimizer.param_groups:
@@ -71,10 +71,10 @@ def rebind(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
     return weights, others
 
 
-def _parameters(optimizer: Optimizer) -> tuple[list[Weight], list[Tensor]]:
+def _parameters(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
     """As `rebind`. That it has no shards is remembered, so that such a step costs no more."""
     ids = [list(map(id, group["params"])) for group in optimizer.param_groups]
-    now = (ids, growth.registrations(), Weight.count)
+    now = (ids, growth.registrations(), ShardedWeight.count)
     if _plain_at.get(optimizer) == now:
         return [], []
     weights, others = rebind(optimizer)
@@ -112,7 +112,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if not weights:
         return
     strays.check_optimizer(weights, others)
-    usage.optimizers.add(optimizer)
+    memory_usage.optimizers.add(optimizer)
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
@@ -122,7 +122,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         own = [weight for weight in weights if weight.unit.runtime is runtime]
         for unit in dict.fromkeys(weight.unit for weight in own):
             runtime.unsharded.end(unit)
-        if any(weight.stand_in is not None for weight in own):
+        if any(weight.unsharded_param is not None for weight in own):
             raise RuntimeError(
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
                 "copies of its weights. Step after leaving it."

@@ -9,10 +9,10 @@ import torch
 
 from shardwise import _private
 from shardwise._eager import meshes
-from shardwise._engine import usage
 from shardwise._engine.meetings import BackwardError
 from shardwise._engine.runtime import Runtime
 from shardwise._text import size, table
+from shardwise._weights import memory_usage
 
 
 def explain(error: BaseException, runtime: Runtime, during: str) -> None:
@@ -23,12 +23,12 @@ def explain(error: BaseException, runtime: Runtime, during: str) -> None:
     vars(error)["shardwise_explained"] = True
     with contextlib.suppress(Exception):  # Nothing may hide the error itself.
         comm = runtime.comm
-        parts = usage.counted(comm, runtime.roster.alive().values())
-        parts = usage.with_rest(parts, usage.in_use(comm.device))
+        parts = memory_usage.counted(comm, runtime.registry.alive().values())
+        parts = memory_usage.with_rest(parts, memory_usage.in_use(comm.device))
         place = "" if "step" in during else f", at {runtime.passes.residence.place}"
         note = (
             f"shardwise: rank {comm.members[comm.rank]} ran out in {during}{place}, with "
-            f"{size(sum(parts))} in use:\n{table(usage.rows_of(parts), right=(1, 2))}\n"
+            f"{size(sum(parts))} in use:\n{table(memory_usage.rows_of(parts), right=(1, 2))}\n"
             "Activations include all else that it holds. shardwise.plan(..., fit=...) finds "
             "settings that fit."
         )
@@ -44,7 +44,7 @@ def _explaining(function: Callable[..., Any], during: str) -> Callable[..., Any]
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            runtimes = (each for each in meshes.runtimes() if each.roster.alive())
+            runtimes = (each for each in meshes.runtimes() if each.registry.alive())
             if (runtime := max(runtimes, key=lambda e: e.comm.ranks, default=None)) is not None:
                 explain(error, runtime, during)
             raise

@@ -10,8 +10,8 @@ from torch import nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Slots, Unit, Weight
 from shardwise._options import Precision
+from shardwise._weights.unit import ParameterTable, ShardedWeight, Unit
 
 _ATTRIBUTE = "_shardwise"
 
@@ -34,7 +34,7 @@ class Site:
     """The units of the nearest head that have weights under this module."""
     units: list[Unit] = field(default_factory=list)
     """All units that have weights under this module."""
-    weights: list[Weight] = field(default_factory=list)
+    weights: list[ShardedWeight] = field(default_factory=list)
     """Those weights."""
     place: int = 0
     """The module's position in the model."""
@@ -78,7 +78,7 @@ class Site:
         return new
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Slots({}).__reduce_ex__(protocol)
+        return ParameterTable({}).__reduce_ex__(protocol)
 
     def __copy__(self) -> "Site":
         return Site(**vars(self))
@@ -110,10 +110,10 @@ def root_of(module: nn.Module) -> nn.Module:
     return module if root is None else root
 
 
-def weights_of(module: nn.Module) -> dict[str, Weight]:
+def weights_of(module: nn.Module) -> dict[str, ShardedWeight]:
     """Its own, by name."""
     table = _private.parameters_of(module)
-    return table.weights if isinstance(table, Slots) else {}
+    return table.weights if isinstance(table, ParameterTable) else {}
 
 
 def units_under(model: nn.Module) -> list[Unit]:
@@ -131,8 +131,8 @@ def _survey(
     module: nn.Module,
     owned: list[Unit],
     root: "weakref.ref[nn.Module]",
-    seen: dict[nn.Module, list[Weight]],
-) -> list[Weight]:
+    seen: dict[nn.Module, list[ShardedWeight]],
+) -> list[ShardedWeight]:
     """Not a closure: one that calls itself is a cycle, which would keep the model alive."""
     if module in seen:
         return seen[module]

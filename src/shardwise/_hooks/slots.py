@@ -8,17 +8,17 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._engine import foreign
-from shardwise._engine.full import FullWeight
 from shardwise._engine.lazy import current
-from shardwise._engine.unit import Slots, Weight, weight_of
 from shardwise._hooks import master_weights, sites
+from shardwise._weights.unit import ParameterTable, ShardedWeight, weight_of
+from shardwise._weights.unsharded import UnshardedWeight
 
 
-class LiveSlots(Slots):
+class LiveSlots(ParameterTable):
     statistics: dict[str, Any] | None = None
     """The buffers of a norm with running statistics, which follow its weights to fp32."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Slots:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParameterTable:
         new = super().__deepcopy__(memo)
         vars(new)["statistics"] = copy.deepcopy(self.statistics, memo)
         return new
@@ -27,7 +27,7 @@ class LiveSlots(Slots):
         value, weight = dict.__getitem__(self, name), self.weights.get(name)
         if weight is None or not weight.unit.runtime.gives_full or value is None:
             return value
-        if value is not weight.shard and value is not weight.stand_in:
+        if value is not weight.shard and value is not weight.unsharded_param:
             other = weight_of(value)
             if other is None:
                 if isinstance(value, DTensor) and value.device_mesh == weight.grid.tensor_mesh:
@@ -46,10 +46,10 @@ class LiveSlots(Slots):
 
 def at_rest(value: Any) -> Any:
     """The shard, for anything that stands for one."""
-    return value.weight.shard if isinstance(value, FullWeight) else current(value)
+    return value.weight.shard if isinstance(value, UnshardedWeight) else current(value)
 
 
-def place(weight: Weight, module: nn.Module, name: str) -> None:
+def place(weight: ShardedWeight, module: nn.Module, name: str) -> None:
     slots = _private.parameters_of(module)
     if not isinstance(slots, LiveSlots):
         slots = LiveSlots(slots)

@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._eager import meshes
 from shardwise._engine import saved
-from shardwise._engine.lazy import Retired
+from shardwise._engine.lazy import ReplacedParameter
 from shardwise._engine.meetings import BACKWARD
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Weight, weight_of
 from shardwise._hooks import growth, sites
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 _accepted: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 """By id, the parameters that a search has found to be looked after."""
@@ -79,11 +79,11 @@ def _node_of(root: Any) -> Node | None:
 
 
 def _has_data_ranks(runtime: Runtime) -> bool:
-    units = runtime.roster.alive().values()
+    units = runtime.registry.alive().values()
     return any(unit.weights[0].grid.data_ranks > 1 for unit in units if unit.weights)
 
 
-def check_optimizer(weights: Sequence[Weight], others: Iterable[Tensor]) -> None:
+def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) -> None:
     """Before a step, for parameters that share no graph with the shards, only their optimizer.
 
     It does not ask which have gradients, since that may differ between ranks.
@@ -102,7 +102,7 @@ def check_optimizer(weights: Sequence[Weight], others: Iterable[Tensor]) -> None
 
 
 def _is_unknown(leaf: Any) -> bool:
-    if isinstance(leaf, (DTensor, Retired)) or not isinstance(leaf, nn.Parameter):
+    if isinstance(leaf, (DTensor, ReplacedParameter)) or not isinstance(leaf, nn.Parameter):
         return False
     key = id(leaf)
     is_ignored = key in growth.ignored and key not in growth.frozen
@@ -114,7 +114,9 @@ def among(parameters: Iterable[Tensor]) -> list[Tensor]:
     found = [each for each in parameters if _is_unknown(each)]
     if found:
         # `gathered` makes new copies each time, which must not cost a search.
-        lent = {id(w.stand_in) for each in meshes.runtimes() for w in each.roster.weights()}
+        lent = {
+            id(w.unsharded_param) for each in meshes.runtimes() for w in each.registry.weights()
+        }
         found = [each for each in found if id(each) not in lent]
     if found:
         _accept_owned(_heap(found))

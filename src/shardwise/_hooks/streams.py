@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from shardwise import _private
-from shardwise._engine.grid import Grid
+from shardwise._comm.mesh import Grid
 from shardwise._hooks import generators
 
 SHARED, OWN = 1, 2

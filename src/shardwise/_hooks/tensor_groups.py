@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import Grid
 from shardwise._comm.votes import Vote
 from shardwise._engine.copies import sample
-from shardwise._engine.grid import Grid
 from shardwise._hooks import dropout, generators, sites, uneven
 from shardwise._hooks.streams import streams_of
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Shard
 
-from shardwise._engine.grid import from_local
+from shardwise._comm.mesh import from_local
 
 Layouts = dict[int | str, tuple[Placement | None, Placement | None]]
 """For a position or a keyword: how the style takes that tensor, and how it hands on a plain one."""

@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from shardwise import _private
-from shardwise._engine.unit import Slots
 from shardwise._hooks import calls, moves, sites, weak_methods
 from shardwise._hooks.compiling import entry, is_entry
+from shardwise._weights.unit import ParameterTable
 
 
 @functools.cache
@@ -71,7 +71,7 @@ _BESIDE_THE_ENGINE = (_reduce, moves.apply, moves.flatten_parameters)
 
 
 class _Unpicklable(dict[str, Any]):
-    __reduce_ex__ = Slots.__reduce_ex__  # type: ignore[assignment]
+    __reduce_ex__ = ParameterTable.__reduce_ex__  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Unpicklable":
         return self

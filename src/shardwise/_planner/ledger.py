@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from shardwise import _private
-from shardwise._engine.operators import operands
+from shardwise._eager.operators import operands
 
 _REAL_INDICES, _REAL_FLOATS = 1 << 22, 1 << 10
 """The most elements in a result that is really computed."""

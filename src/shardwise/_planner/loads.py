@@ -7,9 +7,9 @@ import torch
 
 from shardwise import _options
 from shardwise._comm.packing import chunk_cat_dtype
-from shardwise._engine.unit import Settings
 from shardwise._planner.outline import PlannedUnit, PlannedWeight
 from shardwise._spec.layout import all_gather_layout, reduce_scatter_layout
+from shardwise._weights.unit import Settings
 
 
 class _Lane(NamedTuple):

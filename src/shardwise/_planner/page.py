@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-from shardwise._engine.usage import Parts, rows_of
 from shardwise._planner import report
 from shardwise._planner.replay import LANES, Moment, Step
 from shardwise._text import size
+from shardwise._weights.memory_usage import Parts, rows_of
 
 _COLOURS = ("#33658a", "#e07a3f", "#86bbd8", "#3f9b6e", "#9a7fb8", "#f2c14e", "#c44058")
 _LANE_COLOURS = ("#5b6770", "#3f9b6e", "#e07a3f", "#9a7fb8", "#33658a", "#c44058")

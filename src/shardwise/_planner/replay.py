@@ -18,8 +18,6 @@ from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.votes import Vote
 from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
-from shardwise._engine.unit import Settings
-from shardwise._engine.usage import Parts
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
 from shardwise._planner.loads import UnitLayout
@@ -29,6 +27,8 @@ from shardwise._planner.trace import Level, Stretch, Trace
 from shardwise._planner.twin import BACKWARD, END, ENTER, EXIT, GRADIENT, READ, SEND
 from shardwise._spec.buckets import REDUCE_SCATTER, BucketRule, Op, shared_limit
 from shardwise._spec.layout import slice_bytes
+from shardwise._weights.memory_usage import Parts
+from shardwise._weights.unit import Settings
 
 _STEPS = 3
 """The first learns the schedule, and the second which units stay from forward to backward."""

@@ -3,10 +3,10 @@
 import textwrap
 from typing import Any
 
-from shardwise._engine.usage import Parts, rows_of
 from shardwise._planner.answer import alike
 from shardwise._planner.fit import MOST_RANKS
 from shardwise._text import count, printable, size, table
+from shardwise._weights.memory_usage import Parts, rows_of
 
 _MOST_ROWS = 24
 

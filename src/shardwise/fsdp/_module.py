@@ -11,9 +11,9 @@ from shardwise._api.consensus import same_weights
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
 from shardwise._engine.runtime import Runtime
-from shardwise._engine.unit import Settings, Unit
 from shardwise._hooks import sites
 from shardwise._options import read_flag
+from shardwise._weights.unit import Settings, Unit
 from shardwise.fsdp import _comms
 
 

@@ -19,12 +19,12 @@ from shardwise._api.grids import Given
 from shardwise._api.lookup import catch_up
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint.pretrained import exempt_fp32_modules
-from shardwise._engine import master_weights
-from shardwise._engine.unit import Unit
 from shardwise._hooks import growth, sites
 from shardwise._hooks.master_weights import watch_optimizers
 from shardwise._options import Precision
 from shardwise._spec.units import is_of_class, read_units
+from shardwise._weights import master_weights
+from shardwise._weights.unit import Unit
 from shardwise.hf._settings import Settings
 
 _logger = logging.getLogger("shardwise")

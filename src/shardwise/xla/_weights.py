@@ -18,10 +18,10 @@ from shardwise._api.initialise import materialise
 from shardwise._api.install import keeps_dtype
 from shardwise._api.inventory import Entry
 from shardwise._checkpoint import on_xla
-from shardwise._engine.master_weights import PROMOTED_FROM, note_promotion, promote_statistics
 from shardwise._files import unread
 from shardwise._hooks import master_weights
 from shardwise._options import Precision
+from shardwise._weights.master_weights import PROMOTED_FROM, note_promotion, promote_statistics
 from shardwise.xla import _spmd
 from shardwise.xla._spmd import DEVICE, Layout
 

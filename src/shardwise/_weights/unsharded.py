@@ -8,29 +8,29 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import aliases
-from shardwise._engine.lazy import Retired
-from shardwise._engine.unit import Weight
+from shardwise._engine.lazy import ReplacedParameter
+from shardwise._weights import aliases
+from shardwise._weights.unit import ShardedWeight
 
 _plain: Any = torch.Tensor
 
 
-class Edits(dict[Weight, Tensor]):
+class Edits(dict[ShardedWeight, Tensor]):
     """The full weights that this rank has edited in place during one pass."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tracked: set[Weight] = set()
+        self.tracked: set[ShardedWeight] = set()
         """Those edited in a way that autograd notices: not through `.data`."""
-        self.unseen: set[Weight] = set()
+        self.unseen: set[ShardedWeight] = set()
         """Those edited in a way that only their values show."""
-        self.refused: Weight | None = None
+        self.refused: ShardedWeight | None = None
 
 
-class FullWeight(nn.Parameter):
+class UnshardedWeight(nn.Parameter):
     """The output of a gather, which passes for the parameter that it would be in one process."""
 
-    weight: Weight
+    weight: ShardedWeight
     _edits: Edits
     _rebound = False
     _checksum: int | None = None
@@ -38,7 +38,7 @@ class FullWeight(nn.Parameter):
     _node: Any
 
     @classmethod
-    def dress(cls, tensor: Tensor, weight: Weight, edits: Edits) -> None:
+    def dress(cls, tensor: Tensor, weight: ShardedWeight, edits: Edits) -> None:
         vars(tensor).update(weight=weight, _edits=edits, _node=type(tensor.grad_fn))
         tensor.__class__ = cls
 
@@ -62,7 +62,7 @@ class FullWeight(nn.Parameter):
         """From now on it stands for the current weight. Returns whether an edit is lost by that."""
         weight, is_edited = self.weight, _private.version(self) != self._version_then
         vars(self).clear()
-        vars(self)["shardwise_successor"], self.__class__ = weight, Retired  # type: ignore[assignment]
+        vars(self)["shardwise_successor"], self.__class__ = weight, ReplacedParameter  # type: ignore[assignment]
         return is_edited
 
     def report(self) -> None:
@@ -149,7 +149,7 @@ class FullWeight(nn.Parameter):
 
 
 class _Data(Tensor):
-    """The `.data` of a `FullWeight` that has fewer bits than its shard."""
+    """The `.data` of a `UnshardedWeight` that has fewer bits than its shard."""
 
     __torch_function__ = _private.NO_TORCH_FUNCTION
 
@@ -173,7 +173,7 @@ def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
     @_private.opaque
     def edit(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         full = vars(tensor).get("_full", tensor)
-        weight = full.weight if type(full) is FullWeight else full.shardwise_successor
+        weight = full.weight if type(full) is UnshardedWeight else full.shardwise_successor
         is_refused = tensor.requires_grad and torch.is_grad_enabled()
         has_tensors = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
         if is_refused or has_tensors or not weight.is_cast_down:
@@ -188,5 +188,5 @@ def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
 
 _BY_NUMBERS = "add_ sub_ mul_ div_ clamp_ clip_ clamp_min_ clamp_max_ fill_ zero_"
 for _name in (*_BY_NUMBERS.split(), "__iadd__", "__isub__", "__imul__", "__itruediv__"):
-    for _kind in (FullWeight, _Data):
+    for _kind in (UnshardedWeight, _Data):
         setattr(_kind, _name, _also_on_the_shard(_name))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.origins import leaves, origin_of
+from shardwise._weights.origins import leaves, origin_of
 
 _PROBES = "shardwise_probes"
 """On a gathered weight's storage: functions that say whether it has been edited."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from shardwise import _private
-from shardwise._engine.grid import from_local
-from shardwise._engine.unit import Weight
+from shardwise._comm.mesh import from_local
 from shardwise._spec import pieces
+from shardwise._weights.unit import ShardedWeight
 
 _MEAN = Partial("avg")
 
@@ -23,7 +23,7 @@ def is_unreduced(grad: Tensor | None) -> bool:
     return type(last) is Partial and last == _MEAN
 
 
-def unshared_of(weight: Weight) -> Tensor | None:
+def unshared_of(weight: ShardedWeight) -> Tensor | None:
     """This rank's shard, if the weight's gradient is unshared."""
     grad = weight.shard.grad
     if isinstance(grad, DTensor) and grad.placements[0] == _MEAN and not is_unreduced(grad):
@@ -31,7 +31,7 @@ def unshared_of(weight: Weight) -> Tensor | None:
     return None
 
 
-def add_unshared(weight: Weight, share: Tensor) -> None:
+def add_unshared(weight: ShardedWeight, share: Tensor) -> None:
     """Add this replica's share in a shard of the mean."""
     grid, grad = weight.grid, weight.shard.grad
     own = (share * grid.replicate.ranks).to(weight.home, weight.grad_dtype)
@@ -43,13 +43,13 @@ def add_unshared(weight: Weight, share: Tensor) -> None:
     weight.shard.grad = from_local(own, weight.shard.device_mesh, placements, weight.shape)
 
 
-def part_of(weight: Weight) -> Tensor | None:
+def part_of(weight: ShardedWeight) -> Tensor | None:
     """This rank's full-size part, if the weight's gradient is unreduced."""
     grad = weight.shard.grad
     return _private.local(grad) if is_unreduced(grad) else None
 
 
-def make(weight: Weight) -> Tensor:
+def make(weight: ShardedWeight) -> Tensor:
     """`part_of`, turning the gradient into an unreduced one first if it is not."""
     part = part_of(weight)
     if part is None:
@@ -64,12 +64,12 @@ def make(weight: Weight) -> Tensor:
     return part
 
 
-def wrap(weight: Weight, part: Tensor) -> DTensor:
+def wrap(weight: ShardedWeight, part: Tensor) -> DTensor:
     placements = weight.grid.unreduced_placements(weight.cut)
     return from_local(part, weight.shard.device_mesh, placements, weight.shape)
 
 
-def add_reduced(weight: Weight, part: Tensor, shard: Tensor) -> None:
+def add_reduced(weight: ShardedWeight, part: Tensor, shard: Tensor) -> None:
     """Add a shard of a reduced gradient, scaled so that the later reduce gives it back."""
     split, grid = weight.split, weight.grid
     copies = grid.data_ranks if split.dim is None else grid.replicate.ranks

@@ -9,7 +9,7 @@ from torch.utils import dlpack
 
 from shardwise import _private
 from shardwise._comm.pool import Lease
-from shardwise._engine.unit import Weight
+from shardwise._weights.unit import ShardedWeight
 
 _EXCHANGED = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     It keeps the buffer out of the pool for as long as anything points into that storage.
     """
 
-    weight: Weight
+    weight: ShardedWeight
     leaf: int
     version: int
     lease: Lease | None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.shard_tensor import digest
+from shardwise._weights.shard_tensor import digest
 
 
 class Kind(enum.Enum):

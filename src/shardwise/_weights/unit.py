@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import Cut, Grid
 from shardwise._comm.offload import Offloader
 from shardwise._comm.transport import Transport
-from shardwise._engine.grid import Cut, Grid
-from shardwise._engine.shard_tensor import Lineage, lineage_of, marked
 from shardwise._options import Precision, computed_in, is_rounded, summed_in
 from shardwise._spec.buckets import BucketRule, shared_limit
 from shardwise._spec.layout import Split
+from shardwise._weights.shard_tensor import Lineage, lineage_of, marked
 
 
 @dataclass
@@ -56,12 +56,12 @@ class Settings:
         return (*(each and each.route for each in wires), self.pack_below, self.host, *sums)
 
 
-class Slots(dict[str, Any]):
+class ParameterTable(dict[str, Any]):
     """A module's table of parameters, which also knows the weights behind them."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(parameters)
-        self.weights: dict[str, Weight] = {}
+        self.weights: dict[str, ShardedWeight] = {}
         self.fresh: set[str] = set()
         """The module's names that have been given a new parameter."""
 
@@ -71,12 +71,12 @@ class Slots(dict[str, Any]):
     def store(self, name: str, value: Any) -> None:
         dict.__setitem__(self, name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Slots":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterTable":
         new = memo[id(self)] = type(self)({})
         new.weights, new.fresh = copy.deepcopy((self.weights, self.fresh), memo)
         for name, value in self.items():
             weight = self.weights.get(name)
-            lent = weight is not None and value is weight.stand_in
+            lent = weight is not None and value is weight.unsharded_param
             new.store(name, new.weights[name].shard if lent else copy.deepcopy(value, memo))
         return new
 
@@ -91,12 +91,12 @@ class Places:
     """The tables that hold a weight, each with its name there. They own it, so this is weak."""
 
     def __init__(self) -> None:
-        self._places: list[tuple[weakref.ref[Slots], str]] = []
+        self._places: list[tuple[weakref.ref[ParameterTable], str]] = []
 
-    def append(self, place: tuple[Slots, str]) -> None:
+    def append(self, place: tuple[ParameterTable, str]) -> None:
         self._places.append((weakref.ref(place[0]), place[1]))
 
-    def __iter__(self) -> Iterator[tuple[Slots, str]]:
+    def __iter__(self) -> Iterator[tuple[ParameterTable, str]]:
         return ((slots, name) for ref, name in self._places if (slots := ref()) is not None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Places":
@@ -106,10 +106,10 @@ class Places:
         return new
 
 
-_by_shard: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
+_by_shard: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValueDictionary()
 
 
-def weight_of(tensor: object) -> "Weight | None":
+def weight_of(tensor: object) -> "ShardedWeight | None":
     """The weight whose shard this is.
 
     Found by identity: `Module.to` replaces a shard's attributes, and refuses weak references.
@@ -117,7 +117,7 @@ def weight_of(tensor: object) -> "Weight | None":
     return _by_shard.get(id(tensor))
 
 
-class Weight:
+class ShardedWeight:
     """One parameter of the model, however many names it has.
 
     With a `cut`, the *full* weight is this rank's part along the tensor axis, and `split` divides
@@ -143,7 +143,7 @@ class Weight:
         *,
         keeps_dtype: bool,
     ) -> None:
-        Weight.count += 1
+        ShardedWeight.count += 1
         self.name = name
         self.shard = marked(shard)
         self.shape = shard.shape
@@ -154,7 +154,7 @@ class Weight:
         self.slots = Places()
         self.extension: tuple[nn.Module, Any] | None = None
         """For a tensor subclass with gather hooks: the module and the policy that they get."""
-        self.stand_in: Tensor | None = None
+        self.unsharded_param: Tensor | None = None
         """A plain full parameter that has the shard's place for a while."""
         self.has_aliases = False
         """Whether the model has ever taken `.data` or `.numpy()` of a gathered copy."""
@@ -225,7 +225,7 @@ class Weight:
             return tensor
         return self.grid.for_model(tensor, self.cut, self.shape, is_whole=is_whole)
 
-    def own_slots(self) -> Iterator[tuple[Slots, str]]:
+    def own_slots(self) -> Iterator[tuple[ParameterTable, str]]:
         """The places that hold the shard now, and not a stand-in."""
         return ((slots, name) for slots, name in self.slots if slots.stored(name) is self.shard)
 
@@ -238,7 +238,7 @@ class Weight:
         self.drift = None
         _by_shard[id(shard)] = self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedWeight":
         shard = memo.get(id(self.shard))
         if shard is None:
             with _private.hidden():
@@ -249,7 +249,9 @@ class Weight:
                 )
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
         layout = (self.grid, self.split, self.cut)
-        new = memo[id(self)] = Weight(self.name, shard, *layout, keeps_dtype=self.keeps_dtype)  # type: ignore[arg-type]
+        new = memo[id(self)] = ShardedWeight(
+            self.name, shard, *layout, keeps_dtype=self.keeps_dtype
+        )  # type: ignore[arg-type]
         new.index, new.drift = self.index, self.drift
         new.unit, new.slots, new.extension = copy.deepcopy(
             (self.unit, self.slots, self.extension), memo
@@ -258,12 +260,14 @@ class Weight:
 
 
 class Unit:
-    def __init__(self, name: str, weights: list[Weight], settings: Settings, runtime: Any) -> None:
+    def __init__(
+        self, name: str, weights: list[ShardedWeight], settings: Settings, runtime: Any
+    ) -> None:
         self.name = name
         self.weights = weights
         self.settings = settings
         self.runtime = runtime
-        self.id: int = runtime.roster.add(self)
+        self.id: int = runtime.registry.add(self)
         self.calls = 0
         """How many calls of the unit's modules are running and have a scope."""
         self.numel = sum(weight.shape.numel() for weight in weights)
@@ -293,10 +297,10 @@ class Unit:
             return BucketRule(nbytes)
         return BucketRule(nbytes, limit, route)
 
-    def trainable(self) -> list[Weight]:
+    def trainable(self) -> list[ShardedWeight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]
 
-    def selected(self, mask: int) -> list[Weight]:
+    def selected(self, mask: int) -> list[ShardedWeight]:
         return [weight for weight in self.weights if mask >> weight.index & 1]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
@@ -308,17 +312,17 @@ class Unit:
         return new
 
 
-def name_of(weights: list[Weight]) -> str:
+def name_of(weights: list[ShardedWeight]) -> str:
     """Of the units that share a message."""
     first, last = weights[0].unit, weights[-1].unit
     return first.name if first is last else f"{first.name} to {last.name}"
 
 
-def mask_of(weights: Iterable[Weight]) -> int:
+def mask_of(weights: Iterable[ShardedWeight]) -> int:
     return sum(1 << weight.index for weight in weights)
 
 
-class Roster:
+class UnitRegistry:
     """The units of all models on one set of ranks, under ids that the ranks share."""
 
     def __init__(self) -> None:
@@ -342,5 +346,5 @@ class Roster:
         for id in ids:
             self._units.pop(id, None)
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[ShardedWeight]:
         return [weight for unit in self.alive().values() for weight in unit.weights]

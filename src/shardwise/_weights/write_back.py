@@ -7,12 +7,12 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.communicator import Axis
 from shardwise._engine import lending
-from shardwise._engine.shard_tensor import lineage_of
-from shardwise._engine.unit import Weight
 from shardwise._spec import pieces
+from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.unit import ShardedWeight
 
 
-def low_precision_edit(weight: Weight) -> RuntimeError:
+def low_precision_edit(weight: ShardedWeight) -> RuntimeError:
     return RuntimeError(
         f"{weight.name} is modified in place while the model computes with a {weight.dtype} copy "
         f"of it, which would lose the precision of its {weight.local.dtype} shard and drop small "
@@ -51,7 +51,7 @@ def _first_changes(axis: Axis, rows: Tensor, changed: Tensor, what: str) -> tupl
     return received.view(rows.dtype), first[axis.rank] != nobody
 
 
-def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
+def write_back(weight: ShardedWeight, full: Tensor | None, dtype: torch.dtype) -> None:
     """Each element takes its value from the first rank that changed it.
 
     So an edit counts once whether one rank or all of them made it, edits of different rows all
@@ -78,7 +78,7 @@ def write_back(weight: Weight, full: Tensor | None, dtype: torch.dtype) -> None:
         shard.copy_(merged.view(shard.shape))
 
 
-def write_back_whole(weight: Weight, whole: Tensor) -> None:
+def write_back_whole(weight: ShardedWeight, whole: Tensor) -> None:
     """`write_back`, for edits that only some ranks of the tensor axis may have made."""
     grid = weight.grid
     if grid.tensor.ranks > 1:

@@ -31,7 +31,7 @@ class Lineage:
     def __init__(self, value: int) -> None:
         self.value = value
         self.weight: weakref.ref[Any] | None = None
-        """The `Weight`, if these are its shard and the shard's aliases."""
+        """The `ShardedWeight`, if these are its shard and the shard's aliases."""
 
     def note(self, *changes: int) -> None:
         self.value = hash((self.value, *changes))

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
-from shardwise._engine.shard_tensor import lineage_of
-from shardwise._engine.unit import Unit
+from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.unit import Unit
 
 _WHAT = "the others to compare their weights' histories"
 

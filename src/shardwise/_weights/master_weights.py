@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._engine.shard_tensor import ShardTensor, has_lineage, lineage_of
-from shardwise._engine.unit import Unit, Weight, weight_of
 from shardwise._options import HALF_DTYPES
+from shardwise._weights.shard_tensor import ShardTensor, has_lineage, lineage_of
+from shardwise._weights.unit import ShardedWeight, Unit, weight_of
 
 PROMOTED_FROM = "shardwise_promoted_from"
 """The attribute in which a promoted parameter keeps its earlier dtype."""
 
 _plain: Any = Tensor
-_unannounced: "weakref.WeakSet[Weight]" = weakref.WeakSet()
-_aliased: "weakref.WeakSet[Weight]" = weakref.WeakSet()
+_unannounced: "weakref.WeakSet[ShardedWeight]" = weakref.WeakSet()
+_aliased: "weakref.WeakSet[ShardedWeight]" = weakref.WeakSet()
 _promotions = 0
 
 
@@ -39,12 +39,12 @@ def note_promotion(parameter: Tensor) -> None:
     vars(parameter)[PROMOTED_FROM] = parameter.dtype
 
 
-def lacks_master(weight: Weight) -> bool:
+def lacks_master(weight: ShardedWeight) -> bool:
     """Whether it would be promoted if it trained."""
     return weight.local.dtype in HALF_DTYPES and weight.unit.settings.precision.has_master_weights
 
 
-def promote(weight: Weight) -> None:
+def promote(weight: ShardedWeight) -> None:
     """With its gradient. Nothing happens to a shard that has more than 16 bits."""
     if weight.local.dtype not in HALF_DTYPES:
         return

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
-from shardwise._engine.origins import leaves
-from shardwise._engine.unit import Unit
 from shardwise._text import size
+from shardwise._weights.origins import leaves
+from shardwise._weights.unit import Unit
 
 optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 """Those that have begun a step on shards."""

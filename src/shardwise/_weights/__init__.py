@@ -1,0 +1,1 @@
+"""A sharded weight and its unit, and the tensors that stand for it. Nothing here runs a pass."""
