@@ -51,7 +51,7 @@ def clip_grad_norm_(
         ids = tuple(each.id for each in weights if each and each.unit.runtime is runtime)
         asked = hash((describe([max_norm, order]), ids))
         vote = Vote({"least clip": asked, "most clip": -asked}, {"waiting": waiting})
-        verdict = runtime.passes.meet(_PHASE, vote)
+        verdict = runtime.passes.agree_on(_PHASE, vote)
         if verdict.lowest["least clip"] != -verdict.lowest["most clip"]:
             raise RuntimeError(
                 f"The ranks called {_PHASE} with different parameters, max_norm or norm_type. "

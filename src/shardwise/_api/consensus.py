@@ -26,10 +26,10 @@ def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
     try:
         yield vote
     except Exception as error:
-        if not runtime.comm.watchdog.broken and not runtime.passes.meetings.joined:
-            runtime.passes.meet(phase, error=error)
+        if not runtime.comm.watchdog.broken and not runtime.passes.agreements.joined:
+            runtime.passes.agree_on(phase, error=error)
         raise
-    verdict = runtime.passes.meet(phase, vote)
+    verdict = runtime.passes.agree_on(phase, vote)
     vote.lowest.update(verdict.lowest)
     vote.union.update(verdict.union)
 
@@ -99,11 +99,11 @@ def _first_difference(runtime: Runtime, lines: list[str]) -> str:
     comm = runtime.comm
     packed = {"lines": zlib.compress(json.dumps(lines).encode())} if comm.rank == 0 else {}
     first = json.loads(
-        zlib.decompress(runtime.passes.meet(PHASE, Vote(packed, {})).lowest["lines"])
+        zlib.decompress(runtime.passes.agree_on(PHASE, Vote(packed, {})).lowest["lines"])
     )
     pairs = enumerate(itertools.zip_longest(first, lines, fillvalue="nothing"))
     own = [(i, comm.members[comm.rank], *pair) for i, pair in pairs if pair[0] != pair[1]]
-    verdict = runtime.passes.meet(PHASE, Vote({"difference": own[0]} if own else {}, {}))
+    verdict = runtime.passes.agree_on(PHASE, Vote({"difference": own[0]} if own else {}, {}))
     _, rank, expected, actual = verdict.lowest["difference"]
     return (
         f"The models differ between ranks: rank {comm.members[0]} has {expected}, where rank "

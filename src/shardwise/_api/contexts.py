@@ -57,12 +57,12 @@ def join(model: nn.Module) -> Iterator[None]:
             "join() needs all parts of the model on the same ranks, and these are on "
             f"{len(runtimes)} different sets. Join each part where it is called."
         )
-    if not runtimes or runtimes[0].passes.meetings.joined:
+    if not runtimes or runtimes[0].passes.agreements.joined:
         yield
         return
     passes = runtimes[0].passes
-    passes.meet("join()")
-    passes.meetings.joined = True
+    passes.agree_on("join()")
+    passes.agreements.joined = True
     try:
         yield
     except Exception as error:
@@ -72,7 +72,7 @@ def join(model: nn.Module) -> Iterator[None]:
     else:
         passes.leave_join(None)
     finally:
-        passes.meetings.joined = passes.meetings.join_is_abandoned = False
+        passes.agreements.joined = passes.agreements.join_is_abandoned = False
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.team import Team, team_of, unwrapped
 from shardwise._comm.votes import Vote
-from shardwise._engine import meetings
+from shardwise._engine import agreement
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import Held, Stored, bytes_of
@@ -117,7 +117,7 @@ class _Shards(Stored):
                 incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
                 team.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
                 boxes.view(out, box, held).copy_(incoming)
-            meetings.raise_failure(offers, _PHASE)
+            agreement.raise_failure(offers, _PHASE)
             if (own := _own_piece(team, self._tensor, piece)) is not None:
                 holders[0] = own[0]
                 boxes.view(out, box, own[0]).copy_(own[1])
@@ -151,7 +151,7 @@ def _serve(team: Team, shards: dict[str, Tensor]) -> None:
         try:
             own = _own_piece(team, shards[name], box)
         except Exception as error:
-            team.agree(Vote(meetings.failure(error), {}))
+            team.agree(Vote(agreement.failure(error), {}))
             continue
         team.agree(Vote({} if own is None else {team.rank: own[0]}, {}))
         if own is not None:

@@ -16,7 +16,7 @@ from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
-from shardwise._engine import meetings
+from shardwise._engine import agreement
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import sites
 from shardwise._weights.drift import DriftError
@@ -37,7 +37,7 @@ class Team:
         unseen = background.finish()
         verdict = Vote({"unseen": unseen is not None}, {})
         if runtime is not None:
-            verdict = runtime.passes.meet(phase, verdict)
+            verdict = runtime.passes.agree_on(phase, verdict)
             self.control: ControlGroup = runtime.comm.aside
             self.control.watchdog.timeout = runtime.comm.watchdog.timeout
         if verdict.lowest["unseen"]:
@@ -66,10 +66,10 @@ class Team:
             yield vote
         except Exception as error:
             if self.ranks > 1 and not self.control.watchdog.broken:
-                self.agree(Vote(meetings.failure(error, self.members[self.rank]), {}))
+                self.agree(Vote(agreement.failure(error, self.members[self.rank]), {}))
             raise
         verdict = self.agree(vote)
-        meetings.raise_failure(verdict, self.phase)
+        agreement.raise_failure(verdict, self.phase)
         vote.lowest.update(verdict.lowest)
         vote.union.update(verdict.union)
 
@@ -127,5 +127,5 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
         runtime = world.runtime_for(world.read_mesh(None, device_type_of([model])))
     if runtime is not None and not writes:
         with contextlib.suppress(DriftError):  # Loading is the cure.
-            runtime.passes.meet(phase)
+            runtime.passes.agree_on(phase)
     return Team(runtime, phase)

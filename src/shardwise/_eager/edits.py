@@ -131,13 +131,13 @@ def agree(
             passes, in_backward = runtime.passes, _private.current_task() != _private.NO_TASK
             if passes.current is not None or (step.is_running and runtime in step.agreed):
                 continue
-            if passes.meetings.joined and (in_backward or not also_in_join):
+            if passes.agreements.joined and (in_backward or not also_in_join):
                 continue
             own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
             mark = hash((op.id, describe(settings), *own))
             vote = Vote({"least operation": (mark, op.name, name_of(tensors))}, {})
             vote.lowest["most operation"] = (-mark, *vote.lowest["least operation"][1:])
-            verdict = passes.meet(PHASE, vote, checks_drift=False).lowest
+            verdict = passes.agree_on(PHASE, vote, checks_drift=False).lowest
         if verdict["least operation"][0] != -verdict["most operation"][0]:
             raise RuntimeError(
                 _different(verdict["least operation"][1:], verdict["most operation"][1:])

@@ -10,12 +10,12 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
-from shardwise._engine import meetings
+from shardwise._engine import agreement
+from shardwise._engine.agreement import BACKWARD, FORWARD, LEAVE, Agreements, BackwardError
 from shardwise._engine.all_gather import Portion
+from shardwise._engine.cache import UnshardedCache
 from shardwise._engine.gradients import Contribution, Gradients, deliver
-from shardwise._engine.meetings import BACKWARD, FORWARD, LEAVE, BackwardError, Meetings
 from shardwise._engine.reduce_scatter import ReduceScatter
-from shardwise._engine.residence import Residence
 from shardwise._engine.schedule import Schedule
 from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, BucketRule, Op, digest
 from shardwise._weights import aliases
@@ -54,10 +54,10 @@ class Passes:
         self, comm: Communicator, registry: UnitRegistry, changed: Callable[[], None]
     ) -> None:
         self.comm = comm
-        self.meetings = Meetings(comm, registry)
+        self.agreements = Agreements(comm, registry)
         self.schedule = Schedule(self)
         self.gradients = Gradients()
-        self.residence = Residence(self.schedule)
+        self.cache = UnshardedCache(self.schedule)
         self.current: Pass | None = None
         self.observers: list[Callable[[str], None]] = []
         self.backward_count = 0
@@ -71,15 +71,15 @@ class Passes:
 
     def observe(self, when: str = "") -> None:
         for observer in self.observers:
-            phase = "backward" if self.residence.backward else "forward"
-            observer(when or f"{phase}, at {self.residence.place}")
+            phase = "backward" if self.cache.backward else "forward"
+            observer(when or f"{phase}, at {self.cache.place}")
 
     # The schedule's driver
 
     def gather(self, ops: list[Op]) -> list[Portion]:
         units = [self._unit(op.unit) for op in ops]
         self.observe()
-        return self.residence.slices.gather(units).portions(units)
+        return self.cache.slices.gather(units).portions(units)
 
     def pack(
         self, ops: list[Op], parcel: ReduceScatter | None, given: Contribution | None
@@ -109,7 +109,7 @@ class Passes:
 
     def agree(self, vote: Vote, op: Op | None) -> Vote:
         assert self.current is not None
-        what = f"the others to finish {self.current.phase}, after {self.residence.place}"
+        what = f"the others to finish {self.current.phase}, after {self.cache.place}"
         if op is not None:
             noun = "gather" if op.verb == ALL_GATHER else "gradients"
             what = f"the {noun} of {self._unit(op.unit).name}"
@@ -126,7 +126,7 @@ class Passes:
 
     # Opening
 
-    def meet(
+    def agree_on(
         self,
         phase: str,
         vote: Vote | None = None,
@@ -135,15 +135,15 @@ class Passes:
         checks_drift: bool = True,
     ) -> Vote:
         """A round outside any pass, before something that all ranks do in the same way."""
-        with self.meetings.owner.held():
+        with self.agreements.owner.held():
             self.interrupt()
-            verdict, _, dead = self.meetings.meet(phase, vote, error, checks_drift=checks_drift)
+            verdict, _, dead = self.agreements.agree(phase, vote, error, checks_drift=checks_drift)
             self.schedule.forget(dead)
         return verdict
 
     def open(self, phase: str, kind: int | None, error: BaseException | None = None) -> Pass | None:
         """Returns `None` if no rank has any work, which is how a `join` ends."""
-        owner = self.meetings.owner
+        owner = self.agreements.owner
         with owner.held():
             current = self._open(phase, kind, error)
             if current is not None:
@@ -156,13 +156,13 @@ class Passes:
         self.observe("the loss" if phase == BACKWARD else "what came before a forward")
         vote = Vote({} if kind is None else {"kind": (kind, phase != FORWARD)}, {})
         vote.union["keeps"] = phase == FORWARD and torch.is_grad_enabled()
-        vote.union["lacking"] = ~self.residence.slices.held()
-        alive = self.meetings.registry.alive()
+        vote.union["lacking"] = ~self.cache.slices.held()
+        alive = self.agreements.registry.alive()
         rules = {id: unit.bucket_rule() for id, unit in alive.items() if unit.weights}
         own = digest(rules)
         vote.lowest.update({"least cargo": own, "most cargo": -own})
-        place = f", in {self.residence.place}" if phase in (FORWARD, BACKWARD) else ""
-        verdict, units, dead = self.meetings.meet(phase, vote, error, place)
+        place = f", in {self.cache.place}" if phase in (FORWARD, BACKWARD) else ""
+        verdict, units, dead = self.agreements.agree(phase, vote, error, place)
         if dead:
             self.schedule.forget(dead)
         if "kind" not in verdict.lowest or error is not None:
@@ -175,16 +175,16 @@ class Passes:
         self.current = Pass(phase, kind, units, rules, is_served=is_served)
         self.backward_count += ("phase", BACKWARD) in verdict.lowest
         self.schedule.begin(kind, reverse=reverse)
-        self.residence.backward = phase == BACKWARD
+        self.cache.backward = phase == BACKWARD
         self.gradients.is_flushing = phase not in (FORWARD, BACKWARD, LEAVE)
         usable = ~verdict.union["lacking"] if reverse else 0
-        self.residence.slices.begin(keeps=bool(verdict.union["keeps"]), usable=usable)
+        self.cache.slices.begin(keeps=bool(verdict.union["keeps"]), usable=usable)
         self._changed()
         return self.current
 
     def open_forward(self, kind: int) -> None:
-        with self.meetings.owner.held():
-            lost = self.residence.expire_kept_weights()
+        with self.agreements.owner.held():
+            lost = self.cache.expire_kept_weights()
             current = self.open(FORWARD, kind, lost)
         if lost is not None:
             raise lost
@@ -199,10 +199,10 @@ class Passes:
         with self._lock:
             if self.current is not None and self.current.phase == BACKWARD:
                 return self.current
-            syncs = all(unit.settings.sync for unit in self.meetings.registry.alive().values())
+            syncs = all(unit.settings.sync for unit in self.agreements.registry.alive().values())
             current = self.open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
             assert current is not None
-            self.meetings.owner.start_step()
+            self.agreements.owner.start_step()
             self._backwards = min(self._backwards + 1, _REMEMBERED)
             current.task = _private.current_task()
             _private.after_backward(_Ending(self, current))
@@ -248,7 +248,7 @@ class Passes:
 
     def leave_join(self, error: BaseException | None) -> None:
         """Serve the ranks that still have work."""
-        if error is None or not self.meetings.join_is_abandoned:
+        if error is None or not self.agreements.join_is_abandoned:
             while self.open(LEAVE, None, error) is not None:
                 self.close()
 
@@ -294,18 +294,18 @@ class Passes:
         finally:
             self.observe()
             self.current = None
-            self.residence.end_pass(backward_follows=current.with_grad and error is None)
+            self.cache.end_pass(backward_follows=current.with_grad and error is None)
             self.comm.pool.age()
             if current.phase != FORWARD and not watchdog.broken:  # Else messages may be under way.
                 self.comm.pool.release()
             self._changed()
             aliases.watchers.discard(self)
-            self.meetings.owner.release()
+            self.agreements.owner.release()
         if current.phase != BACKWARD:
             deliver(current.results)
 
     def _finish(self, current: Pass, error: BaseException | None) -> None:
-        edits, own = self.residence.all_edits(), None
+        edits, own = self.cache.all_edits(), None
         if error is None:
             try:
                 self._complete(current, edits)
@@ -334,11 +334,11 @@ class Passes:
             raise
         if current.is_served:
             # A rank that only serves cannot skip the batch as the others might.
-            self.meetings.abandon_join()
+            self.agreements.abandon_join()
         if own is not None:
             raise own
         if error is None:
-            meetings.raise_failure(verdict, current.phase)
+            agreement.raise_failure(verdict, current.phase)
             raise RuntimeError(
                 "Some ranks called autograd.grad for a sharded parameter and others did not. "
                 "Its result is the mean over ranks, so all must call it, outside join()."
@@ -372,7 +372,7 @@ class Passes:
             unit = current.units[key[1]]
             for weight in unit.selected(verdict.union[key]):
                 write_back(weight, edits.get(weight), weight.dtype)
-            self.residence.drop(unit)
+            self.cache.drop(unit)
         torch.autograd.graph.increment_version([weight.shard for weight in edits.tracked])
 
     def _report(self, current: Pass, edits: Edits, error: BaseException | None) -> Vote:
@@ -382,7 +382,7 @@ class Passes:
         for weight in edits:
             key = ("edited", weight.unit.id)
             union[key] = union.get(key, 0) | 1 << weight.index
-        return Vote(meetings.failure(error), union)
+        return Vote(agreement.failure(error), union)
 
     def end_backward(self, current: Pass, *, failed: bool) -> None:
         with self._lock:

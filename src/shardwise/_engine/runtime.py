@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
-from shardwise._engine import nodes
+from shardwise._engine import autograd
+from shardwise._engine.agreement import BACKWARD, FORWARD
 from shardwise._engine.lazy import Lazy
-from shardwise._engine.meetings import BACKWARD, FORWARD
 from shardwise._engine.passes import Passes
-from shardwise._engine.saved import Walk
+from shardwise._engine.saved_weights import Walk
 from shardwise._engine.unsharded import Unsharded
 from shardwise._weights.shard_tensor import ShardTensor
 from shardwise._weights.unit import ShardedWeight, Unit, UnitRegistry
@@ -74,13 +74,13 @@ class Runtime:
         self.comm = comm
         self.registry = UnitRegistry()
         self.passes = Passes(comm, self.registry, self._pass_changed)
-        self.owner = self.passes.meetings.owner
+        self.owner = self.passes.agreements.owner
         self.scopes: list[Scope] = []
         self._computing = False
         self.in_gathered_call = False
         """Whether a module with plain weights is running, which needs no scope."""
         self.is_lazy = False
-        self.unsharded = Unsharded(self.passes.residence)
+        self.unsharded = Unsharded(self.passes.cache)
         self.paused = False
         self._lazy: list[ShardedWeight] = []
         self._walk: Walk | None = None
@@ -119,7 +119,7 @@ class Runtime:
             except BaseException:
                 self.owner.release()
                 raise
-            self._walk = Walk(self.passes.residence)
+            self._walk = Walk(self.passes.cache)
         self.scopes.append(scope)
         for unit in scope.held:
             unit.calls += 1
@@ -212,7 +212,7 @@ class Runtime:
                 passes.open_backward()
             elif self.scopes:
                 owner = self._owner()
-                passes.residence.place = owner.units[0].name if owner.units else "no unit"
+                passes.cache.place = owner.units[0].name if owner.units else "no unit"
                 passes.open_forward(self._kind(owner))
                 owner.passes += 1
                 if owner.opened is not None:
@@ -252,28 +252,28 @@ class Runtime:
             stand_in = weight.unsharded_param.to(self.comm.device, weight.dtype)
             is_spread = isinstance(stand_in, DTensor)
             return stand_in if is_spread else weight.for_model(stand_in, is_whole=True)
-        seen = self.passes.residence.seen_of(weight.unit) or self._visit(weight.unit)
+        seen = self.passes.cache.seen_of(weight.unit) or self._visit(weight.unit)
         return seen[weight.index]
 
     def read_loose(self, weight: ShardedWeight) -> Tensor:
         """`read`, for a shard that may have been an argument of a custom Function."""
         full = self.read(weight)
         if _private.in_custom_function() and weight in self._tokens:
-            nodes.accept_unreduced(self._tokens[weight].grad_fn, weight)
+            autograd.accept_unreduced(self._tokens[weight].grad_fn, weight)
         return full
 
     def _visit(self, unit: Unit) -> tuple[Tensor, ...]:
-        residence = self.in_pass().residence
+        cache = self.in_pass().cache
         with _private.hidden():
             _check_device(unit.weights[0])
             for weight in unit.weights:
                 weight.check_drift()
-            resident = residence.fetch(unit)
+            resident = cache.fetch(unit)
             if resident.visit is None:
                 # With gradients even under `no_grad`: the visit may outlast that block.
                 with torch.enable_grad():
-                    visit = nodes.Visit.apply(self._token(unit), unit, resident.fulls)
-                    residence.hand_out(resident, unit, visit)
+                    visit = autograd.UnshardFunction.apply(self._token(unit), unit, resident.fulls)
+                    cache.hand_out(resident, unit, visit)
         assert resident.seen is not None
         return resident.seen
 
@@ -286,18 +286,18 @@ class Runtime:
             # All weights under the outermost call: another rank may use those that this skips.
             units = next((scope.units for scope in self.scopes if unit in scope.units), [unit])
             weights = [w for each in units for w in each.trainable() if not w.local.is_meta]
-            token = nodes.sink(self.passes, weights)
+            token = autograd.sink(self.passes, weights)
             self._tokens.update(dict.fromkeys(weights, token))
         return token
 
     def fetch_early(self, unit: Unit) -> None:
         """Gather a unit now, and keep it until its forward."""
-        residence = self.in_pass().residence
+        cache = self.in_pass().cache
         with _private.hidden():
-            residence.fetch(unit).kept = not unit.calls
+            cache.fetch(unit).kept = not unit.calls
 
     def invalidate(self, unit: Unit) -> None:
         """The unit's shards change. Another thread's pass keeps the copies that it has."""
         if not self.owner.is_other:
             with _private.hidden():
-                self.passes.residence.drop(unit)
+                self.passes.cache.drop(unit)

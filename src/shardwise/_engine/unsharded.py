@@ -6,7 +6,7 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._engine import lending
 from shardwise._engine.all_gather import AllGather
-from shardwise._engine.residence import Residence
+from shardwise._engine.cache import UnshardedCache
 from shardwise._spec import pieces
 from shardwise._weights import aliases
 from shardwise._weights.origins import leaves
@@ -16,8 +16,8 @@ from shardwise._weights.write_back import low_precision_edit
 
 
 class Unsharded:
-    def __init__(self, residence: Residence) -> None:
-        self._residence = residence
+    def __init__(self, cache: UnshardedCache) -> None:
+        self._cache = cache
         self._units: dict[Unit, AllGather | None] = {}
         self._addresses: dict[ShardedWeight, int] = {}
         """Of the full parameters' memory, which `.data =` changes."""
@@ -39,7 +39,7 @@ class Unsharded:
             self._units[unit] = None
             with _private.hidden():
                 fulls = gather.finish()
-            self._residence.keep(unit, fulls)
+            self._cache.keep(unit, fulls)
             aliases.watchers.add(self)
             for weight, full in zip(unit.weights, fulls, strict=True):
                 if weight.cut is not None and not weight.cut.is_summed:
@@ -60,7 +60,7 @@ class Unsharded:
             for weight in unit.weights:
                 lending.take_back(weight)
             if edited:
-                self._residence.drop(unit)
+                self._cache.drop(unit)
             for weight, full in edited.items():
                 _keep_own_part(weight, full)
 

@@ -133,7 +133,7 @@ def _bare(block: nn.Module) -> Iterator[None]:
         if site.precision.param_dtype and isinstance(module, PROJECTIONS):
             changes.append((_private.pre_hooks_of(module), {}, {_HOOK: match_input}))
     site = sites.site(block)
-    visits = (site.runtime.passes.residence.visit_of(unit) or () for unit in site.units)
+    visits = (site.runtime.passes.cache.visit_of(unit) or () for unit in site.units)
     fulls = [each for visit in visits for each in visit if type(each) is UnshardedWeight]
     with _refusing_edits(site, fulls):
         try:

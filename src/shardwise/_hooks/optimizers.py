@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 from shardwise import _private
 from shardwise._eager import assignment, edits
 from shardwise._eager.dispatch import as_gradient_of
+from shardwise._engine.agreement import capture_error
 from shardwise._engine.lending import shard_of
-from shardwise._engine.meetings import capture_error
 from shardwise._hooks import growth, strays
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
@@ -116,7 +116,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
     for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
-        runtime.passes.meetings.refuse_in_join(_STEP)
+        runtime.passes.agreements.refuse_in_join(_STEP)
         if (refusal := capture_error(runtime.comm.device, _STEP)) is not None:
             raise refusal
         own = [weight for weight in weights if weight.unit.runtime is runtime]

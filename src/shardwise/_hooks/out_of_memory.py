@@ -9,7 +9,7 @@ import torch
 
 from shardwise import _private
 from shardwise._eager import meshes
-from shardwise._engine.meetings import BackwardError
+from shardwise._engine.agreement import BackwardError
 from shardwise._engine.runtime import Runtime
 from shardwise._text import size, table
 from shardwise._weights import memory_usage
@@ -25,7 +25,7 @@ def explain(error: BaseException, runtime: Runtime, during: str) -> None:
         comm = runtime.comm
         parts = memory_usage.counted(comm, runtime.registry.alive().values())
         parts = memory_usage.with_rest(parts, memory_usage.in_use(comm.device))
-        place = "" if "step" in during else f", at {runtime.passes.residence.place}"
+        place = "" if "step" in during else f", at {runtime.passes.cache.place}"
         note = (
             f"shardwise: rank {comm.members[comm.rank]} ran out in {during}{place}, with "
             f"{size(sum(parts))} in use:\n{table(memory_usage.rows_of(parts), right=(1, 2))}\n"

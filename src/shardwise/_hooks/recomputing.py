@@ -49,9 +49,9 @@ class _Moment:
     def after_forward(self) -> None:
         still = {id(each) for each, version in self._large if _private.version(each) == version}
         self._site.still_buffers = frozenset(still)
-        residence = self._site.runtime.passes.residence
-        residence.note_edits(self._site.units)
-        for weight in (each for each in residence.edits if each.unit in self._site.held):
+        cache = self._site.runtime.passes.cache
+        cache.note_edits(self._site.units)
+        for weight in (each for each in cache.edits if each.unit in self._site.held):
             raise RuntimeError(
                 f"{weight.name} is edited in the forward, and recomputing its block would edit it "
                 "again. Edit it between steps, or pass recompute=False."

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import meshes
-from shardwise._engine import saved
+from shardwise._engine import saved_weights
+from shardwise._engine.agreement import BACKWARD
 from shardwise._engine.lazy import ReplacedParameter
-from shardwise._engine.meetings import BACKWARD
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import growth, sites
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -47,7 +47,7 @@ class Graph:
         if runtime is not None and (found := among(self._plain)):
             error = _refusal(found[0], "is in the same backward graph as a sharded model")
             if not runtime.in_backward:  # Else the failure of that pass tells the others.
-                runtime.passes.meet(BACKWARD, error=error)
+                runtime.passes.agree_on(BACKWARD, error=error)
             raise error
 
     def _walk(self, nodes: list[Node], wanted: set[int], *, is_exact: bool) -> list[Tensor]:
@@ -60,14 +60,14 @@ class Graph:
             seen.add(node)
             if _private.sequence_number(node) == _private.LEAF_NUMBER:
                 leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
-            elif is_exact or (frontier := saved.frontier_of(node)) is None:
+            elif is_exact or (frontier := saved_weights.frontier_of(node)) is None:
                 stack += [next for next, _ in node.next_functions if next is not None]
             elif frontier not in seen:
                 seen.add(frontier)
                 stack += frontier.nodes
                 leaves += frontier.parameters.values()
                 for runtime in meshes.runtimes():
-                    if runtime.passes.residence is frontier.residence:
+                    if runtime.passes.cache is frontier.cache:
                         self._runtimes[runtime] = None
         for weight in filter(None, map(weight_of, leaves)):
             self._runtimes[weight.unit.runtime] = None

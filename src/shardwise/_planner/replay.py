@@ -16,7 +16,7 @@ from shardwise import _options
 from shardwise._comm import transport
 from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.votes import Vote
-from shardwise._engine.residence import Residence
+from shardwise._engine.cache import UnshardedCache
 from shardwise._engine.schedule import Schedule
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
@@ -112,7 +112,7 @@ class Replay:
         self._planned = outline.units
         self._shared: dict[tuple[int, ...], UnitLayout] = {(u.id,): u for u in self.units}
         self._schedule = Schedule(self)
-        self._residence: Any = Residence(self._schedule)
+        self._cache: Any = UnshardedCache(self._schedule)
         self._whole = outline.whole_bytes
         self._whole_gradients = sum(each.nbytes for each in outline.ignored if each.requires_grad)
         self._shards = sum(unit.shards for unit in self.units)
@@ -144,18 +144,18 @@ class Replay:
 
     def _open(self, *, backward: bool) -> None:
         self._schedule.begin(backward, reverse=backward)
-        self._residence.backward = backward
+        self._cache.backward = backward
         self._phase = "backward" if backward else "forward"
         self._running: list[UnitLayout] = []
 
     def _close(self) -> None:
         self._schedule.end(lambda: Vote({}, {}))
-        is_backward = self._residence.backward
+        is_backward = self._cache.backward
         if is_backward:
             self.pool.release()
         while self._in_flight:
             self._advance()
-        self._residence.end_pass(backward_follows=not is_backward)
+        self._cache.end_pass(backward_follows=not is_backward)
         if is_backward:
             self._slices.clear()
             self.pool.release()
@@ -185,14 +185,14 @@ class Replay:
             self._running.pop()
             self._place = self._running[-1].name if self._running else unit.name
         elif kind == GRADIENT:
-            self._residence.release(unit)
+            self._cache.release(unit)
             self._schedule.need(Op(REDUCE_SCATTER, unit.id))
-        is_saved = self._residence.backward and not self._running
+        is_saved = self._cache.backward and not self._running
         if kind == READ or (kind == ENTER and not unit.has_inner):
             if is_saved:
-                self._residence.fetch(unit)
-            elif self._residence.visit_of(unit) is None:
-                self._residence.fetch(unit).visit = ()
+                self._cache.fetch(unit)
+            elif self._cache.visit_of(unit) is None:
+                self._cache.fetch(unit).visit = ()
 
     def _optimize(self) -> None:
         self._phase, self._place, self._level = "the optimizer's step", "", Level(0, 0)
@@ -247,7 +247,7 @@ class Replay:
     def _gather(self, unit: UnitLayout) -> _Gather:
         ranks, stride, slices = self._choice.shard, self._choice.tensor, self._near or 1
         each = slice_bytes(unit.layout.nbytes, slices)
-        own = self._slices.pop(unit, None) if self._residence.backward else None
+        own = self._slices.pop(unit, None) if self._cache.backward else None
         leases = [self.pool.take(slices * each, weights=unit.gathered)]
         if own is not None:
             end = self._send(GATHERS, each * (slices - 1), slices, stride, unit.name)
@@ -258,7 +258,7 @@ class Replay:
         return _Gather(self, unit, leases, end)
 
     def keep_slice(self, unit: UnitLayout) -> None:
-        if self._near and not self._residence.backward:
+        if self._near and not self._cache.backward:
             each = slice_bytes(unit.layout.nbytes, self._near)
             self._slices[unit] = self.pool.take(each, weights=each)
 

@@ -43,7 +43,7 @@ def _versions(unit: Unit) -> list[int]:
     return [_private.version(weight.shard) for weight in unit.weights]
 
 
-class Residence:
+class UnshardedCache:
     """A unit stays until another is fetched, or longer if something is still using it."""
 
     def __init__(self, schedule: Schedule) -> None:

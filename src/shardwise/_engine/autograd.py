@@ -23,7 +23,7 @@ _data_of = _plain.data.__get__
 """Torch's own `.data`: the patched one would note each result as an alias of the user's."""
 
 
-class Sink(Function):
+class GradSink(Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
         ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
@@ -59,7 +59,7 @@ class Sink(Function):
 
 def sink(passes: Passes, weights: list[ShardedWeight]) -> Tensor:
     """The token that ties Visits to these weights' shards."""
-    token = Sink.apply(passes, weights, *(weight.shard for weight in weights))
+    token = GradSink.apply(passes, weights, *(weight.shard for weight in weights))
     node = token.grad_fn
     _private.run_last(node)
     node.leaves = {w: leaf for w, (leaf, _) in zip(weights, node.next_functions, strict=True)}
@@ -83,7 +83,7 @@ def accept_unreduced(node: Any, weight: ShardedWeight) -> None:
     node.leaves[weight].register_prehook(before_accumulating)
 
 
-class Visit(Function):
+class UnshardFunction(Function):
     @staticmethod
     def forward(
         ctx: Any, token: Tensor | None, unit: Unit, fulls: list[Tensor]
@@ -132,7 +132,7 @@ def _contribute(
 ) -> None:
     passes: Passes = node.passes
     current = passes.open_backward()
-    passes.residence.release(unit)
+    passes.cache.release(unit)
     with _private.hidden():
         copies.check(grads)
         if captured and current.task != _private.current_task():

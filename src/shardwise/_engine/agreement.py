@@ -67,7 +67,7 @@ def capture_error(device: torch.device, phase: str) -> RuntimeError | None:
     )
 
 
-class Meetings:
+class Agreements:
     def __init__(self, comm: Communicator, registry: UnitRegistry) -> None:
         self._comm = comm
         self.registry = registry
@@ -86,7 +86,7 @@ class Meetings:
                 "different amounts of work. Call it on every rank, after leaving join()."
             )
 
-    def meet(
+    def agree(
         self,
         phase: str,
         vote: Vote | None = None,

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from shardwise import _private
-from shardwise._engine.residence import Claim, Residence
+from shardwise._engine.cache import Claim, UnshardedCache
 from shardwise._weights.origins import Origin, leaves, origin_of
 from shardwise._weights.unit import Unit
 
 
-class _Note:
+class SavedWeightRef:
     """A view of a full weight, without the memory."""
 
     __slots__ = ("claim", "dtype", "geometry", "leaf", "version", "weight")
@@ -39,7 +39,7 @@ class _Note:
                     f"an inplace operation: {weight.name} changed between forward and backward. "
                     "Step the optimizer, or edit the weight, after backward."
                 )
-            full = passes.residence.redeem(self.claim)[weight.index]
+            full = passes.cache.redeem(self.claim)[weight.index]
             base, (offset, shape, strides) = leaves(full)[self.leaf], self.geometry
             if base.dtype != self.dtype or base.is_conj() or base.is_neg():
                 view = torch.empty(0, dtype=self.dtype, device=base.device)
@@ -54,7 +54,7 @@ class _Wrapper(tuple[Any, ...]):
 
 @_private.opaque
 def _unpack(packed: Any) -> Tensor:
-    if isinstance(packed, _Note):
+    if isinstance(packed, SavedWeightRef):
         return packed.redeem()
     if not isinstance(packed, _Wrapper):
         return packed
@@ -67,8 +67,8 @@ class Frontier:
 
     __slots__ = ("nodes", "parameters", "residence")
 
-    def __init__(self, residence: Residence) -> None:
-        self.residence = residence
+    def __init__(self, cache: UnshardedCache) -> None:
+        self.cache = cache
         self.nodes: set[Node] = set()
         """Those from before the call."""
         self.parameters: dict[int, Tensor] = {}
@@ -86,12 +86,12 @@ def frontier_of(node: Node) -> Frontier | None:
 class Walk:
     """Visits each node that one outermost call has made, once."""
 
-    def __init__(self, residence: Residence) -> None:
-        self._residence = residence
+    def __init__(self, cache: UnshardedCache) -> None:
+        self._cache = cache
         self._first = _private.next_sequence_number()
         self._seen: set[int] = set()
         self._claims: dict[Unit, Claim] = {}
-        self._frontier = Frontier(residence)
+        self._frontier = Frontier(cache)
 
     def from_nodes(self, nodes: Iterable[Node]) -> None:
         stack, seen = list(nodes), self._seen
@@ -123,10 +123,10 @@ class Walk:
         origin = origin_of(tensor)
         if origin is not None and origin.weight.unit not in self._claims:
             self._claims[origin.weight.unit] = Claim(origin.weight.unit)
-            self._residence.note_edits([origin.weight.unit])
+            self._cache.note_edits([origin.weight.unit])
         if (
             origin is None
-            or origin.weight in self._residence.edits
+            or origin.weight in self._cache.edits
             or tensor.is_conj()
             or tensor.is_neg()
         ):
@@ -141,4 +141,4 @@ class Walk:
         origin = self._origin(tensor) if isinstance(tensor, Tensor) else None
         if origin is None:
             return tensor
-        return _Note(tensor, origin, self._claims[origin.weight.unit])
+        return SavedWeightRef(tensor, origin, self._claims[origin.weight.unit])
