@@ -11,7 +11,6 @@ from shardwise._api.contexts import gathered, join, no_sync
 from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
-from shardwise._api.world import mesh
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
@@ -19,6 +18,7 @@ from shardwise._checkpoint.save import save
 from shardwise._deferred.recording import deferred_init
 from shardwise._options import Precision
 from shardwise._planner.plan import plan
+from shardwise._setup.world import mesh
 
 __all__ = [
     "Precision",

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, wrap
 from torch.distributed.tensor import DTensor
 
 import shardwise as sw
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 from shardwise.hf import Accelerator
 from tests.harness.devices import DEVICE
 from tests.harness.jobs import FSDP, launched, rows, weights_in
@@ -176,7 +176,7 @@ def test_numbered_checkpoints_rotate_and_a_broken_one_is_passed_over(tmp_path):
 
 
 def heads(model):
-    return {name for name, each in model.named_modules() if sites.site(each).owned} - {""}
+    return {name for name, each in model.named_modules() if module_state.site(each).owned} - {""}
 
 
 LAYERS = {"model.layers.0", "model.layers.1"}
@@ -220,7 +220,7 @@ def test_the_settings_reach_the_engine():
         Accelerator(fsdp_plugin=plugin).prepare(model)
     model.stem.requires_grad_(False)
     Accelerator(fsdp_plugin=plugin, dynamo_backend="eager").prepare(model)
-    site = sites.site(model.blocks[0])
+    site = module_state.site(model.blocks[0])
     settings = site.units[0].settings
     assert settings.host and not settings.reshard_after_forward and site.recomputes
     assert settings.precision.reduce_dtype == torch.bfloat16 and site.compiled
@@ -246,7 +246,7 @@ def test_tensor_ranks_share_a_batch_which_counts_once():
     accelerator, plain = Accelerator(), tiny("llama")
     tokens = torch.stack([each["input_ids"] for each in rows(5)])
     model, loader = accelerator.prepare(tiny("llama"), torch.utils.data.DataLoader(tokens, 2))
-    assert sites.units_under(model)[0].grid.tensor.ranks == 2
+    assert module_state.units_under(model)[0].grid.tensor.ranks == 2
     logits, lists = [], []
     for batch in loader:
         logits.append(accelerator.gather_for_metrics(model(batch).logits.detach()))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._hooks import strays
+from shardwise._hooks import unaveraged
 from shardwise._hooks.optimizers import rebind
 from tests.harness import published
 from tests.harness.models import Net
@@ -218,6 +218,6 @@ def test_a_plain_parameter_in_the_models_optimizer():
     model, plain = sw.shard(Net()), nn.Linear(6, 6)
     optimizer = sgd([*model.parameters(), *plain.parameters()])
     with pytest.raises(RuntimeError, match="in the same optimizer"):
-        strays.check_optimizer(*rebind(optimizer))
+        unaveraged.check_optimizer(*rebind(optimizer))
     sw.shard(plain, ignore=plain)
-    strays.check_optimizer(*rebind(optimizer))
+    unaveraged.check_optimizer(*rebind(optimizer))

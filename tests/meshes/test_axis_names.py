@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise as sw
 from shardwise import fsdp
-from shardwise._api.grids import Given
+from shardwise._setup.mesh_roles import Given
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net
 from tests.harness.oracle import check

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
 from shardwise._comm import transport
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net
 from tests.harness.oracle import mesh, plain_step, rank, ranks
@@ -92,7 +92,7 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
     for _ in range(2):
         model(**batch).loss.backward()
     runtime, kind = (
-        sites.site(model).runtime,
+        module_state.site(model).runtime,
         transport.TRANSPORTS[os.environ["SHARDWISE_TRANSPORT"]],
     )
     sent, pooled, before = {"gathers": 0, "reduces": 0}, [], (kind.gather, kind.reduce)

@@ -12,7 +12,7 @@ from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.stand_in import StandIn, own_grad
-from shardwise._hooks.slots import at_rest
+from shardwise._modules.parameter_table import at_rest
 from shardwise._weights.shard_tensor import describe
 from shardwise._weights.unit import weight_of
 

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from shardwise import _private
-from shardwise._api.consensus import same_weights, together
 from shardwise._api.lookup import runtimes_of, sharded_units, weights_under
 from shardwise._engine import lending
 from shardwise._engine.runtime import Runtime
 from shardwise._engine.stand_in import own_grad
-from shardwise._hooks import growth, tensor_groups
+from shardwise._modules import late_parameters
+from shardwise._parallel.tensor import group
+from shardwise._setup.same_model import same_weights, together
 from shardwise._weights import aliases
 from shardwise._weights.unit import ShardedWeight
 from shardwise._weights.write_back import write_back_whole
@@ -94,7 +95,7 @@ def gathered(model: nn.Module, writeback: bool | None = None) -> Iterator[None]:
             if not runtime.computing:
                 own = [weight for weight in weights if weight.unit.runtime is runtime]
                 stack.enter_context(_lent(runtime, own, writeback=writeback))
-                stack.enter_context(tensor_groups.switched_off(model))
+                stack.enter_context(group.switched_off(model))
         yield
 
 
@@ -153,7 +154,7 @@ def _lent(
         for weight in borrowed:
             lending.take_back(weight)
     for weight, full in new.items():
-        growth.replace(weight, full)
+        late_parameters.replace(weight, full)
     if vote.union["grads"]:
         runtime.passes.flush(f"the end of {phase}")
     for weight, dtype in dtypes.items():  # As after `model.bfloat16()`.

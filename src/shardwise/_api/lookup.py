@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from torch import nn
 
 from shardwise._engine.runtime import Runtime
-from shardwise._hooks import growth, sites
+from shardwise._modules import late_parameters, module_state
 from shardwise._weights.unit import ShardedWeight, Unit
 
 
 def catch_up(model: nn.Module) -> None:
     """Shard what the model has gained, unless that has to wait."""
-    site = sites.site_of(model)
+    site = module_state.site_of(model)
     if site is not None and not site.runtime.scopes:
-        growth.adopt_new_parameters(model)
+        late_parameters.adopt_new_parameters(model)
 
 
 def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
     if not isinstance(model, nn.Module):
         raise ValueError(f"{caller}() takes an nn.Module, and got a {type(model).__name__}.")
     catch_up(model)
-    units = sites.units_under(model)
-    if not units and sites.site_of(model) is None:
+    units = module_state.units_under(model)
+    if not units and module_state.site_of(model) is None:
         raise ValueError(
             f"{caller}() needs a sharded model, and this {type(model).__name__} is not one. "
             "Call shardwise.shard(model) first. One from shardwise.xla has no use for it."
@@ -31,7 +31,9 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
 
 def weights_under(model: nn.Module, caller: str) -> list[ShardedWeight]:
     sharded_units(model, caller)
-    weights = (each for module in model.modules() for each in sites.weights_of(module).values())
+    weights = (
+        each for module in model.modules() for each in module_state.weights_of(module).values()
+    )
     return list(dict.fromkeys(weights))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 from shardwise._text import size, table
 from shardwise._weights import memory_usage
 from shardwise._weights.memory_usage import Parts
@@ -15,7 +15,7 @@ class Memory:
     """What `memory` returns. Print it for a table."""
 
     def __init__(self, model: nn.Module) -> None:
-        units = sites.units_under(model) if isinstance(model, nn.Module) else []
+        units = module_state.units_under(model) if isinstance(model, nn.Module) else []
         if not units:
             raise ValueError(
                 f"memory() needs a sharded model, and this {type(model).__name__} is not one. "

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
-from shardwise._api import splitting, world
-from shardwise._api.grids import Given, split_meshes_of
-from shardwise._api.install import Request, install, refuse_sharded
-from shardwise._api.inventory import Recipe
-from shardwise._api.wrappers import before_forward
 from shardwise._comm.offload import Offloader
-from shardwise._hooks import wrappers
-from shardwise._hooks.tensor_groups import TensorGroup
+from shardwise._modules import outer_modules
 from shardwise._options import Precision
+from shardwise._parallel.tensor import styles
+from shardwise._parallel.tensor.group import TensorGroup
+from shardwise._setup import world
+from shardwise._setup.install import Request, install, refuse_sharded
+from shardwise._setup.inventory import Recipe
+from shardwise._setup.mesh_roles import Given, split_meshes_of
+from shardwise._setup.outer_modules import before_forward
 from shardwise._spec.units import read_units
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -123,15 +124,15 @@ def shard_over(
             group=group,
             recompute=_options.read_recompute(recompute),
             compile=_options.read_compile(compile),
-            cuts=splitting.apply(model, tensor_plan, group, ignored, undo) if group else {},
+            cuts=styles.apply(model, tensor_plan, group, ignored, undo) if group else {},
         )
         return [model], recipe, ignored
 
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)
         undo.pop_all()
-    wrappers.forget(model)
-    wrappers.watch(before_forward)
+    outer_modules.forget(model)
+    outer_modules.watch(before_forward)
 
 
 def check_init(init: Any) -> None:

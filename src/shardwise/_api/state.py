@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise._api.consensus import same_weights
 from shardwise._api.lookup import runtimes_of, weights_under
 from shardwise._engine import lending
+from shardwise._setup.same_model import same_weights
 from shardwise._weights.unit import weight_of
 
 

@@ -19,7 +19,7 @@ from shardwise._engine import agreement
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import Held, Stored, bytes_of
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 
 _PHASE = "export()"
 
@@ -42,7 +42,9 @@ def export(
     model = unwrapped(model, _PHASE)
     # PEFT calls a prompt encoder to save it, and only the first rank saves.
     encoder = _private.children_of(model).get("prompt_encoder")
-    is_called = hf_saving.is_peft(model) and encoder is not None and sites.units_under(encoder)
+    is_called = (
+        hf_saving.is_peft(model) and encoder is not None and module_state.units_under(encoder)
+    )
     with gathered(encoder, writeback=False) if encoder and is_called else contextlib.nullcontext():
         _export(path, model, dtype)
 

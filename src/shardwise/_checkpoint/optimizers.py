@@ -12,7 +12,7 @@ from shardwise._files import checks
 from shardwise._files.checks import MismatchError
 from shardwise._files.stored import Stored
 from shardwise._hooks.optimizers import rebind
-from shardwise._hooks.slots import at_rest
+from shardwise._modules.parameter_table import at_rest
 
 Names = Mapping[int, str]
 """Of parameters, by id."""

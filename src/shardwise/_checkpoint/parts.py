@@ -10,7 +10,7 @@ from shardwise import _private
 from shardwise._comm.mesh import is_copy, is_partial
 from shardwise._files import boxes
 from shardwise._files.boxes import Box
-from shardwise._hooks.slots import at_rest
+from shardwise._modules.parameter_table import at_rest
 
 
 class Part(NamedTuple):

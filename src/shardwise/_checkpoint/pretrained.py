@@ -11,9 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _options, _private
-from shardwise._api import reading, world
-from shardwise._api.grids import Given
-from shardwise._api.inventory import Entry, Recipe
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
 from shardwise._checkpoint.export import read_dtype
@@ -24,6 +21,9 @@ from shardwise._checkpoint.team import Team
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Stored
+from shardwise._setup import reading, world
+from shardwise._setup.inventory import Entry, Recipe
+from shardwise._setup.mesh_roles import Given
 from shardwise._weights.unit import weight_of
 
 _PHASE = "from_pretrained()"

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardwise._checkpoint import on_xla
-from shardwise._hooks.generators import Generator, of_torch
+from shardwise._generators import Generator, of_torch
 
 
 def adapted(value: Any) -> Generator | None:

@@ -23,7 +23,7 @@ from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
 from shardwise._files.stored import Read, Stored
 from shardwise._files.trees import StateOf
-from shardwise._hooks import master_weights
+from shardwise._transforms.precision import master_weights
 
 _PHASE = "load()"
 _COMPARED = 1 << 16

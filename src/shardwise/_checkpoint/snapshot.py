@@ -18,7 +18,7 @@ from shardwise._checkpoint.parts import Part
 from shardwise._checkpoint.team import Team, unwrapped
 from shardwise._files import checks, manifest, trees
 from shardwise._files.trees import KeyPath, StateOf
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 
 _MOST_VALUES = 1000
 """A container with more, and no tensor, is one entry for torch's tools."""
@@ -82,7 +82,7 @@ def _state_of(value: Any, names: optimizers.Names, depth: int = 0) -> Any:
 
 def devices_of(model: nn.Module) -> set[torch.device]:
     """With the one that it computes on, where its shards are offloaded."""
-    computing = {unit.runtime.comm.device for unit in sites.units_under(model)}
+    computing = {unit.runtime.comm.device for unit in module_state.units_under(model)}
     return computing | {each.device for each in model.parameters()}
 
 

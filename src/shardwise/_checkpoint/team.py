@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._api import world
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
@@ -18,7 +17,8 @@ from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._engine import agreement
 from shardwise._engine.runtime import Runtime
-from shardwise._hooks import sites
+from shardwise._modules import module_state
+from shardwise._setup import world
 from shardwise._weights.drift import DriftError
 
 T = TypeVar("T")
@@ -102,9 +102,9 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
     on_xla.settle(model, phase)
-    if writes and (site := sites.site_of(model)) is not None and site.check is not None:
+    if writes and (site := module_state.site_of(model)) is not None and site.check is not None:
         site.check(model)  # What a forward would refuse must not reach a file either.
-    units = sites.units_under(model)
+    units = module_state.units_under(model)
     runtimes = runtimes_of(units)
     if any(runtime.computing for runtime in runtimes):
         raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")

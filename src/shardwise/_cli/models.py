@@ -16,7 +16,7 @@ from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._cli import diffusion
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
-from shardwise._hooks.values import Cast
+from shardwise._transforms.precision.casts import Cast
 
 MAX_TENSORS = 100_000
 SEQUENCE, LATENTS, TEXT = 2048, 4096, 256

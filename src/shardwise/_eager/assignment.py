@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import edits, views
+from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import Kind, Operator
 from shardwise._weights.shard_tensor import ShardTensor, digest, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -46,7 +46,7 @@ def whole_of(value: Tensor) -> Tensor:
         if views.is_whole(value):
             own = _private.local(value).detach()
             return own.clone() if views.is_view(value) else own
-        edits.agree(_SET_DATA, [value])
+        lineage_checks.agree(_SET_DATA, [value])
         return views.gathered(value)
 
 
@@ -70,7 +70,9 @@ def set_data(
         is_alike = is_alike and value.shape == tensor.shape and not views.is_view(value)
         is_alike = is_alike and (is_partial(tensor) or value.placements == tensor.placements)  # type: ignore[attr-defined]
         lineage = (
-            edits.shared_lineage(value) if is_alike else edits.derived(_SET_DATA, [tensor, value])
+            lineage_checks.shared_lineage(value)
+            if is_alike
+            else lineage_checks.derived(_SET_DATA, [tensor, value])
         )
         if is_alike or (isinstance(value, DTensor) and value.is_meta):
             new = _private.like(value, _private.local(value))
@@ -84,10 +86,10 @@ def set_data(
             with _private.hidden():
                 new = _private.like(tensor, _private.local(new).contiguous())
             weight.unit.runtime.invalidate(weight.unit)
-            edits.end_loan(weight)
+            lineage_checks.end_loan(weight)
             weight.drift = None
         rebind(tensor, new)
-        edits.shared_lineage(marked(tensor, lineage))
+        lineage_checks.shared_lineage(marked(tensor, lineage))
     return None
 
 

@@ -21,7 +21,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import assignment, edits, local, overflow, sums, together, views
+from shardwise._eager import (
+    assignment,
+    gathered_fallback,
+    lineage_checks,
+    local,
+    overflow,
+    sums,
+    views,
+)
 from shardwise._eager.operators import Kind, Operator, operands, operator_of
 from shardwise._weights.shard_tensor import Lineage, ShardTensor, has_lineage, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -74,7 +82,7 @@ def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) ->
         return func(*args, **kwargs)
     if kind is Kind.ALIAS:
         source = operands((*args, *kwargs.values()))[0]
-        return marked(func(*args, **kwargs), edits.shared_lineage(source))
+        return marked(func(*args, **kwargs), lineage_checks.shared_lineage(source))
     if kind is Kind.AUTOGRAD:
         return _run_autograd(func, args, kwargs)
     if kind is Kind.UNSCALE:
@@ -90,7 +98,7 @@ def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) ->
     if op.name == "view_as" and args[0] is args[-1]:  # How torch finds a leaf's node.
         return func(*args, **kwargs)
     if kind is Kind.REFUSED:
-        raise together.refusal(op, tensors)
+        raise gathered_fallback.refusal(op, tensors)
     for each in tensors:
         assignment.check_owner(each)
     views.refresh(op, tensors)
@@ -108,24 +116,33 @@ def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tens
         result = run(op, func, args, kwargs)
     if result is not NotImplemented:
         return result
-    with edits.in_turn([e for e in tensors if isinstance(e, DTensor) and not views.is_whole(e)]):
+    with lineage_checks.in_turn(
+        [e for e in tensors if isinstance(e, DTensor) and not views.is_whole(e)]
+    ):
         if op.kind is Kind.SUM:
             result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
         if result is NotImplemented:
-            result = together.run(op, func, args, kwargs, with_grad=with_grad)
+            result = gathered_fallback.run(op, func, args, kwargs, with_grad=with_grad)
     return result
 
 
 def _convert(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     source = operands((*args, *kwargs.values()))[0]
     if op.name.startswith("new") and operands((*args[1:], *kwargs.values())):
-        return together.run(op, func, args, kwargs, with_grad=False)  # They have the values.
+        return gathered_fallback.run(
+            op, func, args, kwargs, with_grad=False
+        )  # They have the values.
     if not isinstance(source, DTensor):  # As in `plain.to(shard)`.
         args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
     result = func(*args, **kwargs)
     if result is not source and isinstance(result, DTensor):
         is_same = _private.local(result) is _private.local(source)
-        marked(result, edits.shared_lineage(source) if is_same else edits.derived(op, [source]))
+        marked(
+            result,
+            lineage_checks.shared_lineage(source)
+            if is_same
+            else lineage_checks.derived(op, [source]),
+        )
     return result
 
 
@@ -171,7 +188,7 @@ def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
         if is_users:
             views.refresh(_FULL_TENSOR, [tensor])
         if is_users and not views.is_whole(tensor):
-            edits.agree(_FULL_TENSOR, [tensor], also_in_join=False)
+            lineage_checks.agree(_FULL_TENSOR, [tensor], also_in_join=False)
         return DTensor.full_tensor(tensor, **options)
 
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import edits, views
+from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import SCALINGS, Operator, operands
 from shardwise._files import boxes
 from shardwise._weights.shard_tensor import Lineage, ShardTensor, marked
@@ -137,7 +137,7 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 def _refuse_low_precision(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """In a forward, such values may be the weight's own, rounded."""
-    for weight in filter(None, map(edits.weight_behind, targets)):
+    for weight in filter(None, map(lineage_checks.weight_behind, targets)):
         is_rounded = any(each.dim() and each.dtype == weight.dtype for each in tensors)
         if weight.unit.runtime.computing and weight.is_cast_down and is_rounded:
             raise low_precision_edit(weight)
@@ -157,17 +157,17 @@ def _run(
     result = func(*own, **named)
     arguments = (*args, *kwargs.values())
     if op.written and "out" not in kwargs and op.takes_lists:
-        edits.note_edit(op, templates, arguments)
+        lineage_checks.note_edit(op, templates, arguments)
         return None if result is None else args[0]
     targets = op.targets(args, kwargs) if op.written or kwargs else []
     # Not every edit is declared: `relu(x, True)`.
     if not targets and first is not None and _private.version(first) != before:
         targets = args[:1]
     if targets:
-        edits.note_edit(op, targets, arguments)
+        lineage_checks.note_edit(op, targets, arguments)
         return None if result is None else targets[0]
     if op.takes_lists:
-        shared = edits.derived(op, arguments).value
+        shared = lineage_checks.derived(op, arguments).value
         lineages = (Lineage(hash((shared, index))) for index in range(len(result)))
         return tuple(map(_like, templates, result, lineages))
     if result is first:
@@ -175,7 +175,7 @@ def _run(
     # A conjugate is a view, and `frexp` gives two tensors.
     if not isinstance(result, Tensor) or _private.is_view(result):
         return NotImplemented
-    return _like(templates[0], result, edits.derived(op, arguments))
+    return _like(templates[0], result, lineage_checks.derived(op, arguments))
 
 
 def _in_dtype_of(target: Any, end: Any) -> Any:
@@ -205,4 +205,4 @@ def with_autograd(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
     except NotImplementedError:
         return NotImplemented
-    return result if result is tensors[0] else marked(result, edits.derived(op, arguments))
+    return result if result is tensors[0] else marked(result, lineage_checks.derived(op, arguments))

@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import edits, views
+from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import Operator, operands
-from shardwise._engine import foreign
+from shardwise._modules import functional_call
 from shardwise._weights.shard_tensor import marked
 
 
@@ -33,12 +33,12 @@ def of_parts(
     except NotImplementedError:
         return NotImplemented
     if is_partial(result):
-        edits.agree(op, tensors, *args[1:], *kwargs.values())
+        lineage_checks.agree(op, tensors, *args[1:], *kwargs.values())
     result = func(*args, **kwargs) if with_grad else result
     if is_partial(result):
-        full = foreign.gather(result).to(result.dtype)
+        full = functional_call.gather(result).to(result.dtype)
         result = DTensor.from_local(full, result.device_mesh, run_check=False)
-    return marked(result, edits.derived(op, (*args, *kwargs.values())))
+    return marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
 
 
 def _has_plain_order(op: Operator, args: Any, kwargs: Any) -> bool:
@@ -56,7 +56,7 @@ def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
         is_part = views.is_sharded(each) and each.is_floating_point()
         key = (each.device_mesh, each.placements, each.dtype) if is_part else None
         groups.setdefault(key, []).append(index)
-    edits.agree(op, [each for each in tensors if isinstance(each, DTensor)], *args[1:])
+    lineage_checks.agree(op, [each for each in tensors if isinstance(each, DTensor)], *args[1:])
     results: list[Any] = [None] * len(tensors)
     for key, indices in groups.items():
         group = [tensors[index] for index in indices]
@@ -64,9 +64,9 @@ def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
             norms = [func([views.gathered(each)], *args[1:], **kwargs)[0] for each in group]
         else:
             parts = func(group, *args[1:], **kwargs)
-            norms = foreign.gather(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]
+            norms = functional_call.gather(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]
         for index, each, norm in zip(indices, group, norms, strict=True):
             if isinstance(each, DTensor):
                 norm = DTensor.from_local(norm, each.device_mesh, run_check=False)
-            results[index] = marked(norm, edits.derived(op, (each, *args[1:])))
+            results[index] = marked(norm, lineage_checks.derived(op, (each, *args[1:])))
     return tuple(results)

@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import edits
+from shardwise._eager import lineage_checks
 from shardwise._eager.operators import Operator
-from shardwise._engine import foreign
 from shardwise._files import boxes
+from shardwise._modules import functional_call
 from shardwise._weights.shard_tensor import lineage_of, marked
 
 _SOURCE = "shardwise_source"
@@ -36,7 +36,7 @@ def gathered(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     with _private.hidden():
-        return _private.local(tensor) if is_whole(tensor) else foreign.gather(tensor)
+        return _private.local(tensor) if is_whole(tensor) else functional_call.gather(tensor)
 
 
 def copy_own_part(target: DTensor, whole: Tensor) -> None:
@@ -50,7 +50,7 @@ class Source:
 
     def __init__(self, tensor: DTensor, copy: Tensor) -> None:
         with _private.hidden():
-            self.tensor: Any = marked(tensor.detach(), edits.shared_lineage(tensor))
+            self.tensor: Any = marked(tensor.detach(), lineage_checks.shared_lineage(tensor))
         self._part = _private.local(tensor)
         self._state = self._state_now()
         setattr(copy.untyped_storage(), _SOURCE, self)
@@ -62,7 +62,7 @@ class Source:
     @property
     def is_stale(self) -> bool:
         if self._part.dtype != _private.local(self.tensor).dtype:
-            weight = edits.weight_behind(self.tensor)
+            weight = lineage_checks.weight_behind(self.tensor)
             raise RuntimeError(
                 f"This view was taken of {weight.name if weight else 'a weight'} in "
                 f"{self._part.dtype}, before it first trained and got an fp32 shard. Take the view "
@@ -84,7 +84,7 @@ class Source:
         """After an edit to a view of the copy."""
         with _private.hidden():
             copy_own_part(self.tensor, self._copy_behind(view))
-        edits.note_edit(op, [self.tensor], arguments, is_through_view=True)
+        lineage_checks.note_edit(op, [self.tensor], arguments, is_through_view=True)
         self._state = self._state_now()
 
 
@@ -107,5 +107,5 @@ def refresh(op: Operator, tensors: Sequence[Tensor]) -> None:
         source = source_of(tensor) if isinstance(tensor, DTensor) else None
         if source is not None and source.is_stale:
             if not is_whole(source.tensor):
-                edits.agree(op, [source.tensor])
+                lineage_checks.agree(op, [source.tensor])
             source.refresh(_private.local(tensor))

@@ -12,9 +12,9 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine import copies
 from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
+from shardwise._parallel.tensor import replicated_grads
 from shardwise._weights import unreduced
 from shardwise._weights.unit import ShardedWeight, Unit, mask_of, weight_of
 
@@ -134,7 +134,7 @@ def _contribute(
     current = passes.open_backward()
     passes.cache.release(unit)
     with _private.hidden():
-        copies.check(grads)
+        replicated_grads.check(grads)
         if captured and current.task != _private.current_task():
             # A backward inside a backward cannot wait for the ranks. It gets this rank's part.
             current.accumulates = True

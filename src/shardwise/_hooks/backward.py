@@ -16,18 +16,18 @@ import torch
 
 from shardwise import _private
 from shardwise._eager import meshes
-from shardwise._hooks import strays
+from shardwise._hooks import unaveraged
 
 
 class _Running(threading.local):
-    graph: strays.Graph | None = None
+    graph: unaveraged.Graph | None = None
 
 
 _running = _Running()
 
 
 @_private.opaque
-def _check(graph: strays.Graph, args: Any, kwargs: Any) -> None:
+def _check(graph: unaveraged.Graph, args: Any, kwargs: Any) -> None:
     roots, inputs, accumulates = _private.backward_arguments(args, kwargs)
     if accumulates and any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
         with _private.no_torch_function():
@@ -38,7 +38,7 @@ def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
         outer = _running.graph
-        _running.graph = graph = outer or strays.Graph()
+        _running.graph = graph = outer or unaveraged.Graph()
         try:
             _check(graph, args, kwargs)
             with torch.autograd.set_multithreading_enabled(False):

@@ -11,19 +11,21 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._engine.runtime import Scope
-from shardwise._hooks import (
-    blocks,
-    dropout,
-    growth,
-    late_casts,
-    master_weights,
-    out_of_memory,
-    sites,
+from shardwise._hooks import out_of_memory
+from shardwise._modules import late_parameters, module_state
+from shardwise._modules.module_state import Site
+from shardwise._parallel.tensor import dropout
+from shardwise._transforms import blocks
+from shardwise._transforms.compiling import entry, outer
+from shardwise._transforms.precision import late_casts, master_weights
+from shardwise._transforms.precision.casts import (
+    PROJECTIONS,
+    Cast,
+    cast_arguments,
+    match_input,
+    tensors_in,
 )
-from shardwise._hooks.compiling import entry, outer
-from shardwise._hooks.inputs import Inputs, run_layer
-from shardwise._hooks.sites import Site
-from shardwise._hooks.values import PROJECTIONS, Cast, cast_arguments, match_input, tensors_in
+from shardwise._transforms.precision.inputs import Inputs, run_layer
 
 
 def _is_inside(site: Site) -> bool:
@@ -45,16 +47,16 @@ def _is_gathered(site: Site) -> bool:
 
 
 def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    site = sites.site(module)
-    function = sites.original(module, _private.CALL)
+    site = module_state.site(module)
+    function = module_state.original(module, _private.CALL)
     if _is_inside(site):
         return function(*args, **kwargs)
     return _run(module, "forward", function, args, kwargs)
 
 
 def forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
-    site = sites.site(module)
-    function = sites.original(module, name)
+    site = module_state.site(module)
+    function = module_state.original(module, name)
     if site.is_block or site.is_compiled_by_user or outer.target is module:
         function = blocks.adapted(module, function, functools.partial(_run, module, "forward"))
     if not site.calls and not _is_inside(site):
@@ -79,8 +81,8 @@ def _refuse_shards(site: Site, function: Any, state: Any) -> None:
 
 def method(name: str) -> Callable[..., Any]:
     def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        site = sites.site(module)
-        function = sites.original(module, name)
+        site = module_state.site(module)
+        function = module_state.original(module, name)
         if _is_inside(site):
             return function(*args, **kwargs)
         if name == "save_pretrained":
@@ -103,7 +105,7 @@ def _device_for_inputs(site: Site) -> torch.device | None:
 @contextlib.contextmanager
 def _along_tensor(module: nn.Module, scope: Scope) -> Iterator[None]:
     """Around a call under tensor parallelism."""
-    site = sites.site(module)
+    site = module_state.site(module)
     is_first = site.root() is module and module.training and not site.group.has_checked_draws
     # The compiler would trace the check. A compiled block gets it in its trial run.
     checks = is_first and not blocks.has_compiled(module)
@@ -117,7 +119,7 @@ def _along_tensor(module: nn.Module, scope: Scope) -> Iterator[None]:
 
 
 def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    site = sites.site(module)
+    site = module_state.site(module)
     runtime = site.runtime
     is_forward = name == "forward" or name in site.forwards
     if name == "forward" and site.encloses_blocks:
@@ -141,7 +143,7 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     outermost = not runtime.computing
     in_forward = runtime.scopes and runtime.passes.current is not None
     if computes and not in_forward and _private.current_task() == _private.NO_TASK:
-        growth.adopt_new_parameters(module)
+        late_parameters.adopt_new_parameters(module)
         if site.check is not None and site.check(module):
             site.check = None
         if torch.is_grad_enabled():

@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
-from shardwise._engine.copies import sample
 from shardwise._engine.lending import shard_of
+from shardwise._parallel.tensor.replicated_grads import sample
 from shardwise._weights import aliases
 from shardwise._weights.shard_tensor import lineage_of
 from shardwise._weights.unit import ParameterTable, ShardedWeight

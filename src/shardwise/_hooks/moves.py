@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import meshes
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 
 
 def apply(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -23,7 +23,7 @@ def apply(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **
             return convert(tensor)
         return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(probe.dtype)
 
-    return sites.original(module, _private.APPLY)(keeping_offloaded, *args, **kwargs)
+    return module_state.original(module, _private.APPLY)(keeping_offloaded, *args, **kwargs)
 
 
 @_private.opaque
@@ -35,4 +35,4 @@ def flatten_parameters(module: nn.RNNBase) -> None:
     with _private.no_torch_function():
         keeping = _private.keeping_versions(weights)
     with keeping:
-        sites.original(module, "flatten_parameters")()
+        module_state.original(module, "flatten_parameters")()

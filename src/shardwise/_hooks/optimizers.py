@@ -15,11 +15,12 @@ from torch.optim.optimizer import (
 )
 
 from shardwise import _private
-from shardwise._eager import assignment, edits
+from shardwise._eager import assignment, lineage_checks
 from shardwise._eager.dispatch import as_gradient_of
 from shardwise._engine.agreement import capture_error
 from shardwise._engine.lending import shard_of
-from shardwise._hooks import growth, strays
+from shardwise._hooks import unaveraged
+from shardwise._modules import late_parameters
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -74,12 +75,12 @@ def rebind(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
 def _parameters(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
     """As `rebind`. That it has no shards is remembered, so that such a step costs no more."""
     ids = [list(map(id, group["params"])) for group in optimizer.param_groups]
-    now = (ids, growth.registrations(), ShardedWeight.count)
+    now = (ids, late_parameters.registrations(), ShardedWeight.count)
     if _plain_at.get(optimizer) == now:
         return [], []
     weights, others = rebind(optimizer)
     if others:
-        growth.adopt_for_optimizer(others)
+        late_parameters.adopt_for_optimizer(others)
         weights, others = rebind(optimizer)
     if weights:
         _plain_at.pop(optimizer, None)
@@ -101,7 +102,7 @@ def _around(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(optimizer, *args, **kwargs)
         finally:
             _private.set_compiler(compiler)
-            edits.step.end(optimizer)
+            lineage_checks.step.end(optimizer)
 
     return _private.opaque(stepping, recursive=False)
 
@@ -111,7 +112,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     weights, others = _parameters(optimizer)
     if not weights:
         return
-    strays.check_optimizer(weights, others)
+    unaveraged.check_optimizer(weights, others)
     memory_usage.optimizers.add(optimizer)
     if any(weight.unit.settings.host is not None for weight in weights):
         _bring_scale_to_host(optimizer)
@@ -133,7 +134,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
             runtime.passes.flush(_STEP)
     _states_before[optimizer] = sum(map(bool, optimizer.state.values()))
-    edits.step.begin(optimizer)
+    lineage_checks.step.begin(optimizer)
 
 
 def _bring_scale_to_host(optimizer: Optimizer) -> None:
@@ -157,7 +158,7 @@ def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _plain_at:
         return
-    edits.step.end(optimizer)
+    lineage_checks.step.end(optimizer)
     weights, changed = [], []
     with _private.no_torch_function():
         for group in optimizer.param_groups:

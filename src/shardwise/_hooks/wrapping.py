@@ -11,8 +11,9 @@ from typing import Any
 from torch import nn
 
 from shardwise import _private
-from shardwise._hooks import calls, moves, sites, weak_methods
-from shardwise._hooks.compiling import entry, is_entry
+from shardwise._hooks import calls, moves
+from shardwise._modules import module_state, weak_methods
+from shardwise._transforms.compiling import entry, is_entry
 from shardwise._weights.unit import ParameterTable
 
 
@@ -49,7 +50,7 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
     if own is not None:
         if not callable(own):
             return
-        sites.site(module).own_methods[name] = own
+        module_state.site(module).own_methods[name] = own
     vars(module)[name] = weak_methods.bind(wrapper, module)
 
 
@@ -80,13 +81,13 @@ class _Unpicklable(dict[str, Any]):
 def attach(module: nn.Module) -> None:
     is_new = not _is_wrapper(vars(module).get(_private.CALL))
     wrap(module, "__reduce_ex__", _reduce)
-    if any(weight.unit.settings.host for weight in sites.weights_of(module).values()):
+    if any(weight.unit.settings.host for weight in module_state.weights_of(module).values()):
         wrap(module, _private.APPLY, moves.apply)
     if isinstance(module, nn.RNNBase):
         wrap(module, "flatten_parameters", moves.flatten_parameters)
     for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
         wrap(module, name, wrapper)
-    site, name = sites.site(module), _private.COMPILED_CALL
+    site, name = module_state.site(module), _private.COMPILED_CALL
     if vars(module).get(name) is not None and is_new:
         wrap(module, name, entry(functools.partial(calls.forward, name=name)))
     forward = site.own_methods.get("forward", type(module).forward)

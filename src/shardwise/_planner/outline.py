@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _options, _private
-from shardwise._api import inventory
-from shardwise._api.install import keeps_dtype, unit_name
-from shardwise._api.inventory import Entry
 from shardwise._api.shard import read_ignore
-from shardwise._hooks import blocks, sites
+from shardwise._modules import module_state
 from shardwise._options import Precision
 from shardwise._planner import tensor_axis
+from shardwise._setup import inventory
+from shardwise._setup.install import keeps_dtype, unit_name
+from shardwise._setup.inventory import Entry
 from shardwise._spec.layout import Split, split_part
 from shardwise._spec.units import read_units
+from shardwise._transforms import blocks
 
 
 @dataclass(eq=False)
@@ -75,7 +76,7 @@ class Outline:
 def outline(
     model: nn.Module, precision: Precision, units: Any, ignore: Any, tensor_plan: Any, sizes: Any
 ) -> Outline:
-    if sites.units_under(model):
+    if module_state.units_under(model):
         raise ValueError(
             "plan() takes a model that is not sharded: build another under torch.device('meta'). "
             "shardwise.memory(model) measures one that runs."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from shardwise._api import tensor_plans
+from shardwise._parallel.tensor import plans
 
 Sent = Callable[[float], None]
 """Takes the bytes that a collective sends from each rank."""
@@ -21,9 +21,9 @@ def styles_of(model: nn.Module, plan: Any, tensor: int, ranks: int) -> dict[nn.M
         )
     if plan is None:
         return {}
-    modules = tensor_plans.modules_of(model)
-    named = tensor_plans.read(plan, modules)
-    tensor_plans.check_heads(named, modules, tensor, ranks)
+    modules = plans.modules_of(model)
+    named = plans.read(plan, modules)
+    plans.check_heads(named, modules, tensor, ranks)
     styles = {}
     for name, style in named:
         is_layer = isinstance(modules[name], (nn.Linear, nn.Embedding))
@@ -31,7 +31,7 @@ def styles_of(model: nn.Module, plan: Any, tensor: int, ranks: int) -> dict[nn.M
             layouts = (*style.input_layouts, *style.output_layouts)
             if style.use_local_output and all(getattr(e, "dim", -1) == -1 for e in layouts):
                 styles[modules[name]] = style
-        if modules[name] not in styles and style is not tensor_plans.SUMMED:
+        if modules[name] not in styles and style is not plans.SUMMED:
             raise ValueError(
                 f"tensor_plan: the style of {name} cannot be planned, though it may train. A plan "
                 "follows ColwiseParallel and RowwiseParallel that split only the last dim."
@@ -39,7 +39,7 @@ def styles_of(model: nn.Module, plan: Any, tensor: int, ranks: int) -> dict[nn.M
     dims = {id(module.weight): dim_of(style, module, "weight") for module, style in styles.items()}
     for module in modules.values():
         dim = dims.get(id(getattr(module, "weight", None)))
-        if module not in styles and (style := tensor_plans.for_tied(module, dim)):
+        if module not in styles and (style := plans.for_tied(module, dim)):
             styles[module] = style
     return styles
 

@@ -15,8 +15,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
-from shardwise._hooks import blocks, late_casts
-from shardwise._hooks.values import Cast, tensors_in
 from shardwise._planner.ledger import Block, Freed, Ledger, Read, Work
 from shardwise._planner.outline import Outline
 from shardwise._planner.twin import (
@@ -31,6 +29,9 @@ from shardwise._planner.twin import (
     twin_of,
 )
 from shardwise._spec.layout import Split
+from shardwise._transforms import blocks
+from shardwise._transforms.precision import late_casts
+from shardwise._transforms.precision.casts import Cast, tensors_in
 
 ROUNDING = {"cpu": 64, "cuda": 512}
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._hooks import blocks
-from shardwise._hooks.inputs import Inputs, run_layer
-from shardwise._hooks.values import match_inputs
 from shardwise._options import Precision
 from shardwise._planner import tensor_axis
 from shardwise._planner.ledger import Block, Ledger
 from shardwise._planner.outline import Outline, PlannedUnit
+from shardwise._transforms import blocks
+from shardwise._transforms.precision.casts import match_inputs
+from shardwise._transforms.precision.inputs import Inputs, run_layer
 
 ENTER, EXIT, READ, GRADIENT, SEND, BACKWARD, END = range(7)
 

@@ -6,13 +6,13 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from shardwise._api import connecting
-from shardwise._api.consensus import same_weights
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
 from shardwise._engine.runtime import Runtime
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 from shardwise._options import read_flag
+from shardwise._setup import connecting
+from shardwise._setup.same_model import same_weights
 from shardwise._weights.unit import Settings, Unit
 from shardwise.fsdp import _comms
 
@@ -30,11 +30,11 @@ class UnshardHandle:
 
 
 def _runtime(module: object) -> Runtime:
-    return sites.site(cast(nn.Module, module)).runtime
+    return module_state.site(cast(nn.Module, module)).runtime
 
 
 def _units(module: object, recurse: bool = False) -> list[Unit]:
-    site = sites.site(cast(nn.Module, module))
+    site = module_state.site(cast(nn.Module, module))
     return site.units if recurse else site.owned
 
 

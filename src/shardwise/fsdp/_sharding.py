@@ -11,14 +11,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import _options, _private
-from shardwise._api import splitting, world
-from shardwise._api.grids import Given, split_meshes_of
-from shardwise._api.install import Request, install, refuse_sharded
-from shardwise._api.inventory import Recipe
 from shardwise._api.shard import device_type_of
 from shardwise._comm.offload import Offloader
-from shardwise._hooks import sites, wrapping
-from shardwise._hooks.tensor_groups import TensorGroup
+from shardwise._hooks import wrapping
+from shardwise._modules import module_state
+from shardwise._parallel.tensor import styles
+from shardwise._parallel.tensor.group import TensorGroup
+from shardwise._setup import world
+from shardwise._setup.install import Request, install, refuse_sharded
+from shardwise._setup.inventory import Recipe
+from shardwise._setup.mesh_roles import Given, split_meshes_of
 from shardwise.fsdp._module import FSDPModule, check_sharded
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
@@ -68,7 +70,7 @@ def fully_shard(
         pinned = _read_offload(offload_policy)
         grid = given.grid(offload=pinned is not None)
         for root in roots if grid.tensor_mesh is not None else ():
-            splitting.refuse_broken_ties(root)
+            styles.refuse_broken_ties(root)
         reshard = True if reshard_after_forward is None else reshard_after_forward
         recipe = Recipe(
             grid,
@@ -85,10 +87,10 @@ def fully_shard(
     install(given.runtime(), read_request)
     for root in roots:
         root.__class__ = _sharded_class(type(root))  # type: ignore[arg-type]
-        for unit in sites.site(root).units:
+        for unit in module_state.site(root).units:
             if unit.settings.kept_as_root:
                 unit.settings.reshard_after_forward, unit.settings.kept_as_root = True, False
-    for unit in (unit for root in roots for unit in sites.site(root).owned):
+    for unit in (unit for root in roots for unit in module_state.site(root).owned):
         unit.settings.kept_as_root = reshard_after_forward is None
         unit.settings.reshard_after_forward &= reshard_after_forward is not None
     return module
@@ -181,7 +183,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
-    sites.site(module).forwards |= {method_name}
+    module_state.site(module).forwards |= {method_name}
     wrapping.wrap(module, method_name)
 
 

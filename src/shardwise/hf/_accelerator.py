@@ -17,15 +17,15 @@ from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin, 
 from torch import Tensor, nn
 
 from shardwise import _options
-from shardwise._api import world
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.team import unwrapped
-from shardwise._hooks import sites
 from shardwise._hooks.optimizers import rebind
+from shardwise._modules import module_state
 from shardwise._options import Precision
+from shardwise._setup import world
 from shardwise.hf import _models, _saving, _sources, _states
 from shardwise.hf._keys import Said
 from shardwise.hf._replacing import attributes, variables
@@ -176,7 +176,7 @@ class Accelerator(_Stock):
     @contextlib.contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
         """Each microbatch is still reduced among the ranks that shard. Only replicas wait."""
-        units = sites.units_under(model) if isinstance(model, nn.Module) else []
+        units = module_state.units_under(model) if isinstance(model, nn.Module) else []
         with contextlib.ExitStack() as stack:
             for unit in units if units and units[0].settings.replicas else ():
                 stack.enter_context(attributes(unit.settings, sync_replicas=False))
@@ -215,7 +215,7 @@ class Accelerator(_Stock):
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole tensors on the main process, and `{}` on the others."""
         model = unwrapped(model, "get_state_dict()") if unwrap else model
-        return full_state_dict(model) if sites.units_under(model) else model.state_dict()
+        return full_state_dict(model) if module_state.units_under(model) else model.state_dict()
 
     def save_model(
         self,

@@ -13,16 +13,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardwise._api import world
-from shardwise._api.consensus import together
-from shardwise._api.grids import Given
 from shardwise._api.lookup import catch_up
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint.pretrained import exempt_fp32_modules
-from shardwise._hooks import growth, sites
-from shardwise._hooks.master_weights import watch_optimizers
+from shardwise._modules import late_parameters, module_state
 from shardwise._options import Precision
+from shardwise._setup import world
+from shardwise._setup.mesh_roles import Given
+from shardwise._setup.same_model import together
 from shardwise._spec.units import is_of_class, read_units
+from shardwise._transforms.precision.master_weights import watch_optimizers
 from shardwise._weights import master_weights
 from shardwise._weights.unit import Unit
 from shardwise.hf._settings import Settings
@@ -50,15 +50,15 @@ class Sharder:
     def shard(self, model: nn.Module, *, trains: bool) -> None:
         """Parts that are sharded already stay as they are."""
         for module in list(model.modules()):
-            if sites.site_of(module) is not None and sites.root_of(module) is module:
+            if module_state.site_of(module) is not None and module_state.root_of(module) is module:
                 catch_up(module)
-        units = sites.units_under(model)
+        units = module_state.units_under(model)
         is_seen = any(_IS_OURS in vars(each) for each in model.modules())
         if units and not is_seen:
             self._check_earlier(model, units[0])
         plain = (each for each in model.parameters() if not isinstance(each, DTensor))
-        has_more = any(id(each) not in growth.ignored for each in plain)
-        if sites.site_of(model) is None and (has_more or not units):
+        has_more = any(id(each) not in late_parameters.ignored for each in plain)
+        if module_state.site_of(model) is None and (has_more or not units):
             self._shard(model, trains=trains)
         elif units and not is_seen:
             self._log(model, f"is taken as it is, {_layout(units[0])}")
@@ -91,7 +91,7 @@ class Sharder:
         vars(model)[_IS_OURS] = True
         for module in ignored:
             module.to(self.device)
-        if own := sites.units_under(model):
+        if own := module_state.units_under(model):
             self._log(model, self._summary(own, len(ignored)))
 
     def _check(self, model: nn.Module, *, is_first: bool) -> None:
@@ -166,7 +166,7 @@ class Sharder:
                 f"same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make the "
                 "two agree."
             )
-        blocks = [site for each in model.modules() if (site := sites.site_of(each))]
+        blocks = [site for each in model.modules() if (site := module_state.site_of(each))]
         wanted = self.precision.param_dtype
         lacking = {
             "mesh": settings.is_mesh_chosen and unit.grid.shard.ranks != settings.sizes[1],
@@ -232,7 +232,7 @@ def keep_master_weights(model: nn.Module) -> None:
     What trains there gets fp32 shards now, as in Accelerate's FSDP. Other units wait until a
     weight first trains.
     """
-    for unit in sites.units_under(model):
+    for unit in module_state.units_under(model):
         precision = unit.settings.precision
         if precision.master_weights and precision.param_dtype is None:
             for weight in unit.trainable():

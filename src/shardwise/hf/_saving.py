@@ -11,7 +11,7 @@ from shardwise._api.state import full_state_dict
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.paths import refuse_url
-from shardwise._hooks import sites
+from shardwise._modules import module_state
 
 _FOR_DDP = ("is_main_process", "save_function", "state_dict")
 
@@ -19,7 +19,7 @@ _FOR_DDP = ("is_main_process", "save_function", "state_dict")
 def attach(model: nn.Module) -> None:
     for module in model.modules():
         if hf_saving.is_transformers(module) or hf_saving.is_peft(module):
-            site = sites.site_of(module)
+            site = module_state.site_of(module)
             methods = site.own_methods if site is not None and site.units else vars(module)
             methods.setdefault("save_pretrained", types.MethodType(save_pretrained, module))
 

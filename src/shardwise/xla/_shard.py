@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from shardwise import _options
 from shardwise._api import shard as main
-from shardwise._hooks import blocks, sites
+from shardwise._modules import module_state
 from shardwise._options import Precision
 from shardwise._spec.units import read_units
+from shardwise._transforms import blocks
 from shardwise.xla import _spmd, _units, _weights
 from shardwise.xla._spmd import Layout
 
@@ -103,7 +104,7 @@ def check(model: Any, shard_output: Any) -> None:
             f"This {name} is part of a {outer} that is sharded already. Shard inner modules first, "
             "and the outer one last."
         )
-    if not is_new(model) or sites.units_under(model):
+    if not is_new(model) or module_state.units_under(model):
         raise RuntimeError(f"This {name} is sharded already. Shard each module only once.")
     if shard_output is not None and not callable(shard_output):
         raise ValueError("shard_output is not a function of the output and the mesh.")

@@ -13,10 +13,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise import _private
-from shardwise._hooks import blocks
-from shardwise._hooks.inputs import Inputs
-from shardwise._hooks.values import PROJECTIONS, Cast, match_input, matched, tensors_in
 from shardwise._options import Precision
+from shardwise._transforms import blocks
+from shardwise._transforms.precision.casts import (
+    PROJECTIONS,
+    Cast,
+    match_input,
+    matched,
+    tensors_in,
+)
+from shardwise._transforms.precision.inputs import Inputs
 from shardwise.xla import _spmd, _weights
 from shardwise.xla._spmd import DEVICE, Layout
 

@@ -13,14 +13,14 @@ from torch.optim.optimizer import (
 )
 
 from shardwise import _options, _private
-from shardwise._api import inventory
-from shardwise._api.initialise import materialise
-from shardwise._api.install import keeps_dtype
-from shardwise._api.inventory import Entry
 from shardwise._checkpoint import on_xla
 from shardwise._files import unread
-from shardwise._hooks import master_weights
 from shardwise._options import Precision
+from shardwise._setup import inventory
+from shardwise._setup.install import keeps_dtype
+from shardwise._setup.inventory import Entry
+from shardwise._setup.meta_init import materialise
+from shardwise._transforms.precision import master_weights
 from shardwise._weights.master_weights import PROMOTED_FROM, note_promotion, promote_statistics
 from shardwise.xla import _spmd
 from shardwise.xla._spmd import DEVICE, Layout

@@ -1,0 +1,176 @@
+"""Refusing *strays*: plain parameters that train with a sharded model, and that nobody averages.
+
+Each rank would step them with its own gradients, so their copies would drift apart in silence.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.distributed.tensor import DTensor
+
+from shardwise import _private
+from shardwise._eager import meshes
+from shardwise._engine import saved_weights
+from shardwise._engine.agreement import BACKWARD
+from shardwise._engine.lazy import ReplacedParameter
+from shardwise._engine.runtime import Runtime
+from shardwise._modules import late_parameters, module_state
+from shardwise._weights.unit import ShardedWeight, weight_of
+
+_accepted: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""By id, the parameters that a search has found to be looked after."""
+
+
+class Graph:
+    """What a backward reaches, together with the backwards that checkpointing runs inside it."""
+
+    def __init__(self) -> None:
+        self._runtimes: dict[Runtime, None] = {}
+        self._plain: list[Tensor] = []
+
+    def check(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """Before one of those backwards starts. If it has `inputs`, only those get gradients."""
+        nodes = [node for node in map(_node_of, roots) if node is not None]
+        wanted = {id(getattr(getattr(each, "node", None), "variable", each)) for each in inputs}
+        plain = self._walk(nodes, wanted, is_exact=False)
+        if not plain and not self._plain:
+            return
+        runtime = next(filter(_has_data_ranks, self._runtimes), None)
+        if plain and runtime is not None:
+            # A frontier stands for all outputs of its call, and this backward may not need all.
+            plain = self._walk(nodes, wanted, is_exact=True)
+        self._plain += plain
+        if runtime is not None and (found := among(self._plain)):
+            error = _refusal(found[0], "is in the same backward graph as a sharded model")
+            if not runtime.in_backward:  # Else the failure of that pass tells the others.
+                runtime.passes.agree_on(BACKWARD, error=error)
+            raise error
+
+    def _walk(self, nodes: list[Node], wanted: set[int], *, is_exact: bool) -> list[Tensor]:
+        """The parameters that may be strays. Unless `is_exact`, it jumps over sharded calls."""
+        stack, seen, leaves = list(nodes), set[object](), list[Tensor]()
+        while stack:
+            node = stack.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if _private.sequence_number(node) == _private.LEAF_NUMBER:
+                leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
+            elif is_exact or (frontier := saved_weights.frontier_of(node)) is None:
+                stack += [next for next, _ in node.next_functions if next is not None]
+            elif frontier not in seen:
+                seen.add(frontier)
+                stack += frontier.nodes
+                leaves += frontier.parameters.values()
+                for runtime in meshes.runtimes():
+                    if runtime.passes.cache is frontier.cache:
+                        self._runtimes[runtime] = None
+        for weight in filter(None, map(weight_of, leaves)):
+            self._runtimes[weight.unit.runtime] = None
+        return [e for e in leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
+
+
+def _node_of(root: Any) -> Node | None:
+    return _private.node_of(root) if isinstance(root, Tensor) else root.node
+
+
+def _has_data_ranks(runtime: Runtime) -> bool:
+    units = runtime.registry.alive().values()
+    return any(unit.weights[0].grid.data_ranks > 1 for unit in units if unit.weights)
+
+
+def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) -> None:
+    """Before a step, for parameters that share no graph with the shards, only their optimizer.
+
+    It does not ask which have gradients, since that may differ between ranks.
+    """
+    others = list(others)
+    for each in (each for each in others if type(each) is Tensor and each.requires_grad):
+        if any(weight.grid.data_ranks > 1 for weight in weights):
+            raise RuntimeError(
+                f"A plain tensor of shape {list(each.shape)} is in the same optimizer as a sharded "
+                "model, and its gradients would not be averaged over the ranks. Make it an "
+                "nn.Parameter of the model. If each rank keeps its own, give it its own optimizer."
+            )
+    plain = [each for each in others if _is_unknown(each)]
+    if plain and any(weight.grid.data_ranks > 1 for weight in weights) and (found := among(plain)):
+        raise _refusal(found[0], "is in the same optimizer as a sharded model")
+
+
+def _is_unknown(leaf: Any) -> bool:
+    if isinstance(leaf, (DTensor, ReplacedParameter)) or not isinstance(leaf, nn.Parameter):
+        return False
+    key = id(leaf)
+    is_ignored = key in late_parameters.ignored and key not in late_parameters.frozen
+    return leaf.requires_grad and not is_ignored and key not in _accepted
+
+
+def among(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The strays. A parameter does not know its owner, so a new one costs a search of the heap."""
+    found = [each for each in parameters if _is_unknown(each)]
+    if found:
+        # `gathered` makes new copies each time, which must not cost a search.
+        lent = {
+            id(w.unsharded_param) for each in meshes.runtimes() for w in each.registry.weights()
+        }
+        found = [each for each in found if id(each) not in lent]
+    if found:
+        _accept_owned(_heap(found))
+    return [each for each in found if _is_unknown(each)]
+
+
+def _heap(parameters: list[Tensor]) -> list[Any]:
+    """Python's objects, among which are all that have come to hold these parameters."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and set(map(id, parameters)).difference(map(id, objects)):
+        gc.unfreeze()  # What `gc.freeze` has set aside is not listed.
+        objects = gc.get_objects()
+        gc.freeze()
+    return objects
+
+
+def _modules(objects: list[Any]) -> list[nn.Module]:
+    """By type, since `isinstance` would wake proxies and lazy imports."""
+    modules = (each for each in objects if issubclass(type(each), nn.Module))
+    return [each for each in modules if _private.PARAMETERS in vars(each)]
+
+
+def _accept_owned(objects: list[Any]) -> None:
+    for each in objects:
+        if issubclass(type(each), nn.Module) or type(each).__name__ in _private.OF_FSDP:
+            _accepted.update({id(p): p for p in _private.averaged_by(each) if _is_unknown(p)})
+    for root in _modules(objects):
+        if module_state.site_of(root) is not None and module_state.root_of(root) is root:
+            # These are copies of ignored ones, or new ones that the next step will shard.
+            for module in root.modules():
+                for name, each in dict.items(_private.parameters_of(module)):
+                    if type(each) is nn.Parameter and name not in late_parameters.frozen_in(module):
+                        _accepted[id(each)] = each
+
+
+def _refusal(parameter: Tensor, place: str) -> RuntimeError:
+    return RuntimeError(
+        f"{_name_of(parameter)} {place}, but is not sharded, so its gradients would not be "
+        "averaged over the ranks. Call shardwise.shard on its module, or on one around both; for "
+        "a lone parameter, on nn.ParameterList([it]). If each rank is meant to keep its own, call "
+        "shardwise.shard(module, ignore=module). If it is not meant to train, freeze it."
+    )
+
+
+def _name_of(parameter: Tensor) -> str:
+    """Its name in the outermost module that has it."""
+    modules = _modules(_heap([parameter]))
+    parents = {id(c): (m, k) for m in modules for k, c in _private.children_of(m).items()}
+    for module in modules:
+        for name, each in dict.items(_private.parameters_of(module)):
+            if each is parameter:
+                owner, path = module, [name]
+                while id(owner) in parents:
+                    owner, key = parents.pop(id(owner))
+                    path.insert(0, key)
+                return f"The parameter {'.'.join(path)} of a {type(owner).__name__}"
+    return f"A parameter of shape {list(parameter.shape)}"

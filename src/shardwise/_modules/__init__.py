@@ -1,0 +1,1 @@
+"""What shardwise keeps on a model's modules, and what `module.weight` returns."""

@@ -1,0 +1,114 @@
+"""Noticing parameters that are added after sharding: a new head, adapters, a resized table.
+
+Left alone they would train on each rank's own gradients, and drift apart in silence.
+"""
+
+import functools
+import weakref
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from shardwise import _private
+from shardwise._modules import module_state, outer_modules
+from shardwise._weights.unit import ShardedWeight
+
+_registrations = 0
+_grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+ignored: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""By id, the parameters that the user has chosen to leave plain."""
+frozen: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""By id, those of a wrapper that were left plain only because they were frozen."""
+
+_FROZEN = "_shardwise_frozen"
+
+
+def _on_registration(module: nn.Module, name: str, value: object) -> None:
+    global _registrations
+    site = module_state.site_of(module)
+    if site is not None:
+        _registrations += 1
+        _grown.add(module_state.root_of(module))
+        if not isinstance(value, nn.Module):
+            site.fresh.add(name)
+
+
+@functools.cache
+def watch() -> None:
+    torch_modules.register_module_parameter_registration_hook(_on_registration)
+    torch_modules.register_module_module_registration_hook(_on_registration)
+
+
+def registrations() -> int:
+    """How many parameters and modules have been added to sharded models."""
+    return _registrations
+
+
+def frozen_in(module: nn.Module) -> tuple[str, ...]:
+    return vars(module).get(_FROZEN, ())
+
+
+def adopt_when_unfrozen(module: nn.Module, name: str) -> None:
+    parameter = _private.parameters_of(module)[name]
+    frozen[id(parameter)] = parameter
+    vars(module)[_FROZEN] = (*frozen_in(module), name)
+
+
+def _note_unfrozen(module: nn.Module, site: module_state.Site) -> None:
+    table = _private.parameters_of(module)
+    site.fresh.update(k for k in frozen_in(module) if getattr(table.get(k), "requires_grad", False))
+    vars(module)[_FROZEN] = tuple(name for name in frozen_in(module) if name not in site.fresh)
+
+
+def _has_grown(root: nn.Module) -> bool:
+    stack, seen, has_grown = [root], {root}, False
+    while stack:
+        module = stack.pop()
+        site = module_state.site_of(module)
+        if site is not None and _FROZEN in module.__dict__:
+            _note_unfrozen(module, site)
+        if site is None or site.fresh:
+            has_grown = True
+        for child in _private.children_of(module).values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return has_grown
+
+
+def _adopt(root: nn.Module) -> None:
+    module_state.site(root).adopt(root)
+    outer_modules.forget(root)
+
+
+def adopt_new_parameters(module: nn.Module) -> None:
+    root = module_state.root_of(module)
+    site = module_state.site(root)
+    # The root always looks, since `ModuleList.insert` and its like call no hook.
+    if root is module or site.registrations != _registrations:
+        if _has_grown(root):
+            _adopt(root)
+        site.registrations = _registrations
+
+
+def adopt_for_optimizer(parameters: list[Tensor]) -> None:
+    """Before a step: new parameters may have been used without any call that would notice."""
+    ids = set(map(id, parameters))
+    for root in sorted(
+        _grown, key=lambda each: [unit.id for unit in module_state.site(each).units]
+    ):
+        if not _has_grown(root):
+            _grown.discard(root)
+        elif any(id(each) in ids for each in root.parameters()):
+            _adopt(root)
+
+
+def replace(weight: ShardedWeight, full: Tensor) -> None:
+    """Give a weight's places to a plain parameter of another shape, which is then adopted."""
+    global _registrations
+    _registrations += 1
+    new = nn.Parameter(full.detach(), weight.shard.requires_grad)
+    for slots, name in weight.own_slots():
+        slots.store(name, new)
+        slots.fresh.add(name)
+    vars(weight.shard)["shardwise_replacement"] = new

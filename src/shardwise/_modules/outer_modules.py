@@ -1,0 +1,43 @@
+"""Noticing a plain module that is built around a sharded one: a head, or PEFT's prompt tuning.
+
+Such a *wrapper* gets a forward pre-hook, from which `_api/wrappers.py` shards its own parameters.
+The hook goes once the wrapper is part of a sharded model, however that came about.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+from shardwise import _private
+from shardwise._modules import module_state
+
+_HOOK = "_shardwise_wrapper"
+"""The attribute with the key of a wrapper's hook. Unlike a handle, it holds in a deep copy."""
+
+Hook = Callable[[nn.Module, Any], None]
+
+
+def _on_registration(hook: Hook, module: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None or _HOOK in vars(module) or module_state.site_of(module) is not None:
+        return
+    site = module_state.site_of(child)
+    # A forward may slice a list of blocks in each step, and that list needs no hook.
+    if _HOOK in vars(child) or (site is not None and site.units and not site.runtime.scopes):
+        vars(module)[_HOOK] = module.register_forward_pre_hook(hook, prepend=True).id
+
+
+@functools.cache
+def watch(hook: Hook) -> None:
+    torch_modules.register_module_module_registration_hook(
+        functools.partial(_on_registration, hook)
+    )
+
+
+def forget(root: nn.Module) -> None:
+    """Remove the hooks from a model that has been sharded."""
+    for module in root.modules():
+        if _HOOK in vars(module):
+            _private.pre_hooks_of(module).pop(vars(module).pop(_HOOK), None)

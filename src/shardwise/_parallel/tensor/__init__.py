@@ -1,0 +1,1 @@
+"""Tensor parallelism, on torch's `ParallelStyle`s."""

@@ -1,0 +1,111 @@
+"""Checking that all ranks brought the same model, and sharing one rank's error with all."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+
+from shardwise._comm.votes import Vote
+from shardwise._deferred.tensor import DeferredTensor
+from shardwise._engine.runtime import Runtime
+from shardwise._setup.inventory import Inventory, Recipe
+from shardwise._weights.unit import ShardedWeight
+
+PHASE = "shard()"
+
+
+@contextlib.contextmanager
+def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
+    """Run rank-local work, then a round. An error on one rank is raised on all.
+
+    The block may fill in the vote, which afterwards holds the verdict.
+    """
+    vote = Vote({}, {})
+    try:
+        yield vote
+    except Exception as error:
+        if not runtime.comm.watchdog.broken and not runtime.passes.agreements.joined:
+            runtime.passes.agree_on(phase, error=error)
+        raise
+    verdict = runtime.passes.agree_on(phase, vote)
+    vote.lowest.update(verdict.lowest)
+    vote.union.update(verdict.union)
+
+
+def same_weights(runtime: Runtime, phase: str, weights: Iterable[ShardedWeight]) -> None:
+    with together(runtime, phase) as vote:
+        digest = hash(tuple((weight.unit.id, weight.index) for weight in weights))
+        vote.lowest.update(least=digest, greatest=-digest)
+    if vote.lowest["least"] != -vote.lowest["greatest"]:
+        raise RuntimeError(f"The ranks called {phase} for different modules. Pass the same on all.")
+
+
+def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
+    """All that must be the same on every rank, the model's own tensors first."""
+    lines = []
+    for entry in found.entries:
+        tensor = entry.tensor
+        kind = (
+            "buffer"
+            if entry.split is None
+            else "parameter"
+            if tensor.requires_grad
+            else "frozen parameter"
+        )
+        ties = f" with {len(entry.places)} names" if len(entry.places) > 1 else ""
+        lines.append(f"{kind} {entry.name} of shape {list(tensor.shape)} and {tensor.dtype}{ties}")
+    for extra in found.extras:
+        lines.append(f"the deferred tensor {extra.name} of shape {list(extra.tensor.shape)}")
+    lines.append("no further tensor")
+    for entry in found.entries:
+        if entry.split is not None:
+            unit = found.modules[entry.heads[-1]] or "the root"
+            along = "" if entry.cut is None else f", after {entry.cut}"
+            along += ", computed in its own dtype" if entry.is_exempt else ""
+            lines.append(
+                f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}{along}"
+            )
+    grid = recipe.grid
+    mesh = f"a mesh of {grid.replicate.ranks} x {grid.shard.ranks} x {grid.tensor.ranks} ranks"
+    near = recipe.reshard_to if 0 < recipe.reshard_to < grid.shard.ranks else "no number"
+    options = [f"offload={recipe.host is not None}", f"{near} for reshard_after_forward"]
+    return [mesh, *lines, repr(recipe.precision), wire, *options]
+
+
+def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
+    digest = int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:16], "big")
+    vote.lowest.update(least=digest, greatest=-digest)
+    with_grad = (each.split is not None and each.tensor.grad is not None for each in found.entries)
+    vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
+    metas = sum(each.is_meta << index for index, each in enumerate(found.entries))
+    deferred = (isinstance(each.tensor, DeferredTensor) for each in found.entries)
+    vote.lowest["meta"] = (rank, metas, sum(bit << index for index, bit in enumerate(deferred)))
+
+
+def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory) -> None:
+    """Raise if the models differ. A tensor counts as meta or deferred if the first rank's is."""
+    if verdict.lowest["least"] != -verdict.lowest["greatest"]:
+        raise ValueError(_first_difference(runtime, lines))
+    for index, entry in enumerate(found.entries):
+        entry.is_meta = bool(verdict.lowest["meta"][1] >> index & 1)
+        entry.is_deferred = bool(verdict.lowest["meta"][2] >> index & 1)
+        has_values = not entry.is_meta and not entry.is_deferred
+        entry.has_grad = bool(verdict.union["grads"] >> index & 1) and has_values
+
+
+def _first_difference(runtime: Runtime, lines: list[str]) -> str:
+    comm = runtime.comm
+    packed = {"lines": zlib.compress(json.dumps(lines).encode())} if comm.rank == 0 else {}
+    first = json.loads(
+        zlib.decompress(runtime.passes.agree_on(PHASE, Vote(packed, {})).lowest["lines"])
+    )
+    pairs = enumerate(itertools.zip_longest(first, lines, fillvalue="nothing"))
+    own = [(i, comm.members[comm.rank], *pair) for i, pair in pairs if pair[0] != pair[1]]
+    verdict = runtime.passes.agree_on(PHASE, Vote({"difference": own[0]} if own else {}, {}))
+    _, rank, expected, actual = verdict.lowest["difference"]
+    return (
+        f"The models differ between ranks: rank {comm.members[0]} has {expected}, where rank "
+        f"{rank} has {actual}. Build the same model, with the same options, on every rank."
+    )

@@ -1,0 +1,1 @@
+"""Options that change how a block computes: mixed precision, recompute and compile."""

@@ -1,0 +1,147 @@
+"""Which modules are blocks, and whether a call of one is compiled or recomputed."""
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise import _private
+from shardwise._modules import module_state
+from shardwise._transforms import compiling, recomputing
+from shardwise._transforms.precision import inputs
+
+
+def candidates(heads: Sequence[nn.Module], roots: Sequence[nn.Module]) -> set[nn.Module]:
+    """The heads of units that have submodules, or else all. Blocks are the innermost of these."""
+    inner = [each for each in heads if each not in roots] or heads
+    return set([each for each in inner if next(each.children(), None) is not None] or inner)
+
+
+def _encloses(module: nn.Module, found: Collection[nn.Module]) -> bool:
+    return any(each in found for each in list(module.modules())[1:])
+
+
+def innermost(found: Collection[nn.Module], modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [each for each in modules if each in found and not _encloses(each, found)]
+
+
+def is_recomputed(index: int, fraction: float) -> bool:
+    """Those blocks are spread evenly."""
+    return math.ceil((index + 1) * fraction) > math.ceil(index * fraction)
+
+
+def choose(
+    roots: Sequence[nn.Module],
+    new: Collection[nn.Module],
+    recompute: float,
+    options: dict[str, Any] | None,
+) -> None:
+    """Only blocks that are `new` get the options. The others keep what they were sharded with."""
+    modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
+    heads = [
+        each
+        for each in modules
+        if module_state.site(each).is_head and module_state.site(each).units
+    ]
+    found = candidates(heads, roots)
+    found.update(
+        each
+        for each in heads
+        if module_state.site(each).recomputes or module_state.site(each).compiled
+    )
+    inner = set(innermost(found, modules))
+    for module in modules:
+        site = module_state.site(module)
+        site.encloses_blocks, site.is_block = _encloses(module, found), module in inner
+    chosen = [each for each in modules if each in inner and each in new]
+    for index, module in enumerate(chosen):
+        site = module_state.site(module)
+        site.recomputes = is_recomputed(index, recompute)
+        if options is not None and not site.is_compiled_by_user:
+            site.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
+    adapted = {
+        each
+        for each in inner
+        if module_state.site(each).recomputes or module_state.site(each).compiled
+    }
+    for module in modules:
+        module_state.site(module).encloses_adapted = bool(adapted) and _encloses(module, adapted)
+    if (recompute or options is not None) and not chosen and any(root in new for root in roots):
+        warnings.warn(
+            "recompute and compile have no block to act on, since all are sharded already. "
+            "Pass them when you shard each block.",
+            stacklevel=1,
+        )
+
+
+def has_compiled(model: nn.Module) -> bool:
+    """Whether the compiler will see any of it in this call."""
+    found = filter(None, map(module_state.site_of, model.modules()))
+    is_inside = compiling.outer.callback is not None
+    return is_inside or any(site.compiled or site.is_compiled_by_user for site in found)
+
+
+def adapted(
+    module: nn.Module, forward: Callable[..., Any], enter: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The block's forward with its options. `enter` calls a function inside the engine."""
+    site = module_state.site(module)
+    if _private.current_task() == _private.NO_TASK:
+        site.compiler = compiling.outer.callback  # The model may itself recompute it in backward.
+    compiles = site.compiled or site.is_compiled_by_user or site.compiler is not None
+    if site.encloses_blocks or not (compiles or site.recomputes):
+        return forward
+    inner = forward
+    if compiles:
+        compiled = functools.partial(compiling.run, module, forward, site.compiler)
+        inner = functools.partial(inputs.run_compiled, compiled)
+
+    def block(*args: Any, **kwargs: Any) -> Any:
+        if has_cache(args, kwargs):
+            return forward(*args, **kwargs)
+        if site.recomputes and torch.is_grad_enabled():
+            return recomputing.run(module, lambda *a, **k: enter(inner, a, k), args, kwargs)
+        return inner(*args, **kwargs)
+
+    return block
+
+
+# Caches of keys and values
+
+
+@functools.cache
+def _takes_use_cache(kind: Any) -> bool:
+    return "use_cache" in inspect.signature(kind.forward).parameters
+
+
+def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Transformers fills a cache even in training, which no block can repeat or share code with."""
+    if len(args) > 2 or not _takes_use_cache(type(module)):  # type: ignore[arg-type]
+        return False
+    return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+
+
+def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or not fills_cache(module, args, kwargs):
+        return kwargs
+    is_compiled = compiling.outer.callback is not None and module.training
+    if is_compiled or module_state.site(module).encloses_adapted:
+        return {**kwargs, "use_cache": False}
+    return kwargs
+
+
+def has_cache(args: Any, kwargs: Any) -> bool:
+    if not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())):
+        return False
+    if torch.is_grad_enabled():
+        warnings.warn(
+            "Blocks that are given a cache of keys and values are neither recomputed nor "
+            "compiled. Pass use_cache=False.",
+            stacklevel=1,
+        )
+    return True
