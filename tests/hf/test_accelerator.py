@@ -176,7 +176,7 @@ def test_numbered_checkpoints_rotate_and_a_broken_one_is_passed_over(tmp_path):
 
 
 def heads(model):
-    return {name for name, each in model.named_modules() if module_state.site(each).owned} - {""}
+    return {name for name, each in model.named_modules() if module_state.of(each).owned} - {""}
 
 
 LAYERS = {"model.layers.0", "model.layers.1"}
@@ -220,7 +220,7 @@ def test_the_settings_reach_the_engine():
         Accelerator(fsdp_plugin=plugin).prepare(model)
     model.stem.requires_grad_(False)
     Accelerator(fsdp_plugin=plugin, dynamo_backend="eager").prepare(model)
-    site = module_state.site(model.blocks[0])
+    site = module_state.of(model.blocks[0])
     settings = site.units[0].settings
     assert settings.host and not settings.reshard_after_forward and site.recomputes
     assert settings.precision.reduce_dtype == torch.bfloat16 and site.compiled

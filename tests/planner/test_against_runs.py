@@ -92,7 +92,7 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
     for _ in range(2):
         model(**batch).loss.backward()
     runtime, kind = (
-        module_state.site(model).runtime,
+        module_state.of(model).runtime,
         transport.TRANSPORTS[os.environ["SHARDWISE_TRANSPORT"]],
     )
     sent, pooled, before = {"gathers": 0, "reduces": 0}, [], (kind.gather, kind.reduce)

@@ -11,8 +11,8 @@ from shardwise._weights.unit import ShardedWeight, Unit
 
 def catch_up(model: nn.Module) -> None:
     """Shard what the model has gained, unless that has to wait."""
-    site = module_state.site_of(model)
-    if site is not None and not site.runtime.scopes:
+    state = module_state.find(model)
+    if state is not None and not state.runtime.scopes:
         late_parameters.adopt_new_parameters(model)
 
 
@@ -21,7 +21,7 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
         raise ValueError(f"{caller}() takes an nn.Module, and got a {type(model).__name__}.")
     catch_up(model)
     units = module_state.units_under(model)
-    if not units and module_state.site_of(model) is None:
+    if not units and module_state.find(model) is None:
         raise ValueError(
             f"{caller}() needs a sharded model, and this {type(model).__name__} is not one. "
             "Call shardwise.shard(model) first. One from shardwise.xla has no use for it."

@@ -102,8 +102,8 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
     on_xla.settle(model, phase)
-    if writes and (site := module_state.site_of(model)) is not None and site.check is not None:
-        site.check(model)  # What a forward would refuse must not reach a file either.
+    if writes and (state := module_state.find(model)) is not None and state.check is not None:
+        state.check(model)  # What a forward would refuse must not reach a file either.
     units = module_state.units_under(model)
     runtimes = runtimes_of(units)
     if any(runtime.computing for runtime in runtimes):

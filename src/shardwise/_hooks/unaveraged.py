@@ -144,7 +144,7 @@ def _accept_owned(objects: list[Any]) -> None:
         if issubclass(type(each), nn.Module) or type(each).__name__ in _private.OF_FSDP:
             _accepted.update({id(p): p for p in _private.averaged_by(each) if _is_unknown(p)})
     for root in _modules(objects):
-        if module_state.site_of(root) is not None and module_state.root_of(root) is root:
+        if module_state.find(root) is not None and module_state.root_of(root) is root:
             # These are copies of ignored ones, or new ones that the next step will shard.
             for module in root.modules():
                 for name, each in dict.items(_private.parameters_of(module)):

@@ -50,7 +50,7 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
     if own is not None:
         if not callable(own):
             return
-        module_state.site(module).own_methods[name] = own
+        module_state.of(module).own_methods[name] = own
     vars(module)[name] = weak_methods.bind(wrapper, module)
 
 
@@ -87,8 +87,8 @@ def attach(module: nn.Module) -> None:
         wrap(module, "flatten_parameters", moves.flatten_parameters)
     for name, wrapper in _wrappers(type(module)).items():  # type: ignore[arg-type]
         wrap(module, name, wrapper)
-    site, name = module_state.site(module), _private.COMPILED_CALL
+    state, name = module_state.of(module), _private.COMPILED_CALL
     if vars(module).get(name) is not None and is_new:
         wrap(module, name, entry(functools.partial(calls.forward, name=name)))
-    forward = site.own_methods.get("forward", type(module).forward)
-    site.is_compiled_by_user = name in site.own_methods or _private.is_compiled(forward)
+    forward = state.own_methods.get("forward", type(module).forward)
+    state.is_compiled_by_user = name in state.own_methods or _private.is_compiled(forward)

@@ -25,12 +25,12 @@ _FROZEN = "_shardwise_frozen"
 
 def _on_registration(module: nn.Module, name: str, value: object) -> None:
     global _registrations
-    site = module_state.site_of(module)
-    if site is not None:
+    state = module_state.find(module)
+    if state is not None:
         _registrations += 1
         _grown.add(module_state.root_of(module))
         if not isinstance(value, nn.Module):
-            site.fresh.add(name)
+            state.fresh.add(name)
 
 
 @functools.cache
@@ -54,20 +54,22 @@ def adopt_when_unfrozen(module: nn.Module, name: str) -> None:
     vars(module)[_FROZEN] = (*frozen_in(module), name)
 
 
-def _note_unfrozen(module: nn.Module, site: module_state.Site) -> None:
+def _note_unfrozen(module: nn.Module, state: module_state.ModuleState) -> None:
     table = _private.parameters_of(module)
-    site.fresh.update(k for k in frozen_in(module) if getattr(table.get(k), "requires_grad", False))
-    vars(module)[_FROZEN] = tuple(name for name in frozen_in(module) if name not in site.fresh)
+    state.fresh.update(
+        k for k in frozen_in(module) if getattr(table.get(k), "requires_grad", False)
+    )
+    vars(module)[_FROZEN] = tuple(name for name in frozen_in(module) if name not in state.fresh)
 
 
 def _has_grown(root: nn.Module) -> bool:
     stack, seen, has_grown = [root], {root}, False
     while stack:
         module = stack.pop()
-        site = module_state.site_of(module)
-        if site is not None and _FROZEN in module.__dict__:
-            _note_unfrozen(module, site)
-        if site is None or site.fresh:
+        state = module_state.find(module)
+        if state is not None and _FROZEN in module.__dict__:
+            _note_unfrozen(module, state)
+        if state is None or state.fresh:
             has_grown = True
         for child in _private.children_of(module).values():
             if child is not None and child not in seen:
@@ -77,26 +79,24 @@ def _has_grown(root: nn.Module) -> bool:
 
 
 def _adopt(root: nn.Module) -> None:
-    module_state.site(root).adopt(root)
+    module_state.of(root).adopt(root)
     outer_modules.forget(root)
 
 
 def adopt_new_parameters(module: nn.Module) -> None:
     root = module_state.root_of(module)
-    site = module_state.site(root)
+    state = module_state.of(root)
     # The root always looks, since `ModuleList.insert` and its like call no hook.
-    if root is module or site.registrations != _registrations:
+    if root is module or state.registrations != _registrations:
         if _has_grown(root):
             _adopt(root)
-        site.registrations = _registrations
+        state.registrations = _registrations
 
 
 def adopt_for_optimizer(parameters: list[Tensor]) -> None:
     """Before a step: new parameters may have been used without any call that would notice."""
     ids = set(map(id, parameters))
-    for root in sorted(
-        _grown, key=lambda each: [unit.id for unit in module_state.site(each).units]
-    ):
+    for root in sorted(_grown, key=lambda each: [unit.id for unit in module_state.of(each).units]):
         if not _has_grown(root):
             _grown.discard(root)
         elif any(id(each) in ids for each in root.parameters()):

@@ -17,7 +17,7 @@ _ATTRIBUTE = "_shardwise"
 
 
 @dataclass(eq=False)
-class Site:
+class ModuleState:
     runtime: Runtime
     precision: Precision
     adopt: Callable[[nn.Module], None]
@@ -67,7 +67,7 @@ class Site:
     own_methods: dict[str, Any] = field(default_factory=dict)
     """Methods that were set on the module itself before shardwise wrapped them."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleState":
         new = memo[id(self)] = copy.copy(self)
         new.calls, new.draws = 0, {}
         for name in ("owned", "held", "units", "weights", "fresh", "own_methods", "group"):
@@ -80,33 +80,33 @@ class Site:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return ParameterTable({}).__reduce_ex__(protocol)
 
-    def __copy__(self) -> "Site":
-        return Site(**vars(self))
+    def __copy__(self) -> "ModuleState":
+        return ModuleState(**vars(self))
 
 
 def _no_root() -> None:
     return None
 
 
-def site_of(module: nn.Module) -> Site | None:
+def find(module: nn.Module) -> ModuleState | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def site(module: nn.Module) -> Site:
+def of(module: nn.Module) -> ModuleState:
     return vars(module)[_ATTRIBUTE]
 
 
-def set_site(module: nn.Module, new: Site) -> None:
+def attach(module: nn.Module, new: ModuleState) -> None:
     vars(module)[_ATTRIBUTE] = new
 
 
 def original(module: nn.Module, name: str) -> Callable[..., Any]:
     """A method as it was before shardwise wrapped it."""
-    return site(module).own_methods.get(name) or getattr(type(module), name).__get__(module)
+    return of(module).own_methods.get(name) or getattr(type(module), name).__get__(module)
 
 
 def root_of(module: nn.Module) -> nn.Module:
-    root = site(module).root()
+    root = of(module).root()
     return module if root is None else root
 
 
@@ -118,7 +118,7 @@ def weights_of(module: nn.Module) -> dict[str, ShardedWeight]:
 
 def units_under(model: nn.Module) -> list[Unit]:
     """Also for a model that only contains sharded ones."""
-    found = (each for module in model.modules() if (each := site_of(module)) is not None)
+    found = (each for module in model.modules() if (each := find(module)) is not None)
     return list(dict.fromkeys(unit for each in found for unit in each.units))
 
 
@@ -136,7 +136,7 @@ def _survey(
     """Not a closure: one that calls itself is a cycle, which would keep the model alive."""
     if module in seen:
         return seen[module]
-    here, seen[module] = site(module), []
+    here, seen[module] = of(module), []
     here.place, here.root = len(seen), root
     owned = here.owned if here.is_head else owned
     weights = dict.fromkeys(weights_of(module).values())

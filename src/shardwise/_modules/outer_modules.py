@@ -21,11 +21,11 @@ Hook = Callable[[nn.Module, Any], None]
 
 
 def _on_registration(hook: Hook, module: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or _HOOK in vars(module) or module_state.site_of(module) is not None:
+    if child is None or _HOOK in vars(module) or module_state.find(module) is not None:
         return
-    site = module_state.site_of(child)
+    state = module_state.find(child)
     # A forward may slice a list of blocks in each step, and that list needs no hook.
-    if _HOOK in vars(child) or (site is not None and site.units and not site.runtime.scopes):
+    if _HOOK in vars(child) or (state is not None and state.units and not state.runtime.scopes):
         vars(module)[_HOOK] = module.register_forward_pre_hook(hook, prepend=True).id
 
 

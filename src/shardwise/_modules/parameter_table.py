@@ -53,11 +53,11 @@ def place(weight: ShardedWeight, module: nn.Module, name: str) -> None:
     slots = _private.parameters_of(module)
     if not isinstance(slots, LiveSlots):
         slots = LiveSlots(slots)
-        slots.fresh = module_state.site(module).fresh
+        slots.fresh = module_state.of(module).fresh
         _private.set_parameters_of(module, slots)
         if isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None:
             slots.statistics = _private.buffers_of(module)
-        if module_state.site(module).precision.has_master_weights:
+        if module_state.of(module).precision.has_master_weights:
             master_weights.attach(module)
     slots.store(name, weight.shard)
     slots.weights[name] = weight

@@ -23,7 +23,7 @@ from shardwise._engine.runtime import Runtime
 from shardwise._files import unread
 from shardwise._hooks import loading, patches, wrapping
 from shardwise._modules import late_parameters, module_state, parameter_table
-from shardwise._modules.module_state import Site
+from shardwise._modules.module_state import ModuleState
 from shardwise._parallel.tensor import group
 from shardwise._setup import (
     connecting,
@@ -48,11 +48,11 @@ Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
 
 
 def refuse_sharded(module: nn.Module) -> None:
-    site = module_state.site_of(module)
-    if site is None:
+    state = module_state.find(module)
+    if state is None:
         return
     name, root = type(module).__name__, module_state.root_of(module)
-    if root is module or site.as_fsdp:
+    if root is module or state.as_fsdp:
         raise RuntimeError(f"This {name} is sharded already. Shard each module only once.")
     raise RuntimeError(
         f"This {name} is part of a {type(root).__name__} that is sharded already. "
@@ -93,7 +93,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
 
     has_meta = any(entry.tensor.is_meta for entry in found.entries)
     deferred_values.make_plain(found, values)
-    new = {each for each in found.modules if module_state.site_of(each) is None}
+    new = {each for each in found.modules if module_state.find(each) is None}
     _mark_modules(runtime, roots, recipe, found)
     for head, entries in found.groups().items():
         weights = []
@@ -108,7 +108,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         if weights := [weight for weight in weights if not hasattr(weight, "unit")]:
             unit = Unit(unit_name(head, found), weights, copy.copy(settings), runtime)
             for each in roots if head is roots[0] else [head]:
-                module_state.site(each).owned = [*module_state.site(each).owned, unit]
+                module_state.of(each).owned = [*module_state.of(each).owned, unit]
     _finish(roots, found)
     meta_checks.refuse_until_set(found)
     if has_meta:
@@ -264,12 +264,12 @@ def _mark_modules(
     once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}}
     adopt = functools.partial(_adopt, dataclasses.replace(recipe, **once))
     for module in found.modules:
-        if module_state.site_of(module) is None:
-            site = Site(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
-            site.group = recipe.group
-            site.is_head = module in found.heads
-            site.as_fsdp = module in roots and recipe.as_fsdp is not None
-            module_state.set_site(module, site)
+        if module_state.find(module) is None:
+            state = ModuleState(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
+            state.group = recipe.group
+            state.is_head = module in found.heads
+            state.as_fsdp = module in roots and recipe.as_fsdp is not None
+            module_state.attach(module, state)
             module.register_load_state_dict_pre_hook(loading.before_load)
 
 
@@ -277,14 +277,14 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
     for weight, module, name in found.aliases:
         parameter_table.place(weight, module, name)
     for module in found.modules:
-        module_state.site(module).fresh.clear()
+        module_state.of(module).fresh.clear()
         table = _private.parameters_of(module)
         if isinstance(table, ParameterTable):
             table.weights = {k: w for k, w in table.weights.items() if table.stored(k) is not None}
     for root in roots:
         module_state.survey(root)
     for module in found.modules:
-        if module_state.site(module).units:
+        if module_state.of(module).units:
             wrapping.attach(module)
 
 
@@ -292,7 +292,7 @@ def _adopt(recipe: Recipe, root: nn.Module) -> None:
     found = inventory.take([root], recipe, ())
     if found.entries:
         group.refuse_wrappers(found.modules)
-        install(module_state.site(root).runtime, lambda: ([root], recipe, ()))
+        install(module_state.of(root).runtime, lambda: ([root], recipe, ()))
     else:  # Nothing to agree on, so one rank may do this alone.
-        _mark_modules(module_state.site(root).runtime, [root], recipe, found)
+        _mark_modules(module_state.of(root).runtime, [root], recipe, found)
         _finish([root], found)

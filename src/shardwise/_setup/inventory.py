@@ -114,14 +114,14 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
     def visit(
         module: nn.Module, prefix: str, heads: list[nn.Module], above: set[nn.Module], skip: bool
     ) -> None:
-        site = module_state.site_of(module)
+        state = module_state.find(module)
         skip = skip or id(module) in ignored
         found.modules.setdefault(module, prefix[:-1])
-        if module in roots or (site.is_head if site else module in chosen):
+        if module in roots or (state.is_head if state else module in chosen):
             found.heads.add(module)
             heads = heads if module in roots else [*heads, module]
         for name, value in _private.parameters_of(module).items():
-            if value is None or skip or id(value) in ignored or (site and name not in site.fresh):
+            if value is None or skip or id(value) in ignored or (state and name not in state.fresh):
                 continue
             value = at_rest(value)
             if (weight := weight_of(value)) is not None:
@@ -131,12 +131,12 @@ def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -
                     value,
                     prefix + name,
                     recipe,
-                    is_new=site is not None or module_state.site_of(roots[0]) is not None,
+                    is_new=state is not None or module_state.find(roots[0]) is not None,
                 )
                 entry = note(value, module, name, prefix, heads)
                 _lay_out(entry, _cut_at(module, name, value, recipe), prefix + name, recipe)
         for name, value in _private.buffers_of(module).items():
-            if value is not None and not skip and site is None:
+            if value is not None and not skip and state is None:
                 _check(value, prefix + name, recipe, is_new=False)
                 note(value, module, name, prefix, heads)
         for name, child in _private.children_of(module).items():

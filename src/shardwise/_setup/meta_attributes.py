@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._modules.module_state import Site
+from shardwise._modules.module_state import ModuleState
 
 _DEPTH = 12
 _NAME = "shardwise_attribute"
-_OPAQUE = (Site, type, types.ModuleType, types.FunctionType, types.MethodType)
+_OPAQUE = (ModuleState, type, types.ModuleType, types.FunctionType, types.MethodType)
 _ONLY_DESCRIBE = ("_like", "_as", "is_same_size", "_has_compatible_shallow_copy_type")
 
 

@@ -139,9 +139,9 @@ def refuse_until_set(found: Inventory) -> None:
         module, name = entry.places[0]
         weight = module_state.weights_of(module)[name]
         doubts[weight.name] = (weakref.ref(weight), str(entry.doubt))
-    for site in map(module_state.site, found.modules if doubts else ()):
-        if any(weight.name in doubts for weight in site.weights):
-            site.check = functools.partial(_check, doubts, site.check)
+    for state in map(module_state.state, found.modules if doubts else ()):
+        if any(weight.name in doubts for weight in state.weights):
+            state.check = functools.partial(_check, doubts, state.check)
 
 
 def _is_untouched(weight: ShardedWeight | None) -> bool:
@@ -153,18 +153,18 @@ def _is_untouched(weight: ShardedWeight | None) -> bool:
 
 
 def _check(doubts: Doubts, earlier: Callable[[nn.Module], bool] | None, module: nn.Module) -> bool:
-    site = module_state.site(module)
+    state = module_state.of(module)
     # In a copy of the model, a weight is set if either it or its original has been.
     unset = [
         weight.name
-        for weight in site.weights
+        for weight in state.weights
         if weight.name in doubts and _is_untouched(weight)
         if _is_untouched(doubts[weight.name][0]())
     ]
     if not unset:
         return earlier is None or earlier(module)
     others = f" So may {len(unset) - 1} more, such as {unset[-1]}." if len(unset) > 1 else ""
-    with same_model.together(site.runtime):  # A rank that loaded alone hears of it too.
+    with same_model.together(state.runtime):  # A rank that loaded alone hears of it too.
         raise RuntimeError(
             f"{unset[0]} {doubts[unset[0]][1]}, so it may lack the values that the model needs."
             f"{others} Build the model under shardwise.deferred_init() instead of on the meta "

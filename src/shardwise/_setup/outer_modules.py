@@ -20,7 +20,7 @@ from shardwise._transforms.precision.casts import Cast
 @_private.opaque
 def before_forward(wrapper: nn.Module, args: Any) -> None:
     """Where this does nothing, `strays` raises if a gradient would not be averaged."""
-    if module_state.site_of(wrapper) is not None:
+    if module_state.find(wrapper) is not None:
         return outer_modules.forget(wrapper)
     if not torch.is_grad_enabled():
         return None
@@ -32,9 +32,9 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
         return None
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
-    grids = {unit.weights[0].grid for module in inner for unit in module_state.site(module).units}
+    grids = {unit.weights[0].grid for module in inner for unit in module_state.of(module).units}
     is_one_mesh = len({grid.mesh for grid in grids}) == 1
-    if module_state.site_of(wrapper) is None and is_one_mesh and grids.pop().data_ranks > 1:
+    if module_state.find(wrapper) is None and is_one_mesh and grids.pop().data_ranks > 1:
         own = unaveraged.among(trainable)
         if own:
             _shard(wrapper, inner, plain, set(map(id, own)))
@@ -52,22 +52,22 @@ def _parts(wrapper: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
         for child in _private.children_of(module).values():
             if child is not None and child not in seen:
                 seen.add(child)
-                site = module_state.site_of(child)
-                if site is None:
+                state = module_state.find(child)
+                if state is None:
                     plain.append(child)
-                elif site.units:
+                elif state.units:
                     inner.append(child)
     return inner, plain
 
 
 def _is_at_rest(module: nn.Module) -> bool:
     """Under `shardwise.fsdp`, as under FSDP2, only the user's own calls shard."""
-    site = module_state.site(module)
+    state = module_state.of(module)
     return not (
-        site.runtime.scopes
+        state.runtime.scopes
         or _private.current_task() != _private.NO_TASK
-        or module_state.site(module_state.root_of(module)).as_fsdp
-        or any(weight.unsharded_param is not None for weight in site.weights)
+        or module_state.of(module_state.root_of(module)).as_fsdp
+        or any(weight.unsharded_param is not None for weight in state.weights)
     )
 
 
@@ -75,8 +75,8 @@ def _shard(
     wrapper: nn.Module, inner: list[nn.Module], plain: list[nn.Module], chosen: set[int]
 ) -> None:
     """On the inner model's mesh, and in the parameters' own dtypes."""
-    site = module_state.site(inner[0])
-    unit = site.units[0]
+    state = module_state.of(inner[0])
+    unit = state.units[0]
     grid = unit.weights[0].grid
     recipe = Recipe(
         grid,
@@ -84,7 +84,7 @@ def _shard(
         grid.shard.ranks,
         read_units("auto", wrapper),
         host=unit.settings.host,
-        group=site.group,
+        group=state.group,
     )
     left = [(m, k, p) for m in plain for k, p in _own(m).items() if id(p) not in chosen]
     frozen = [
@@ -94,13 +94,13 @@ def _shard(
             each.requires_grad or isinstance(each, DTensor) or id(each) in late_parameters.ignored
         )
     ]
-    install(site.runtime, lambda: ([wrapper], recipe, {id(each) for _, _, each in left}))
+    install(state.runtime, lambda: ([wrapper], recipe, {id(each) for _, _, each in left}))
     outer_modules.forget(wrapper)
     for module, name in frozen:
         late_parameters.adopt_when_unfrozen(module, name)
     for module in inner:
         # Only the outermost call casts its output, and that is now the wrapper's.
-        if (dtype := module_state.site(module).precision.output_dtype) is not None:
+        if (dtype := module_state.of(module).precision.output_dtype) is not None:
             module.register_forward_hook(functools.partial(_cast_output, dtype))
 
 

@@ -44,33 +44,27 @@ def choose(
     """Only blocks that are `new` get the options. The others keep what they were sharded with."""
     modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
     heads = [
-        each
-        for each in modules
-        if module_state.site(each).is_head and module_state.site(each).units
+        each for each in modules if module_state.of(each).is_head and module_state.of(each).units
     ]
     found = candidates(heads, roots)
     found.update(
-        each
-        for each in heads
-        if module_state.site(each).recomputes or module_state.site(each).compiled
+        each for each in heads if module_state.of(each).recomputes or module_state.of(each).compiled
     )
     inner = set(innermost(found, modules))
     for module in modules:
-        site = module_state.site(module)
-        site.encloses_blocks, site.is_block = _encloses(module, found), module in inner
+        state = module_state.of(module)
+        state.encloses_blocks, state.is_block = _encloses(module, found), module in inner
     chosen = [each for each in modules if each in inner and each in new]
     for index, module in enumerate(chosen):
-        site = module_state.site(module)
-        site.recomputes = is_recomputed(index, recompute)
-        if options is not None and not site.is_compiled_by_user:
-            site.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
+        state = module_state.of(module)
+        state.recomputes = is_recomputed(index, recompute)
+        if options is not None and not state.is_compiled_by_user:
+            state.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
     adapted = {
-        each
-        for each in inner
-        if module_state.site(each).recomputes or module_state.site(each).compiled
+        each for each in inner if module_state.of(each).recomputes or module_state.of(each).compiled
     }
     for module in modules:
-        module_state.site(module).encloses_adapted = bool(adapted) and _encloses(module, adapted)
+        module_state.of(module).encloses_adapted = bool(adapted) and _encloses(module, adapted)
     if (recompute or options is not None) and not chosen and any(root in new for root in roots):
         warnings.warn(
             "recompute and compile have no block to act on, since all are sharded already. "
@@ -81,30 +75,30 @@ def choose(
 
 def has_compiled(model: nn.Module) -> bool:
     """Whether the compiler will see any of it in this call."""
-    found = filter(None, map(module_state.site_of, model.modules()))
+    found = filter(None, map(module_state.find, model.modules()))
     is_inside = compiling.outer.callback is not None
-    return is_inside or any(site.compiled or site.is_compiled_by_user for site in found)
+    return is_inside or any(state.compiled or state.is_compiled_by_user for state in found)
 
 
 def adapted(
     module: nn.Module, forward: Callable[..., Any], enter: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The block's forward with its options. `enter` calls a function inside the engine."""
-    site = module_state.site(module)
+    state = module_state.of(module)
     if _private.current_task() == _private.NO_TASK:
-        site.compiler = compiling.outer.callback  # The model may itself recompute it in backward.
-    compiles = site.compiled or site.is_compiled_by_user or site.compiler is not None
-    if site.encloses_blocks or not (compiles or site.recomputes):
+        state.compiler = compiling.outer.callback  # The model may itself recompute it in backward.
+    compiles = state.compiled or state.is_compiled_by_user or state.compiler is not None
+    if state.encloses_blocks or not (compiles or state.recomputes):
         return forward
     inner = forward
     if compiles:
-        compiled = functools.partial(compiling.run, module, forward, site.compiler)
+        compiled = functools.partial(compiling.run, module, forward, state.compiler)
         inner = functools.partial(inputs.run_compiled, compiled)
 
     def block(*args: Any, **kwargs: Any) -> Any:
         if has_cache(args, kwargs):
             return forward(*args, **kwargs)
-        if site.recomputes and torch.is_grad_enabled():
+        if state.recomputes and torch.is_grad_enabled():
             return recomputing.run(module, lambda *a, **k: enter(inner, a, k), args, kwargs)
         return inner(*args, **kwargs)
 
@@ -130,7 +124,7 @@ def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not torch.is_grad_enabled() or not fills_cache(module, args, kwargs):
         return kwargs
     is_compiled = compiling.outer.callback is not None and module.training
-    if is_compiled or module_state.site(module).encloses_adapted:
+    if is_compiled or module_state.of(module).encloses_adapted:
         return {**kwargs, "use_cache": False}
     return kwargs
 

@@ -83,11 +83,11 @@ def refuse_cuda_graphs(device: torch.device, *compilers: Any) -> None:
 def run(
     block: nn.Module, forward: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    site = module_state.site(block)
-    caller = site.compiled or caller_of(type(block))  # type: ignore[arg-type]
-    if not site.has_compiled or callback is not None:
-        own = (site.own_methods.get(_private.COMPILED_CALL), forward)
-        refuse_cuda_graphs(site.runtime.comm.device, site.compiled, callback, *own)
+    state = module_state.of(block)
+    caller = state.compiled or caller_of(type(block))  # type: ignore[arg-type]
+    if not state.has_compiled or callback is not None:
+        own = (state.own_methods.get(_private.COMPILED_CALL), forward)
+        refuse_cuda_graphs(state.runtime.comm.device, state.compiled, callback, *own)
     if block.training and getattr(block, "gradient_checkpointing", False):
         warnings.warn(
             "Torch does not compile blocks under gradient_checkpointing_enable(). "
@@ -97,7 +97,7 @@ def run(
     args, kwargs = tuple(map(_plain, args)), {key: _plain(each) for key, each in kwargs.items()}
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if site.is_compiled_by_user:
+        if state.is_compiled_by_user:
             return forward(*args, **kwargs)
         before = _private.set_compiler(callback)
         try:
@@ -122,21 +122,21 @@ def _bare(block: nn.Module) -> Iterator[None]:
     """The block as an ordinary module with full weights."""
     changes: list[tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]] = []
     for module in block.modules():
-        own, site = vars(module), module_state.site_of(module)
-        if site is None or not site.units:
+        own, state = vars(module), module_state.find(module)
+        if state is None or not state.units:
             continue
         old = {name: value for name, value in own.items() if is_entry(value)}
-        new = {name: site.own_methods[name] for name in old if name in site.own_methods}
+        new = {name: state.own_methods[name] for name in old if name in state.own_methods}
         if isinstance(table := _private.parameters_of(module), ParameterTable):
             old[_private.PARAMETERS] = table
             new[_private.PARAMETERS] = {name: table[name] for name in table}
         changes.append((own, old, new))
-        if site.precision.param_dtype and isinstance(module, PROJECTIONS):
+        if state.precision.param_dtype and isinstance(module, PROJECTIONS):
             changes.append((_private.pre_hooks_of(module), {}, {_HOOK: match_input}))
-    site = module_state.site(block)
-    visits = (site.runtime.passes.cache.visit_of(unit) or () for unit in site.units)
+    state = module_state.of(block)
+    visits = (state.runtime.passes.cache.visit_of(unit) or () for unit in state.units)
     fulls = [each for visit in visits for each in visit if type(each) is UnshardedWeight]
-    with _refusing_edits(site, fulls):
+    with _refusing_edits(state, fulls):
         try:
             _swap(changes, fulls, Tensor)
             yield
@@ -154,10 +154,12 @@ def _swap(changes: Any, fulls: list[UnshardedWeight], kind: type) -> None:
 
 
 @contextlib.contextmanager
-def _refusing_edits(site: module_state.Site, fulls: list[UnshardedWeight]) -> Iterator[None]:
+def _refusing_edits(
+    state: module_state.ModuleState, fulls: list[UnshardedWeight]
+) -> Iterator[None]:
     """An edit through `.data` shows only in the values. Each new graph's first call compares."""
     versions, graphs = list(map(_private.version, fulls)), _private.compiled_graphs()
-    sums = None if site.has_compiled else list(map(aliases.checksum, fulls))
+    sums = None if state.has_compiled else list(map(aliases.checksum, fulls))
     yield
     for index, full in enumerate(fulls):
         if sums is not None:
@@ -169,7 +171,7 @@ def _refusing_edits(site: module_state.Site, fulls: list[UnshardedWeight]) -> It
                 f"{full.weight.name} is edited in the forward, which a compiled block cannot do to "
                 "a sharded weight. Edit it between steps, or do not compile."
             )
-    site.has_compiled = True
+    state.has_compiled = True
 
 
 def _differs_from_shard(full: UnshardedWeight) -> bool:

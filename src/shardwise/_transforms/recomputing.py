@@ -20,12 +20,12 @@ class _Moment:
     """A block's mode, buffers and parameters, before its forward."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._site = site = module_state.site(block)
+        self._state = state = module_state.of(block)
         self._entries: list[tuple[dict[str, Any], str, Any]] = []
         self._copies: set[int] = set()
         self._large: list[tuple[Tensor, int]] = []
         self._fixed: list[tuple[str, Tensor]] = [
-            (w.name, w.shard) for unit in site.units for w in unit.weights
+            (w.name, w.shard) for unit in state.units for w in unit.weights
         ]
         for module in block.modules():
             self._entries.append((vars(module), "training", module.training))
@@ -41,7 +41,7 @@ class _Moment:
             return None
         if buffer.numel() > _SMALL:
             self._large.append((buffer, _private.version(buffer)))
-            if id(buffer) in self._site.still_buffers:
+            if id(buffer) in self._state.still_buffers:
                 self._fixed.append((name, buffer))
                 return buffer
         self._copies.add(id(copy := buffer.clone()))
@@ -49,10 +49,10 @@ class _Moment:
 
     def after_forward(self) -> None:
         still = {id(each) for each, version in self._large if _private.version(each) == version}
-        self._site.still_buffers = frozenset(still)
-        cache = self._site.runtime.passes.cache
-        cache.note_edits(self._site.units)
-        for weight in (each for each in cache.edits if each.unit in self._site.held):
+        self._state.still_buffers = frozenset(still)
+        cache = self._state.runtime.passes.cache
+        cache.note_edits(self._state.units)
+        for weight in (each for each in cache.edits if each.unit in self._state.held):
             raise RuntimeError(
                 f"{weight.name} is edited in the forward, and recomputing its block would edit it "
                 "again. Edit it between steps, or pass recompute=False."
@@ -97,7 +97,7 @@ def run(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -
             return forward(*args, **kwargs)
 
     # Torch restores the random numbers of the devices that the arguments are on.
-    marker = torch.empty(0, device=module_state.site(block).runtime.comm.device)
+    marker = torch.empty(0, device=module_state.of(block).runtime.comm.device)
     output = checkpoint(either, marker, *leaves, use_reentrant=False)
     with _private.hidden():
         moment.after_forward()

@@ -30,12 +30,12 @@ class UnshardHandle:
 
 
 def _runtime(module: object) -> Runtime:
-    return module_state.site(cast(nn.Module, module)).runtime
+    return module_state.of(cast(nn.Module, module)).runtime
 
 
 def _units(module: object, recurse: bool = False) -> list[Unit]:
-    site = module_state.site(cast(nn.Module, module))
-    return site.units if recurse else site.owned
+    state = module_state.of(cast(nn.Module, module))
+    return state.units if recurse else state.owned
 
 
 def _settings(module: object, recurse: bool = False) -> list[Settings]:

@@ -87,10 +87,10 @@ def fully_shard(
     install(given.runtime(), read_request)
     for root in roots:
         root.__class__ = _sharded_class(type(root))  # type: ignore[arg-type]
-        for unit in module_state.site(root).units:
+        for unit in module_state.of(root).units:
             if unit.settings.kept_as_root:
                 unit.settings.reshard_after_forward, unit.settings.kept_as_root = True, False
-    for unit in (unit for root in roots for unit in module_state.site(root).owned):
+    for unit in (unit for root in roots for unit in module_state.of(root).owned):
         unit.settings.kept_as_root = reshard_after_forward is None
         unit.settings.reshard_after_forward &= reshard_after_forward is not None
     return module
@@ -183,7 +183,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
-    module_state.site(module).forwards |= {method_name}
+    module_state.of(module).forwards |= {method_name}
     wrapping.wrap(module, method_name)
 
 

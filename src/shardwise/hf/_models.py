@@ -50,7 +50,7 @@ class Sharder:
     def shard(self, model: nn.Module, *, trains: bool) -> None:
         """Parts that are sharded already stay as they are."""
         for module in list(model.modules()):
-            if module_state.site_of(module) is not None and module_state.root_of(module) is module:
+            if module_state.find(module) is not None and module_state.root_of(module) is module:
                 catch_up(module)
         units = module_state.units_under(model)
         is_seen = any(_IS_OURS in vars(each) for each in model.modules())
@@ -58,7 +58,7 @@ class Sharder:
             self._check_earlier(model, units[0])
         plain = (each for each in model.parameters() if not isinstance(each, DTensor))
         has_more = any(id(each) not in late_parameters.ignored for each in plain)
-        if module_state.site_of(model) is None and (has_more or not units):
+        if module_state.find(model) is None and (has_more or not units):
             self._shard(model, trains=trains)
         elif units and not is_seen:
             self._log(model, f"is taken as it is, {_layout(units[0])}")
@@ -166,7 +166,7 @@ class Sharder:
                 f"same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make the "
                 "two agree."
             )
-        blocks = [site for each in model.modules() if (site := module_state.site_of(each))]
+        blocks = [state for each in model.modules() if (state := module_state.find(each))]
         wanted = self.precision.param_dtype
         lacking = {
             "mesh": settings.is_mesh_chosen and unit.grid.shard.ranks != settings.sizes[1],

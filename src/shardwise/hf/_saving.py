@@ -19,8 +19,8 @@ _FOR_DDP = ("is_main_process", "save_function", "state_dict")
 def attach(model: nn.Module) -> None:
     for module in model.modules():
         if hf_saving.is_transformers(module) or hf_saving.is_peft(module):
-            site = module_state.site_of(module)
-            methods = site.own_methods if site is not None and site.units else vars(module)
+            state = module_state.find(module)
+            methods = state.own_methods if state is not None and state.units else vars(module)
             methods.setdefault("save_pretrained", types.MethodType(save_pretrained, module))
 
 

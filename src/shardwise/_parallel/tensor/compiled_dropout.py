@@ -24,15 +24,15 @@ Forward = Callable[..., Any]
 
 def run(block: nn.Module, compiled: Forward, plain: Forward, args: Any, kwargs: Any) -> Any:
     """`plain` is the block's forward, which the user may have compiled."""
-    site = module_state.site(block)
-    is_split = site.group is not None and site.group.grid.tensor.ranks > 1
-    if not is_split or site.group.is_off or not block.training:
+    state = module_state.of(block)
+    is_split = state.group is not None and state.group.grid.tensor.ranks > 1
+    if not is_split or state.group.is_off or not block.training:
         return compiled(*args, **kwargs)
-    streams = streams_of(site.group.grid)
+    streams = streams_of(state.group.grid)
     key = (streams.current, _switches(block))
-    if key not in site.draws:
-        site.draws[key] = _try_out(block, plain, args, kwargs)
-    drawn, last = site.draws[key]
+    if key not in state.draws:
+        state.draws[key] = _try_out(block, plain, args, kwargs)
+    drawn, last = state.draws[key]
     if drawn == SHARED | OWN:
         warnings.warn(
             f"{type(block).__name__} is not compiled: it has dropout both on split and on "
@@ -63,7 +63,7 @@ def _switches(block: nn.Module) -> tuple[bool, ...]:
 
 def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[int, int]:
     """The streams that any rank draws from, and the one that is in use at the end."""
-    grid = module_state.site(block).group.grid
+    grid = module_state.of(block).group.grid
     with (
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),

@@ -152,7 +152,7 @@ def _dim_of(module: nn.Module) -> int | None:
 def refuse_wrappers(modules: Mapping[nn.Module, str]) -> None:
     """An adapter would add its whole output to the part that the layer inside it gives."""
     for module, name in modules.items():
-        if module_state.site_of(module) is None and any(
+        if module_state.find(module) is None and any(
             _dim_of(e) is not None for e in module.children()
         ):
             raise ValueError(
@@ -165,10 +165,10 @@ def refuse_wrappers(modules: Mapping[nn.Module, str]) -> None:
 def switched_off(model: nn.Module) -> Iterator[None]:
     """Inside `gathered`: a model that is whole computes without the other ranks."""
     groups = {
-        site.group
+        state.group
         for module in model.modules()
-        if (site := module_state.site_of(module)) and site.group and site.group.is_planned
-        if not site.group.is_off and _is_whole(module_state.root_of(module), model)
+        if (state := module_state.find(module)) and state.group and state.group.is_planned
+        if not state.group.is_off and _is_whole(module_state.root_of(module), model)
     }
     tables = [_private.buffers_of(module) for module in model.modules()] if groups else []
     spread = [(t, k, v) for t in tables for k, v in t.items() if isinstance(v, DTensor)]

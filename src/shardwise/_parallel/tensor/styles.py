@@ -83,7 +83,7 @@ def _table_of(module: nn.Module, name: str) -> dict[str, Any]:
 
 
 def _refuse_sharded(module: nn.Module, name: str) -> None:
-    if module_state.site_of(module) is not None:
+    if module_state.find(module) is not None:
         raise ValueError(
             f"tensor_plan: {name} is sharded already. Pass the plan when you shard that part."
         )
