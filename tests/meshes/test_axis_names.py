@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise as sw
 from shardwise import fsdp
-from shardwise._setup.mesh_roles import Given
+from shardwise._setup.mesh_roles import UserMesh
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net
 from tests.harness.oracle import check
@@ -23,7 +23,7 @@ def named(text, *, connects=True):
 
 def roles(text, has_plan=False):
     mesh = named(text, connects=False)
-    found = Given(mesh)._roles(has_plan=has_plan)
+    found = UserMesh(mesh)._roles(has_plan=has_plan)
     return {role: mesh.mesh_dim_names[axis] for role, axis in found.items() if mesh.size(axis) > 1}
 
 

@@ -16,8 +16,8 @@ from shardwise._parallel.tensor import styles
 from shardwise._parallel.tensor.group import TensorGroup
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
-from shardwise._setup.inventory import Recipe
-from shardwise._setup.mesh_roles import Given, split_meshes_of
+from shardwise._setup.inventory import ShardOptions
+from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
 from shardwise._setup.outer_modules import before_forward
 from shardwise._spec.units import read_units
 
@@ -103,7 +103,7 @@ def shard_over(
     read: Any = None,
 ) -> None:
     ignore = _listed(ignore)
-    given = Given.of(mesh, split_meshes_of([model], _ids_of(ignore)))
+    given = UserMesh.of(mesh, split_meshes_of([model], _ids_of(ignore)))
 
     def read_request() -> Request:
         refuse_sharded(model)
@@ -113,7 +113,7 @@ def shard_over(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
         )
         group = None if grid.tensor_mesh is None else TensorGroup(grid)
-        recipe = Recipe(
+        recipe = ShardOptions(
             grid,
             _options.read_precision(precision),
             _options.read_reshard(reshard_after_forward, grid.shard.ranks),

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._checkpoint.snapshot import Item, Snapshot
-from shardwise._checkpoint.team import Team
+from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import boxes, checks, dcp, durable, manifest
 from shardwise._files.boxes import Box
 from shardwise._files.chunked import Chunked, Files, Place
@@ -28,7 +28,7 @@ from shardwise._files.stored import bytes_of
 class Commit:
     """All ranks call `begin`, and then `finish`, perhaps in another thread."""
 
-    def __init__(self, team: Team, folder: Path) -> None:
+    def __init__(self, team: CheckpointGroup, folder: Path) -> None:
         self._team, self._folder = team, folder.absolute()
         self._undo = contextlib.ExitStack()
         self._id = ""

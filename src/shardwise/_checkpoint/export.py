@@ -13,7 +13,7 @@ from shardwise import _private
 from shardwise._api.contexts import gathered
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.paths import read_path
-from shardwise._checkpoint.team import Team, team_of, unwrapped
+from shardwise._checkpoint.team import CheckpointGroup, group_of, unwrapped
 from shardwise._comm.votes import Vote
 from shardwise._engine import agreement
 from shardwise._files import boxes, checks, deferred, weight_files
@@ -50,7 +50,7 @@ def export(
 
 
 def _export(path: Any, model: nn.Module, dtype: Any) -> None:
-    team = team_of(model, _PHASE, writes=True, allows_gathered=True)
+    team = group_of(model, _PHASE, writes=True, allows_gathered=True)
     with team.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)
         state = _tensors_of(model)
@@ -105,7 +105,7 @@ def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any)
 
 
 class _Shards(Stored):
-    def __init__(self, team: Team, name: str, tensor: Tensor) -> None:
+    def __init__(self, team: CheckpointGroup, name: str, tensor: Tensor) -> None:
         self._team, self._name, self._tensor = team, name, tensor
         self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
 
@@ -127,13 +127,13 @@ class _Shards(Stored):
                 raise RuntimeError(f"The ranks do not hold the parts of one {self._name}.")
 
 
-def _stored(team: Team, name: str, tensor: Tensor) -> Stored:
+def _stored(team: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
     if isinstance(tensor, DTensor) and team.ranks > 1:
         return _Shards(team, name, tensor)
     return Held(parts.part_of(tensor).local)
 
 
-def _own_piece(team: Team, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
+def _own_piece(team: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
     local, box, is_copy = parts.part_of(tensor)
     assert isinstance(tensor, DTensor)
     mesh = tensor.device_mesh
@@ -147,7 +147,7 @@ def _own_piece(team: Team, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | 
     return common, out
 
 
-def _serve(team: Team, shards: dict[str, Tensor]) -> None:
+def _serve(team: CheckpointGroup, shards: dict[str, Tensor]) -> None:
     while (wanted := team.agree().lowest.get("wanted")) is not None:
         name, box = wanted
         try:
@@ -160,6 +160,6 @@ def _serve(team: Team, shards: dict[str, Tensor]) -> None:
             team.control.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
 
 
-def _dismiss(team: Team) -> None:
+def _dismiss(team: CheckpointGroup) -> None:
     if team.ranks > 1 and not team.control.watchdog.broken:
         team.agree()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._checkpoint import hf_loading
-from shardwise._checkpoint.team import Team
+from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import boxes, dcp, sources
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
@@ -27,7 +27,7 @@ def open_both(folder: Folder, file: str | None) -> Source:
     return source
 
 
-def check_same(team: Team, model: nn.Module, source: Source) -> None:
+def check_same(team: CheckpointGroup, model: nn.Module, source: Source) -> None:
     """The ranks share the reading out among them."""
     if source.export is None:
         return

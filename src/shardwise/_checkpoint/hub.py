@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise._checkpoint import hf_private
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
-from shardwise._checkpoint.team import Team
+from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import checks, sources
 from shardwise._files.folder import Folder
 
@@ -43,7 +43,7 @@ def _download(name: str, options: dict[str, Any]) -> None:
         return
 
 
-def download(team: Team, name: str, options: dict[str, Any]) -> Path | None:
+def download(team: CheckpointGroup, name: str, options: dict[str, Any]) -> Path | None:
     """This host's folder. A host that cannot get one is sent its parts by the first rank."""
 
     def pin() -> str | None:

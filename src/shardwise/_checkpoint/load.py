@@ -16,7 +16,7 @@ from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import Team, team_of, unwrapped
+from shardwise._checkpoint.team import CheckpointGroup, group_of, unwrapped
 from shardwise._files import checks, dcp, sources, stored
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
@@ -61,7 +61,7 @@ def load(
         FileNotFoundError: Nothing was ever saved there. A damaged checkpoint is another `OSError`.
     """
     model = unwrapped(model, _PHASE)
-    team = team_of(model, _PHASE, writes=False)
+    team = group_of(model, _PHASE, writes=False)
     with team.together():
         own = read_path(path, _PHASE)
         wanted = read_extra(extra, optimizer)
@@ -89,7 +89,7 @@ def load(
 
 def load_part(path: Path, model: nn.Module, target: Any) -> None:
     """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
-    team = team_of(model, _PHASE, writes=False)
+    team = group_of(model, _PHASE, writes=False)
     with contextlib.closing(_open(team, path, sources.open_any)) as shared:
         with shared.reading():
             source = shared.found
@@ -102,7 +102,9 @@ def load_part(path: Path, model: nn.Module, target: Any) -> None:
     _apply(team, plan)
 
 
-def _open(team: Team, path: Path, parse: Callable[[Folder, str | None], Source]) -> Shared[Source]:
+def _open(
+    team: CheckpointGroup, path: Path, parse: Callable[[Folder, str | None], Source]
+) -> Shared[Source]:
     return Shared(
         team,
         lambda: sources.split_path(path),
@@ -111,7 +113,7 @@ def _open(team: Team, path: Path, parse: Callable[[Folder, str | None], Source])
     )
 
 
-def _read(team: Team, shared: Shared[Source], plan: Plan) -> None:
+def _read(team: CheckpointGroup, shared: Shared[Source], plan: Plan) -> None:
     with shared.reading():
         if shared.found.manifest is not None and team.is_first:
             shared.found.manifest.verify_for_torch()
@@ -120,7 +122,7 @@ def _read(team: Team, shared: Shared[Source], plan: Plan) -> None:
         stored.run(plan.late, shared.folder.threads)
 
 
-def _apply(team: Team, plan: Plan) -> None:
+def _apply(team: CheckpointGroup, plan: Plan) -> None:
     with team.together():
         for step in plan.steps:
             step()
@@ -129,7 +131,7 @@ def _apply(team: Team, plan: Plan) -> None:
 class _Planner:
     """Finds each state in the source, as this rank should get it."""
 
-    def __init__(self, plan: Plan, source: Source, team: Team, *, strict: bool) -> None:
+    def __init__(self, plan: Plan, source: Source, team: CheckpointGroup, *, strict: bool) -> None:
         self._plan, self._source, self._strict = plan, source, strict
         self._rank, self._ranks = team.rank, team.ranks
         if team.is_alone and dist.is_initialized():

@@ -17,13 +17,13 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import Team
+from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Stored
 from shardwise._setup import reading, world
-from shardwise._setup.inventory import Entry, Recipe
-from shardwise._setup.mesh_roles import Given
+from shardwise._setup.inventory import Entry, ShardOptions
+from shardwise._setup.mesh_roles import UserMesh
 from shardwise._weights.unit import weight_of
 
 _PHASE = "from_pretrained()"
@@ -60,7 +60,7 @@ def from_pretrained(
     except ImportError:
         raise ImportError(f"{_PHASE} needs transformers. Install shardwise[hf].") from None
     mesh = world.read_mesh(options.pop("mesh", None), None)
-    team = Team(Given(mesh).runtime(), _PHASE)
+    team = CheckpointGroup(UserMesh(mesh).runtime(), _PHASE)
     sharding, fetching, loading = (
         {key: options.pop(key) for key in keys if key in options}
         for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
@@ -133,7 +133,7 @@ def _saved_dtype(tensor: Deferred) -> torch.dtype:
     return first if is_half else tensor.dtype
 
 
-def _find(team: Team, name: str, own: Path, options: dict[str, Any]) -> Path:
+def _find(team: CheckpointGroup, name: str, own: Path, options: dict[str, Any]) -> Path:
     """The folder on this host, which need not exist. The first rank says what the name means."""
     if team.share(own.is_dir()):
         return own / (options.get("subfolder") or "")
@@ -221,7 +221,10 @@ def _to_meta(model: nn.Module, ignored: list[str], as_saved: set[int]) -> dict[i
 
 
 def _read_parts(
-    shared: Shared[Published], origins: dict[int, Stored], entries: list[Entry], recipe: Recipe
+    shared: Shared[Published],
+    origins: dict[int, Stored],
+    entries: list[Entry],
+    recipe: ShardOptions,
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 

@@ -10,7 +10,7 @@ from torch import nn
 from shardwise._checkpoint import background, hf_saving, snapshot
 from shardwise._checkpoint.commit import Commit
 from shardwise._checkpoint.paths import read_path
-from shardwise._checkpoint.team import team_of, unwrapped
+from shardwise._checkpoint.team import group_of, unwrapped
 
 _PHASE = "save()"
 
@@ -60,7 +60,7 @@ def save(
             or when the program ends.
     """
     model = unwrapped(model, _PHASE)
-    team = team_of(model, _PHASE, writes=True)
+    team = group_of(model, _PHASE, writes=True)
     with team.together():
         commit = Commit(team, read_path(path, _PHASE))
         state = snapshot.take(team, model, optimizer, extra)

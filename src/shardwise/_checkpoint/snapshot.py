@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise._checkpoint import optimizers, parts, randomness
 from shardwise._checkpoint.parts import Part
-from shardwise._checkpoint.team import Team, unwrapped
+from shardwise._checkpoint.team import CheckpointGroup, unwrapped
 from shardwise._files import checks, manifest, trees
 from shardwise._files.trees import KeyPath, StateOf
 from shardwise._modules import module_state
@@ -86,7 +86,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
     return computing | {each.device for each in model.parameters()}
 
 
-def take(team: Team, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
+def take(team: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
     """The tensors in it are still those of the run."""
     extra = read_extra(extra, optimizer)
     names = optimizers.parameter_names(model, extra)
@@ -107,7 +107,7 @@ def take(team: Team, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
     return snapshot
 
 
-def _add_state(snapshot: Snapshot, team: Team, start: KeyPath, state: Any) -> None:
+def _add_state(snapshot: Snapshot, team: CheckpointGroup, start: KeyPath, state: Any) -> None:
     key, names = trees.dotted(start), dict[int, str]()
 
     def name_of(tensor: Tensor, path: KeyPath) -> str:
@@ -122,7 +122,9 @@ def _add_state(snapshot: Snapshot, team: Team, start: KeyPath, state: Any) -> No
             snapshot.entries[_unused(trees.dotted(path), snapshot.entries)] = (path, entry)
 
 
-def _add_tensor(snapshot: Snapshot, team: Team, key: str, name: str, tensor: Tensor) -> str:
+def _add_tensor(
+    snapshot: Snapshot, team: CheckpointGroup, key: str, name: str, tensor: Tensor
+) -> str:
     parts.check_values(tensor, name, team.phase)
     cut, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):

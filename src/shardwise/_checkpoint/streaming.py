@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from shardwise._checkpoint.team import Team
+from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import boxes, deferred
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
@@ -36,7 +36,7 @@ def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
 class _Follower(Folder):
     """It believes the first rank about which files there are: a listing costs one request."""
 
-    def __init__(self, path: Path, team: Team, seen: dict[str, Any]) -> None:
+    def __init__(self, path: Path, team: CheckpointGroup, seen: dict[str, Any]) -> None:
         super().__init__(path)
         self._team = team
         self.sizes, self._listing = seen["sizes"], seen["listing"]
@@ -74,7 +74,7 @@ class Shared(Generic[T]):
 
     def __init__(
         self,
-        team: Team,
+        team: CheckpointGroup,
         locate: Callable[[], tuple[Path, Any]],
         own_folder: Callable[[Any], Path],
         parse: Callable[[Folder, Any], T],

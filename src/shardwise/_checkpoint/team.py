@@ -24,7 +24,7 @@ from shardwise._weights.drift import DriftError
 T = TypeVar("T")
 
 
-class Team:
+class CheckpointGroup:
     """They talk beside the engine, so that a save can go on while the model trains."""
 
     def __init__(self, runtime: Runtime | None, phase: str) -> None:
@@ -98,7 +98,9 @@ def unwrapped(model: Any, caller: str) -> nn.Module:
     return model if inner is None else unwrapped(inner, caller)
 
 
-def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool = False) -> Team:
+def group_of(
+    model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool = False
+) -> CheckpointGroup:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
     on_xla.settle(model, phase)
@@ -128,4 +130,4 @@ def team_of(model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
     if runtime is not None and not writes:
         with contextlib.suppress(DriftError):  # Loading is the cure.
             runtime.passes.agree_on(phase)
-    return Team(runtime, phase)
+    return CheckpointGroup(runtime, phase)

@@ -33,7 +33,7 @@ def _placement(dim: int | None) -> Placement:
 
 
 @dataclass(eq=False)
-class Grid:
+class ParallelMesh:
     """A weight is cut along the tensor axis first, and that *part* is split into shards.
 
     The shards' mesh has its axes in that order, so that plain `Shard` placements describe them at
@@ -48,7 +48,7 @@ class Grid:
     """That of the shards. Its axes: replicate if there are several, tensor if any, and shard."""
     tensor_mesh: DeviceMesh | None = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Grid":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelMesh":
         return self
 
     @property

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from shardwise import _private
 from shardwise._comm.communicator import Axis
 from shardwise._comm.transport import Collective, Transport
-from shardwise._setup.inventory import Recipe
+from shardwise._setup.inventory import ShardOptions
 from shardwise._weights.unit import Settings
 
 Operation = Callable[[Transport, torch.Tensor], list[Any]]
@@ -25,7 +25,7 @@ _warm: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]]" = weakref.Wea
 """What each group has run so far. All of its members have the same."""
 
 
-def connect(recipe: Recipe, wire: type[Transport], pack_below: int) -> Settings:
+def connect(recipe: ShardOptions, wire: type[Transport], pack_below: int) -> Settings:
     """The settings of the recipe's units, with their transports. All ranks call this."""
     grid, comm, near = recipe.grid, recipe.grid.comm, recipe.reshard_to
     carrier = _connected(grid.shard, wire, (_gather, _reduce))

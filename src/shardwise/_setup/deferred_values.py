@@ -13,7 +13,7 @@ from shardwise._deferred import generators, replay
 from shardwise._deferred.tensor import DeferredTensor, become, view_of
 from shardwise._engine.runtime import Runtime
 from shardwise._setup import meta_attributes, same_model
-from shardwise._setup.inventory import Entry, Inventory, Recipe
+from shardwise._setup.inventory import Entry, Inventory, ShardOptions
 
 
 def note_extras(found: Inventory) -> None:
@@ -30,7 +30,9 @@ def note_extras(found: Inventory) -> None:
             found.extras.append(Entry(name, tensor, [], is_deferred=True))
 
 
-def replayed(runtime: Runtime, found: Inventory, recipe: Recipe) -> Iterator[tuple[Entry, Tensor]]:
+def replayed(
+    runtime: Runtime, found: Inventory, recipe: ShardOptions
+) -> Iterator[tuple[Entry, Tensor]]:
     """The full value of each deferred tensor. The model is left as it was."""
     comm = runtime.comm
     entries = [entry for entry in (*found.entries, *found.extras) if entry.is_deferred]

@@ -34,7 +34,7 @@ from shardwise._setup import (
     reading,
     same_model,
 )
-from shardwise._setup.inventory import Entry, Inventory, Recipe
+from shardwise._setup.inventory import Entry, Inventory, ShardOptions
 from shardwise._setup.meta_init import materialise
 from shardwise._spec import pieces
 from shardwise._transforms import blocks, compiling
@@ -43,7 +43,7 @@ from shardwise._weights.origins import leaves
 from shardwise._weights.shard_tensor import tags_of
 from shardwise._weights.unit import ParameterTable, ShardedWeight, Unit
 
-Request = tuple[Sequence[nn.Module], Recipe, Collection[int]]
+Request = tuple[Sequence[nn.Module], ShardOptions, Collection[int]]
 """The modules to shard as one, how, and the ids of what to ignore."""
 
 
@@ -131,7 +131,7 @@ def unit_name(head: nn.Module, found: Inventory) -> str:
 
 
 def _initial_values(
-    runtime: Runtime, root: nn.Module, recipe: Recipe, found: Inventory
+    runtime: Runtime, root: nn.Module, recipe: ShardOptions, found: Inventory
 ) -> dict[Entry, Tensor]:
     """This rank's part of each meta tensor."""
     comm = runtime.comm
@@ -158,14 +158,14 @@ def _initial_values(
     return values
 
 
-def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
+def _first_ranks_value(entry: Entry, recipe: ShardOptions) -> Tensor:
     tensor, comm = entry.tensor.detach(), recipe.grid.comm
     if entry.is_meta and isinstance(tensor, DTensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if entry.is_meta:
         return tensor.to("meta")
     if isinstance(tensor, DTensor) and not tensor.is_meta:
-        is_ours = tensor.device_mesh == recipe.grid.mesh
+        is_ours = tensor.device_mesh == recipe.grid.device_mesh
         tensor = _private.waited(tensor.full_tensor())
         if is_ours:
             return tensor
@@ -178,7 +178,7 @@ def _first_ranks_value(entry: Entry, recipe: Recipe) -> Tensor:
     return full
 
 
-def _own_part(entry: Entry, whole: Tensor, recipe: Recipe) -> Tensor:
+def _own_part(entry: Entry, whole: Tensor, recipe: ShardOptions) -> Tensor:
     grid = recipe.grid
     if entry.split is None:
         return whole if whole.is_meta else whole.to(grid.comm.device)
@@ -197,7 +197,7 @@ def keeps_dtype(entry: Entry) -> bool:
     )
 
 
-def _place_buffer(entry: Entry, value: Tensor, recipe: Recipe) -> None:
+def _place_buffer(entry: Entry, value: Tensor, recipe: ShardOptions) -> None:
     old, dtype = entry.tensor, recipe.precision.buffer_dtype
     is_spread = isinstance(old, DTensor) and old.device_mesh == recipe.grid.tensor_mesh
     is_spread |= old.dim() > 0 and any(place in recipe.cuts for place in entry.places)
@@ -222,13 +222,13 @@ def _replaced_weight(entry: Entry) -> ShardedWeight | None:
     return None if any(True for _ in weight.own_slots()) else weight
 
 
-def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> ShardedWeight:
+def _place_weight(entry: Entry, local: Tensor, recipe: ShardOptions) -> ShardedWeight:
     assert entry.split is not None
     old, shape = entry.tensor, entry.tensor.shape
     grid = recipe.grid
     unread.discard(old)
     local = local if recipe.host is None else recipe.host.holding(local)
-    values = from_local(local, grid.mesh, grid.placements(entry.split, entry.cut), shape)
+    values = from_local(local, grid.device_mesh, grid.placements(entry.split, entry.cut), shape)
     shard = _private.as_parameter(values, old.requires_grad)
     if not _private.is_wrapper_subclass(old):
         vars(shard).update(tags_of(old))
@@ -246,7 +246,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> ShardedWeight:
         weight.extension = (entry.places[0][0], recipe.as_fsdp or recipe.precision)
     if entry.has_grad:
         mean = torch.zeros(shape, dtype=shard.dtype) if old.grad is None else old.grad
-        if isinstance(mean, DTensor) and mean.device_mesh != grid.mesh:
+        if isinstance(mean, DTensor) and mean.device_mesh != grid.device_mesh:
             mean = mean.full_tensor()
         if not isinstance(mean, DTensor):
             part = grid.part_of(mean, entry.cut)
@@ -259,7 +259,7 @@ def _place_weight(entry: Entry, local: Tensor, recipe: Recipe) -> ShardedWeight:
 
 
 def _mark_modules(
-    runtime: Runtime, roots: Sequence[nn.Module], recipe: Recipe, found: Inventory
+    runtime: Runtime, roots: Sequence[nn.Module], recipe: ShardOptions, found: Inventory
 ) -> None:
     once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}}
     adopt = functools.partial(_adopt, dataclasses.replace(recipe, **once))
@@ -288,7 +288,7 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
             wrapping.attach(module)
 
 
-def _adopt(recipe: Recipe, root: nn.Module) -> None:
+def _adopt(recipe: ShardOptions, root: nn.Module) -> None:
     found = inventory.take([root], recipe, ())
     if found.entries:
         group.refuse_wrappers(found.modules)

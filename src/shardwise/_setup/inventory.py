@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
-from shardwise._comm.mesh import Cut, Grid
+from shardwise._comm.mesh import Cut, ParallelMesh
 from shardwise._comm.offload import Offloader
 from shardwise._modules import module_state
 from shardwise._modules.parameter_table import at_rest
@@ -27,16 +27,16 @@ NOT_META = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ShardOptions:
     """The options of one call, once checked."""
 
-    grid: Grid
+    grid: ParallelMesh
     precision: Precision
     reshard_to: int
     choose: Chooser
     dim_of: Callable[[Tensor], int | None] = lambda _: None
     init: Callable[[nn.Module], object] | None = None
-    read: "Callable[[list[Entry], Recipe], dict[Entry, Tensor]] | None" = None
+    read: "Callable[[list[Entry], ShardOptions], dict[Entry, Tensor]] | None" = None
     """In place of initialising meta tensors: reads this rank's part of each."""
     as_fsdp: Any = None
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
@@ -96,7 +96,7 @@ class Inventory:
         return {head: entries for head, entries in groups.items() if entries}
 
 
-def take(roots: Sequence[nn.Module], recipe: Recipe, ignored: Collection[int]) -> Inventory:
+def take(roots: Sequence[nn.Module], recipe: ShardOptions, ignored: Collection[int]) -> Inventory:
     """`ignored` has the ids of modules and parameters. Several roots make one unit."""
     found = Inventory()
     chosen = {head for root in roots for head in recipe.choose(root)}
@@ -157,17 +157,17 @@ def of_one_process(
     """For those who need the units and the ties, and have no ranks."""
     axis = types.SimpleNamespace(ranks=1, rank=0)
     grid: Any = types.SimpleNamespace(tensor=axis, shard=axis, mesh=None, tensor_mesh=None)
-    return take([model], Recipe(grid, precision, 0, choose), ignored)
+    return take([model], ShardOptions(grid, precision, 0, choose), ignored)
 
 
-def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: Recipe) -> Cut | None:
+def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: ShardOptions) -> Cut | None:
     if isinstance(value, DTensor) and value.device_mesh == recipe.grid.tensor_mesh:
         return Cut.of(value)
     earlier = module_state.weights_of(module).get(name)
     return recipe.cuts.get((module, name)) if earlier is None else earlier.cut
 
 
-def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: Recipe) -> None:
+def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: ShardOptions) -> None:
     if entry.split is not None:
         if cut != entry.cut:
             raise ValueError(
@@ -181,13 +181,15 @@ def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: Recipe) -> None:
     entry.split = split_part(along, grid.tensor.rank, grid.shard.ranks, recipe.dim_of(tensor))
 
 
-def _check(tensor: Tensor, name: str, recipe: Recipe, *, is_new: bool) -> None:
+def _check(tensor: Tensor, name: str, recipe: ShardOptions, *, is_new: bool) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
     if isinstance(tensor, DTensor):
         mesh, kinds = tensor.device_mesh, set(map(type, tensor.placements))
         is_split = mesh == recipe.grid.tensor_mesh and kinds <= {Shard, Replicate}
-        if not is_split and (mesh != recipe.grid.mesh or not (is_new or kinds == {Replicate})):
+        if not is_split and (
+            mesh != recipe.grid.device_mesh or not (is_new or kinds == {Replicate})
+        ):
             raise ValueError(
                 f"{name} is a DTensor already, with {tensor.placements} on the ranks "
                 f"{mesh.mesh.tolist()!s:.80}. Only Shard or Replicate along one tensor axis can be "

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Axis, Communicator, TensorAxis
-from shardwise._comm.mesh import Grid
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._engine.runtime import Runtime
 from shardwise._options import divisors
 from shardwise._setup import axis_names, world
@@ -52,7 +52,7 @@ def _one_axis(mesh: DeviceMesh, axis: int) -> DeviceMesh:
 
 
 @dataclass
-class Given:
+class UserMesh:
     """The mesh that the user passed, and the tensor axis that the model is split over, if any."""
 
     mesh: DeviceMesh
@@ -61,7 +61,7 @@ class Given:
     """The axis of `mesh` that `split` is, if it is one."""
 
     @classmethod
-    def of(cls, mesh: DeviceMesh, candidates: Sequence[DeviceMesh] = ()) -> "Given":
+    def of(cls, mesh: DeviceMesh, candidates: Sequence[DeviceMesh] = ()) -> "UserMesh":
         """A candidate that is no tensor axis for this mesh is refused with its parameter."""
         own = set(_ranks(mesh).flatten().tolist())
         for split in candidates:
@@ -159,7 +159,7 @@ class Given:
             del roles["replicate"]
         return roles
 
-    def grid(self, *, has_plan: bool = False, offload: bool = False) -> Grid:
+    def grid(self, *, has_plan: bool = False, offload: bool = False) -> ParallelMesh:
         mesh, comm = self.mesh, self.runtime().comm
         roles = self._roles_in_use(comm, has_plan=has_plan)
         lines = {
@@ -176,7 +176,7 @@ class Given:
 
         axes = {role: axis_of(role) for role in _ORDER}
         own = self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type)
-        return Grid(comm, axes["replicate"], axes["shard"], axes["tensor"], own, along)
+        return ParallelMesh(comm, axes["replicate"], axes["shard"], axes["tensor"], own, along)
 
     def _mesh_of_shards(
         self, roles: dict[str, int], axes: dict[str, Axis], along: DeviceMesh | None, kind: str

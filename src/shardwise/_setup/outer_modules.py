@@ -12,7 +12,7 @@ from shardwise._hooks import unaveraged
 from shardwise._modules import late_parameters, module_state, outer_modules
 from shardwise._options import Precision
 from shardwise._setup.install import install
-from shardwise._setup.inventory import Recipe
+from shardwise._setup.inventory import ShardOptions
 from shardwise._spec.units import read_units
 from shardwise._transforms.precision.casts import Cast
 
@@ -33,7 +33,7 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
     grids = {unit.weights[0].grid for module in inner for unit in module_state.of(module).units}
-    is_one_mesh = len({grid.mesh for grid in grids}) == 1
+    is_one_mesh = len({grid.device_mesh for grid in grids}) == 1
     if module_state.find(wrapper) is None and is_one_mesh and grids.pop().data_ranks > 1:
         own = unaveraged.among(trainable)
         if own:
@@ -78,7 +78,7 @@ def _shard(
     state = module_state.of(inner[0])
     unit = state.units[0]
     grid = unit.weights[0].grid
-    recipe = Recipe(
+    recipe = ShardOptions(
         grid,
         Precision(),
         grid.shard.ranks,

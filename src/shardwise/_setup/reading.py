@@ -13,20 +13,20 @@ from shardwise._files import boxes, deferred, stored, unread
 from shardwise._files.folder import Folder
 from shardwise._files.stored import Read, Stored
 from shardwise._setup import same_model
-from shardwise._setup.inventory import Entry, Inventory, Recipe
+from shardwise._setup.inventory import Entry, Inventory, ShardOptions
 
 _SAMPLED = 16
 """Elements of each tensor."""
 
 
-def reads_for(origins: Mapping[Entry, Stored], recipe: Recipe) -> dict[Entry, Read]:
+def reads_for(origins: Mapping[Entry, Stored], recipe: ShardOptions) -> dict[Entry, Read]:
     """Each with new memory to read into."""
     grid, reads = recipe.grid, {}
     for entry, origin in origins.items():
         box, device = origin.box, grid.comm.device
         if entry.split is not None:
             placements = grid.placements(entry.split, entry.cut)
-            box, device = _private.box_in(origin.shape, grid.mesh, placements), recipe.home
+            box, device = _private.box_in(origin.shape, grid.device_mesh, placements), recipe.home
         out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=device)
         reads[entry] = Read(origin, box, out)
     return reads
@@ -38,7 +38,7 @@ def propose(vote: Vote, found: Inventory) -> None:
 
 
 def unread_parts(
-    runtime: Runtime, verdict: Vote, found: Inventory, recipe: Recipe
+    runtime: Runtime, verdict: Vote, found: Inventory, recipe: ShardOptions
 ) -> dict[Entry, Tensor]:
     """Of the weights that no rank has touched. If the ranks' files differ, the first one's win."""
     origins = {

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from shardwise._comm.votes import Vote
 from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
-from shardwise._setup.inventory import Inventory, Recipe
+from shardwise._setup.inventory import Inventory, ShardOptions
 from shardwise._weights.unit import ShardedWeight
 
 PHASE = "shard()"
@@ -42,7 +42,7 @@ def same_weights(runtime: Runtime, phase: str, weights: Iterable[ShardedWeight])
         raise RuntimeError(f"The ranks called {phase} for different modules. Pass the same on all.")
 
 
-def describe(found: Inventory, recipe: Recipe, wire: str) -> list[str]:
+def describe(found: Inventory, recipe: ShardOptions, wire: str) -> list[str]:
     """All that must be the same on every rank, the model's own tensors first."""
     lines = []
     for entry in found.entries:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.mesh import Cut, Grid
+from shardwise._comm.mesh import Cut, ParallelMesh
 from shardwise._comm.offload import Offloader
 from shardwise._comm.transport import Transport
 from shardwise._options import Precision, computed_in, is_rounded, summed_in
@@ -137,7 +137,7 @@ class ShardedWeight:
         self,
         name: str,
         shard: DTensor,
-        grid: Grid,
+        grid: ParallelMesh,
         split: Split,
         cut: Cut | None,
         *,
@@ -286,7 +286,7 @@ class Unit:
                 del known[id(weight.shard)]
 
     @property
-    def grid(self) -> Grid:
+    def grid(self) -> ParallelMesh:
         return self.weights[0].grid
 
     def bucket_rule(self) -> BucketRule:

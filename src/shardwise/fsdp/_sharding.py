@@ -19,8 +19,8 @@ from shardwise._parallel.tensor import styles
 from shardwise._parallel.tensor.group import TensorGroup
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
-from shardwise._setup.inventory import Recipe
-from shardwise._setup.mesh_roles import Given, split_meshes_of
+from shardwise._setup.inventory import ShardOptions
+from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
 from shardwise.fsdp._module import FSDPModule, check_sharded
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
@@ -62,7 +62,7 @@ def fully_shard(
     roots = [each for each in dict.fromkeys(modules) if each not in inner]
     ignored = {id(each) for each in ignored_params or ()}
     data = _data_axes(world.read_mesh(mesh, device_type_of(roots)), dp_mesh_dims)
-    given = Given.of(data, split_meshes_of(roots, ignored))
+    given = UserMesh.of(data, split_meshes_of(roots, ignored))
 
     def read_request() -> Request:
         for root in roots:
@@ -72,7 +72,7 @@ def fully_shard(
         for root in roots if grid.tensor_mesh is not None else ():
             styles.refuse_broken_ties(root)
         reshard = True if reshard_after_forward is None else reshard_after_forward
-        recipe = Recipe(
+        recipe = ShardOptions(
             grid,
             _read_policy(mp_policy),
             _options.read_reshard(reshard, grid.shard.ranks),
@@ -149,7 +149,7 @@ def _data_axes(mesh: DeviceMesh, dims: Any) -> DeviceMesh:
     groups = [line.get_group() for line in lines.values()]
     ranks = lines["replicate"].mesh[:, None] + (lines["shard"].mesh - me if "shard" in lines else 0)
     if "shard" not in lines:
-        groups.append(Given(lines["replicate"]).runtime().comm.axis([me]).group())
+        groups.append(UserMesh(lines["replicate"]).runtime().comm.axis([me]).group())
     return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=tuple(roles))
 
 

@@ -19,7 +19,7 @@ from shardwise._checkpoint.pretrained import exempt_fp32_modules
 from shardwise._modules import late_parameters, module_state
 from shardwise._options import Precision
 from shardwise._setup import world
-from shardwise._setup.mesh_roles import Given
+from shardwise._setup.mesh_roles import UserMesh
 from shardwise._setup.same_model import together
 from shardwise._spec.units import is_of_class, read_units
 from shardwise._transforms.precision.master_weights import watch_optimizers
@@ -71,7 +71,7 @@ class Sharder:
             self._mesh = world.read_mesh(
                 None if is_plain else world.mesh(*settings.sizes), self.device.type
             )
-        runtime = Given(self._mesh).runtime()
+        runtime = UserMesh(self._mesh).runtime()
         with together(runtime, "prepare()"):
             self._check(model, is_first=runtime.comm.rank == 0)
             units, ignored = self._units(model, trains=trains), self._ignored(model)

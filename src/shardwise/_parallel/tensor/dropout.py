@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
-from shardwise._comm.mesh import Grid
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._parallel.tensor.rng_streams import OWN, SHARED, streams_of
 from shardwise._spec.layout import Split
 
@@ -23,7 +23,7 @@ _BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3
 
 
 class _Region:
-    def __init__(self, columns: Sequence[nn.Linear], grid: Grid) -> None:
+    def __init__(self, columns: Sequence[nn.Linear], grid: ParallelMesh) -> None:
         self._streams, self._columns, self._passed = streams_of(grid), len(columns), 0
         ranks = grid.tensor.ranks
         # A rank without features draws nothing, so it cannot tell whether the others did.
@@ -54,7 +54,9 @@ class _Region:
             self._passed, self._states = 0, None
 
 
-def attach(parent: nn.Module, columns: Sequence[nn.Linear], row: nn.Module, grid: Grid) -> None:
+def attach(
+    parent: nn.Module, columns: Sequence[nn.Linear], row: nn.Module, grid: ParallelMesh
+) -> None:
     region = _Region(columns, grid)
     for column in columns:
         column.register_forward_hook(region.after_column)
@@ -161,7 +163,7 @@ def follow_style(module: nn.Module, group: Any) -> None:
 class _BySample:
     """All parts of a sample's sequence must be dropped together."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: ParallelMesh) -> None:
         self._streams, self._outer = streams_of(grid), SHARED
 
     def enter(self, *_: Any) -> None:
@@ -174,7 +176,7 @@ class _BySample:
             self._streams.use(self._outer)
 
 
-def share_if_by_sample(module: nn.Module, grid: Grid) -> None:
+def share_if_by_sample(module: nn.Module, grid: ParallelMesh) -> None:
     if any(each.__name__.endswith(_BY_SAMPLE) for each in type(module).__mro__):
         hooks = _BySample(grid)
         module.register_forward_pre_hook(hooks.enter)
@@ -190,7 +192,7 @@ _DRAWS = {
 class RefusingDrawsBySample(TorchFunctionMode):
     """For a first forward: on split activations, each part of a sample would get its own number."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: ParallelMesh) -> None:
         super().__init__()
         self._streams = streams_of(grid)
 

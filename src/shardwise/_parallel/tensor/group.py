@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _generators, _private
-from shardwise._comm.mesh import Grid
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._comm.votes import Vote
 from shardwise._modules import module_state
 from shardwise._parallel.tensor import dropout, uneven
@@ -23,7 +23,7 @@ _SAMPLES = 64
 
 @dataclass(eq=False)
 class TensorGroup:
-    grid: Grid
+    grid: ParallelMesh
     is_planned: bool = False
     """Whether the styles' hooks are from a `tensor_plan`, so that they can be switched off."""
     is_off: bool = False

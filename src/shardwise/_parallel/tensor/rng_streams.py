@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from shardwise import _generators, _private
-from shardwise._comm.mesh import Grid
+from shardwise._comm.mesh import ParallelMesh
 
 SHARED, OWN = 1, 2
 """As bits, for a set of streams."""
@@ -127,6 +127,6 @@ class Streams:
 _streams = functools.cache(Streams)
 
 
-def streams_of(grid: Grid) -> Streams:
+def streams_of(grid: ParallelMesh) -> Streams:
     """One for all parts of a model, as the generator is."""
     return _streams(grid.comm.device, grid.tensor.rank)
