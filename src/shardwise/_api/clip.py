@@ -84,8 +84,8 @@ def clip_grad_norm_(
         for runtime, grads in sharded.items():
             # Gathered, not reduced: a maximum over ranks may drop a NaN.
             own = torch.stack([total, _norm(grads, order, zero)])
-            grid = next(each.grid for each in weights if each and each.unit.runtime is runtime)
-            norms = grid.stacked(own, "the norm of the gradients")
+            mesh = next(each.mesh for each in weights if each and each.unit.runtime is runtime)
+            norms = mesh.stacked(own, "the norm of the gradients")
             # Whole tensors count once, as the first rank has them.
             total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)

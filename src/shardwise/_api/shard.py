@@ -109,24 +109,24 @@ def shard_over(
         refuse_sharded(model)
         check_init(init)
         ignored = read_ignore(ignore, model)
-        grid = given.grid(
+        parallel_mesh = given.parallel_mesh(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
         )
-        group = None if grid.tensor_mesh is None else TensorGroup(grid)
-        recipe = ShardOptions(
-            grid,
+        group = None if parallel_mesh.tensor_mesh is None else TensorGroup(parallel_mesh)
+        options = ShardOptions(
+            parallel_mesh,
             _options.read_precision(precision),
-            _options.read_reshard(reshard_after_forward, grid.shard.ranks),
+            _options.read_reshard(reshard_after_forward, parallel_mesh.shard.ranks),
             read_units(units, model),
             init=init,
             read=read,
-            host=Offloader(grid.comm.device, pinned=True) if offload else None,
+            host=Offloader(parallel_mesh.comm.device, pinned=True) if offload else None,
             group=group,
             recompute=_options.read_recompute(recompute),
             compile=_options.read_compile(compile),
             cuts=styles.apply(model, tensor_plan, group, ignored, undo) if group else {},
         )
-        return [model], recipe, ignored
+        return [model], options, ignored
 
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.snapshot import Item, Snapshot
-from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import boxes, checks, dcp, durable, manifest
 from shardwise._files.boxes import Box
 from shardwise._files.chunked import Chunked, Files, Place
@@ -28,8 +28,8 @@ from shardwise._files.stored import bytes_of
 class Commit:
     """All ranks call `begin`, and then `finish`, perhaps in another thread."""
 
-    def __init__(self, team: CheckpointGroup, folder: Path) -> None:
-        self._team, self._folder = team, folder.absolute()
+    def __init__(self, group: CheckpointGroup, folder: Path) -> None:
+        self._group, self._folder = group, folder.absolute()
         self._undo = contextlib.ExitStack()
         self._id = ""
 
@@ -37,19 +37,19 @@ class Commit:
         return self._folder / file_name(self._id, suffix, rank)
 
     def begin(self) -> None:
-        team, folder = self._team, self._folder
+        group, folder = self._group, self._folder
         with contextlib.ExitStack() as undo:
-            with team.together():
-                if team.is_first:
+            with group.together():
+                if group.is_first:
                     durable.make_folder(folder)
                     undo.enter_context(durable.locked(folder))
                     self._sweep()
                     self._id = secrets.token_hex(8)
                     undo.callback(self._sweep)
                     durable.write(self._path("tmp"), [])
-            self._id, theirs = team.share((self._id, str(folder)))
-            with team.together():
-                if not team.is_first:
+            self._id, theirs = group.share((self._id, str(folder)))
+            with group.together():
+                if not group.is_first:
                     self._check_shared(theirs)
             self._undo = undo.pop_all()
 
@@ -80,22 +80,22 @@ class Commit:
                 (self._folder / each[0]).unlink(missing_ok=True)
 
     def finish(self, snapshot: Snapshot, transformers: Any) -> None:
-        team = self._team
+        group = self._group
         with self._undo, _private.hidden():
-            with team.together():
-                own = _digests(snapshot) if team.ranks > 1 else {}
-            first = team.share(own)
-            with team.together():
-                same = set() if team.is_first else {k for k in own if own[k] == first.get(k)}
+            with group.together():
+                own = _digests(snapshot) if group.ranks > 1 else {}
+            first = group.share(own)
+            with group.together():
+                same = set() if group.is_first else {k for k in own if own[k] == first.get(k)}
                 self._write_own(snapshot, same)
-            with team.together():
-                if team.is_first:
+            with group.together():
+                if group.is_first:
                     self._publish(snapshot, transformers)
                     self._undo.close()
 
     def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
         """What is the `same` as on the first rank is left to that rank."""
-        rank, end = self._team.rank, 0
+        rank, end = self._group.rank, 0
         report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
         differing = {key for key in snapshot.trees if ("tree", key) not in same}
         with durable.writing(self._path("distcp", rank)) as put:
@@ -131,7 +131,7 @@ class Commit:
     def _merged_reports(self) -> dict[str, Any]:
         merged: dict[str, Any] = {"files": {}, "states": {}, "values": {}, "tensors": {}}
         chunks: dict[str, list[str]] = {}
-        for rank in range(self._team.ranks):
+        for rank in range(self._group.ranks):
             report = json.loads(self._path("tmp", rank).read_bytes())
             merged["files"][file_name(self._id, "distcp", rank)] = report["size"]
             merged["values"] |= report["values"]
@@ -155,7 +155,7 @@ class Commit:
                 f"The ranks do not hold parts of the same tensors: {error}. "
                 "Pass the same model, optimizer and `extra` on all of them."
             ) from None
-        head = {"format": "shardwise", "version": manifest.VERSION, "ranks": self._team.ranks}
+        head = {"format": "shardwise", "version": manifest.VERSION, "ranks": self._group.ranks}
         head |= {"mesh": snapshot.mesh, "buffers": snapshot.buffers, "transformers": transformers}
         text = json.dumps(head | found).encode()
         if len(tensors) > checks.MAX_TENSORS or len(text) > checks.MAX_MANIFEST_BYTES:
@@ -177,7 +177,7 @@ class Commit:
         durable.write(self._path("tmp"), [stamp.encode(), memoryview(body)])
         durable.write(self._path("json"), [text])
         with durable.naming(self._folder / dcp.METADATA):
-            for rank in range(self._team.ranks):
+            for rank in range(self._group.ranks):
                 self._path("tmp", rank).unlink()
             durable.flush(self._folder)
             os.replace(self._path("tmp"), self._folder / dcp.METADATA)

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api.contexts import gathered
 from shardwise._checkpoint import hf_saving, parts
+from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
-from shardwise._checkpoint.team import CheckpointGroup, group_of, unwrapped
 from shardwise._comm.votes import Vote
 from shardwise._engine import agreement
 from shardwise._files import boxes, checks, deferred, weight_files
@@ -50,20 +50,20 @@ def export(
 
 
 def _export(path: Any, model: nn.Module, dtype: Any) -> None:
-    team = group_of(model, _PHASE, writes=True, allows_gathered=True)
-    with team.together():
+    group = group_of(model, _PHASE, writes=True, allows_gathered=True)
+    with group.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)
         state = _tensors_of(model)
         shards = {name: parts.settled(each) for name, each in state.items()}
-    with team.together(), contextlib.ExitStack() as stack:
-        if not team.is_first:
-            _serve(team, shards)
+    with group.together(), contextlib.ExitStack() as stack:
+        if not group.is_first:
+            _serve(group, shards)
         else:
             stack.callback(deferred.forget)
-            stack.callback(_dismiss, team)
+            stack.callback(_dismiss, group)
             known: dict[int, Stored] = {}
             for name, tensor in state.items():
-                known.setdefault(id(tensor), _stored(team, name, shards[name]))
+                known.setdefault(id(tensor), _stored(group, name, shards[name]))
             _write(target, model, {name: known[id(each)] for name, each in state.items()}, wanted)
 
 
@@ -105,39 +105,39 @@ def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any)
 
 
 class _Shards(Stored):
-    def __init__(self, team: CheckpointGroup, name: str, tensor: Tensor) -> None:
-        self._team, self._name, self._tensor = team, name, tensor
+    def __init__(self, group: CheckpointGroup, name: str, tensor: Tensor) -> None:
+        self._group, self._name, self._tensor = group, name, tensor
         self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
 
     def read(self, box: Box, out: Tensor) -> None:
-        team = self._team
+        group = self._group
         for piece in boxes.pieces(box, self.dtype.itemsize):
-            team.agree(Vote({"wanted": (self._name, piece)}, {}))
-            offers = team.agree()
+            group.agree(Vote({"wanted": (self._name, piece)}, {}))
+            offers = group.agree()
             holders = {rank: held for rank, held in offers.lowest.items() if type(rank) is int}
             for rank, held in sorted(holders.items()):
                 incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
-                team.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
+                group.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
                 boxes.view(out, box, held).copy_(incoming)
             agreement.raise_failure(offers, _PHASE)
-            if (own := _own_piece(team, self._tensor, piece)) is not None:
+            if (own := _own_piece(group, self._tensor, piece)) is not None:
                 holders[0] = own[0]
                 boxes.view(out, box, own[0]).copy_(own[1])
             if sum(map(boxes.numel, holders.values())) != boxes.numel(piece):
                 raise RuntimeError(f"The ranks do not hold the parts of one {self._name}.")
 
 
-def _stored(team: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
-    if isinstance(tensor, DTensor) and team.ranks > 1:
-        return _Shards(team, name, tensor)
+def _stored(group: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
+    if isinstance(tensor, DTensor) and group.ranks > 1:
+        return _Shards(group, name, tensor)
     return Held(parts.part_of(tensor).local)
 
 
-def _own_piece(team: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
+def _own_piece(group: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
     local, box, is_copy = parts.part_of(tensor)
     assert isinstance(tensor, DTensor)
     mesh = tensor.device_mesh
-    is_apart = mesh.size() != team.ranks and parts.first_rank_of(tensor) != team.members[0]
+    is_apart = mesh.size() != group.ranks and parts.first_rank_of(tensor) != group.members[0]
     common = None if is_copy or is_apart else boxes.overlap(box, wanted)
     if common is None:
         return None
@@ -147,19 +147,19 @@ def _own_piece(team: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box,
     return common, out
 
 
-def _serve(team: CheckpointGroup, shards: dict[str, Tensor]) -> None:
-    while (wanted := team.agree().lowest.get("wanted")) is not None:
+def _serve(group: CheckpointGroup, shards: dict[str, Tensor]) -> None:
+    while (wanted := group.agree().lowest.get("wanted")) is not None:
         name, box = wanted
         try:
-            own = _own_piece(team, shards[name], box)
+            own = _own_piece(group, shards[name], box)
         except Exception as error:
-            team.agree(Vote(agreement.failure(error), {}))
+            group.agree(Vote(agreement.failure(error), {}))
             continue
-        team.agree(Vote({} if own is None else {team.rank: own[0]}, {}))
+        group.agree(Vote({} if own is None else {group.rank: own[0]}, {}))
         if own is not None:
-            team.control.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
+            group.control.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
 
 
-def _dismiss(team: CheckpointGroup) -> None:
-    if team.ranks > 1 and not team.control.watchdog.broken:
-        team.agree()
+def _dismiss(group: CheckpointGroup) -> None:
+    if group.ranks > 1 and not group.control.watchdog.broken:
+        group.agree()

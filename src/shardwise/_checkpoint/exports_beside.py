@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._checkpoint import hf_loading
-from shardwise._checkpoint.team import CheckpointGroup
+from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._files import boxes, dcp, sources
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
@@ -27,7 +27,7 @@ def open_both(folder: Folder, file: str | None) -> Source:
     return source
 
 
-def check_same(team: CheckpointGroup, model: nn.Module, source: Source) -> None:
+def check_same(group: CheckpointGroup, model: nn.Module, source: Source) -> None:
     """The ranks share the reading out among them."""
     if source.export is None:
         return
@@ -41,7 +41,7 @@ def check_same(team: CheckpointGroup, model: nn.Module, source: Source) -> None:
         for name, each in exported.items()
         if isinstance(each, Stored) and isinstance(saved.get(name), Stored)
     )
-    own = names[team.rank :: team.ranks]
+    own = names[group.rank :: group.ranks]
     differing = next((name for name in own if not _is_same(saved[name], exported[name])), None)
     if differing is not None or not names:
         raise MismatchError(

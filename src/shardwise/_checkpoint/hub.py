@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise._checkpoint import hf_private
+from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
-from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import checks, sources
 from shardwise._files.folder import Folder
 
@@ -43,27 +43,27 @@ def _download(name: str, options: dict[str, Any]) -> None:
         return
 
 
-def download(team: CheckpointGroup, name: str, options: dict[str, Any]) -> Path | None:
+def download(group: CheckpointGroup, name: str, options: dict[str, Any]) -> Path | None:
     """This host's folder. A host that cannot get one is sent its parts by the first rank."""
 
     def pin() -> str | None:
-        if not team.is_first:
+        if not group.is_first:
             return None
         config = _fetch(name, CONFIG, options, needed=True)
         assert config is not None
         folder = config.parents[len(Path(options.get("subfolder") or "").parts)]
         return folder.name  # The commit, so that all hosts get the same one.
 
-    pinned = {**options, "revision": team.share(team.patiently(pin))}
+    pinned = {**options, "revision": group.share(group.patiently(pin))}
 
     def fetch() -> None:
-        if team.is_first:
+        if group.is_first:
             _download(name, pinned)
         elif os.environ.get("LOCAL_RANK", "0") == "0":
             with contextlib.suppress(OSError):
                 _download(name, pinned)
 
-    team.patiently(fetch)
+    group.patiently(fetch)
     with contextlib.suppress(OSError):
         config = _fetch(name, CONFIG, {**pinned, "local_files_only": True})
         return None if config is None else config.parent

@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint import exports_beside, hf_loading, optimizers, randomness
+from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import CheckpointGroup, group_of, unwrapped
 from shardwise._files import checks, dcp, sources, stored
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
@@ -61,27 +61,27 @@ def load(
         FileNotFoundError: Nothing was ever saved there. A damaged checkpoint is another `OSError`.
     """
     model = unwrapped(model, _PHASE)
-    team = group_of(model, _PHASE, writes=False)
-    with team.together():
+    group = group_of(model, _PHASE, writes=False)
+    with group.together():
         own = read_path(path, _PHASE)
         wanted = read_extra(extra, optimizer)
     resumes = optimizer is not None or extra is not None
     is_chosen = resumes or own.name == dcp.METADATA
     parse = sources.open_any if is_chosen else exports_beside.open_both
-    with contextlib.closing(_open(team, own, parse)) as shared:
+    with contextlib.closing(_open(group, own, parse)) as shared:
         source = shared.found
         with shared.reading():
             plan = Plan(
                 model, optimizers.parameter_names(model, wanted), source.label, strict=strict
             )
             plan.resumes = resumes
-            planner = _Planner(plan, source, team, strict=strict)
+            planner = _Planner(plan, source, group, strict=strict)
             values = planner.all(model, optimizer, wanted)
             if resumes:
                 planner.generators(model)
-            exports_beside.check_same(team, model, source)
-        _read(team, shared, plan)
-    _apply(team, plan)
+            exports_beside.check_same(group, model, source)
+        _read(group, shared, plan)
+    _apply(group, plan)
     if isinstance(extra, MutableMapping):
         extra.update({key: values[key] for key in extra if key in values})
     return {**wanted, **values}
@@ -89,8 +89,8 @@ def load(
 
 def load_part(path: Path, model: nn.Module, target: Any) -> None:
     """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
-    team = group_of(model, _PHASE, writes=False)
-    with contextlib.closing(_open(team, path, sources.open_any)) as shared:
+    group = group_of(model, _PHASE, writes=False)
+    with contextlib.closing(_open(group, path, sources.open_any)) as shared:
         with shared.reading():
             source = shared.found
             plan = Plan(model, optimizers.parameter_names(model, {}), source.label, strict=True)
@@ -98,32 +98,32 @@ def load_part(path: Path, model: nn.Module, target: Any) -> None:
             is_wrapped = list(state) == ["optimizer"] and isinstance(target, Optimizer)
             saved = sources.resolved(state["optimizer"] if is_wrapped else state, source.label)
             plan.value(target, saved, "optimizer" if isinstance(target, Optimizer) else path.name)
-        _read(team, shared, plan)
-    _apply(team, plan)
+        _read(group, shared, plan)
+    _apply(group, plan)
 
 
 def _open(
-    team: CheckpointGroup, path: Path, parse: Callable[[Folder, str | None], Source]
+    group: CheckpointGroup, path: Path, parse: Callable[[Folder, str | None], Source]
 ) -> Shared[Source]:
     return Shared(
-        team,
+        group,
         lambda: sources.split_path(path),
         lambda file: path.parent if file or path.name == dcp.METADATA else path,
         parse,
     )
 
 
-def _read(team: CheckpointGroup, shared: Shared[Source], plan: Plan) -> None:
+def _read(group: CheckpointGroup, shared: Shared[Source], plan: Plan) -> None:
     with shared.reading():
-        if shared.found.manifest is not None and team.is_first:
+        if shared.found.manifest is not None and group.is_first:
             shared.found.manifest.verify_for_torch()
         stored.run(plan.early, shared.folder.threads)
     with shared.reading():
         stored.run(plan.late, shared.folder.threads)
 
 
-def _apply(team: CheckpointGroup, plan: Plan) -> None:
-    with team.together():
+def _apply(group: CheckpointGroup, plan: Plan) -> None:
+    with group.together():
         for step in plan.steps:
             step()
 
@@ -131,10 +131,10 @@ def _apply(team: CheckpointGroup, plan: Plan) -> None:
 class _Planner:
     """Finds each state in the source, as this rank should get it."""
 
-    def __init__(self, plan: Plan, source: Source, team: CheckpointGroup, *, strict: bool) -> None:
+    def __init__(self, plan: Plan, source: Source, group: CheckpointGroup, *, strict: bool) -> None:
         self._plan, self._source, self._strict = plan, source, strict
-        self._rank, self._ranks = team.rank, team.ranks
-        if team.is_alone and dist.is_initialized():
+        self._rank, self._ranks = group.rank, group.ranks
+        if group.is_alone and dist.is_initialized():
             self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._saved_ranks = source.manifest.ranks if source.manifest else 1
         self._model_rank = self._rank if self._ranks == self._saved_ranks else 0

@@ -14,10 +14,10 @@ from shardwise import _options, _private
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
 from shardwise._checkpoint.export import read_dtype
+from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.streaming import Shared
-from shardwise._checkpoint.team import CheckpointGroup
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Held, Stored
@@ -60,7 +60,7 @@ def from_pretrained(
     except ImportError:
         raise ImportError(f"{_PHASE} needs transformers. Install shardwise[hf].") from None
     mesh = world.read_mesh(options.pop("mesh", None), None)
-    team = CheckpointGroup(UserMesh(mesh).runtime(), _PHASE)
+    group = CheckpointGroup(UserMesh(mesh).runtime(), _PHASE)
     sharding, fetching, loading = (
         {key: options.pop(key) for key in keys if key in options}
         for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
@@ -68,7 +68,7 @@ def from_pretrained(
     if "torch_dtype" in options and dtype == "auto":  # Transformers' older name.
         dtype = options.pop("torch_dtype") or dtype
     trusts, reshapes = (options.pop(key, False) for key in _FLAGS)
-    with team.together():
+    with group.together():
         own = read_path(path, _PHASE)
         computed = _options.read_precision(sharding.get("precision")).param_dtype
         wanted = read_dtype(None if dtype == "auto" else dtype)
@@ -78,17 +78,17 @@ def from_pretrained(
                 "Pass one such as AutoModelForCausalLM, or None."
             )
 
-    folder = _find(team, os.fspath(path), own, fetching)
+    folder = _find(group, os.fspath(path), own, fetching)
     code = {"pretrained_model_name_or_path": os.fspath(path), **fetching} if trusts else None
-    with hf_private.quiet(reports=team.is_first):
+    with hf_private.quiet(reports=group.is_first):
         shared = Shared(
-            team,
+            group,
             lambda: (folder, None),
             lambda _: folder,
             lambda found, _: hf_configs.read_folder(found, model_class, options, code),
         )
     with contextlib.closing(shared):
-        with shared.reading(), hf_private.quiet(reports=team.is_first):
+        with shared.reading(), hf_private.quiet(reports=group.is_first):
             # The config names one dtype, which would round files that have both 16 and 32 bits.
             loading["dtype"] = wanted or (torch.float32 if computed else "auto")
             model = _build(shared.found, loading, reshapes=reshapes)
@@ -133,16 +133,16 @@ def _saved_dtype(tensor: Deferred) -> torch.dtype:
     return first if is_half else tensor.dtype
 
 
-def _find(team: CheckpointGroup, name: str, own: Path, options: dict[str, Any]) -> Path:
+def _find(group: CheckpointGroup, name: str, own: Path, options: dict[str, Any]) -> Path:
     """The folder on this host, which need not exist. The first rank says what the name means."""
-    if team.share(own.is_dir()):
+    if group.share(own.is_dir()):
         return own / (options.get("subfolder") or "")
-    with team.together():
-        if team.is_first and own.exists():
+    with group.together():
+        if group.is_first and own.exists():
             raise NotADirectoryError(f"{own} is a file. Pass the folder that has config.json.")
-        if team.is_first and not hub.NAME.fullmatch(name):
+        if group.is_first and not hub.NAME.fullmatch(name):
             raise FileNotFoundError(f"There is no folder {own}. Check the path.")
-    return hub.download(team, team.share(name), options) or own
+    return hub.download(group, group.share(name), options) or own
 
 
 def _build(found: Published, options: dict[str, Any], *, reshapes: bool) -> Any:
@@ -224,16 +224,16 @@ def _read_parts(
     shared: Shared[Published],
     origins: dict[int, Stored],
     entries: list[Entry],
-    recipe: ShardOptions,
+    options: ShardOptions,
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 
-    comm = recipe.grid.comm
+    comm = options.mesh.comm
     with shared.reading(), _private.hidden():
         for entry in entries:
             if id(entry.tensor) not in origins:
                 raise ValueError(f"transformers leaves {entry.name} without values.")
-        reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, recipe)
+        reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, options)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())
         looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": comm.rank > 0}

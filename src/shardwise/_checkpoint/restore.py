@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from shardwise import _private
 from shardwise._checkpoint import optimizers, parts, quantized_state, randomness
+from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.snapshot import is_stateful
-from shardwise._checkpoint.team import unwrapped
 from shardwise._comm.mesh import from_local, is_partial
 from shardwise._files import boxes, checks, trees
 from shardwise._files.checks import MismatchError

@@ -9,8 +9,8 @@ from torch import nn
 
 from shardwise._checkpoint import background, hf_saving, snapshot
 from shardwise._checkpoint.commit import Commit
+from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
-from shardwise._checkpoint.team import group_of, unwrapped
 
 _PHASE = "save()"
 
@@ -60,15 +60,15 @@ def save(
             or when the program ends.
     """
     model = unwrapped(model, _PHASE)
-    team = group_of(model, _PHASE, writes=True)
-    with team.together():
-        commit = Commit(team, read_path(path, _PHASE))
-        state = snapshot.take(team, model, optimizer, extra)
-        described = hf_saving.describe(model) if team.is_first else None
+    group = group_of(model, _PHASE, writes=True)
+    with group.together():
+        commit = Commit(group, read_path(path, _PHASE))
+        state = snapshot.take(group, model, optimizer, extra)
+        described = hf_saving.describe(model) if group.is_first else None
         if not wait:
             snapshot.copy_to_host(state)
     commit.begin()
     if wait:
         commit.finish(state, described)
         return None
-    return background.start(lambda: commit.finish(state, described), reports=team.is_first)
+    return background.start(lambda: commit.finish(state, described), reports=group.is_first)

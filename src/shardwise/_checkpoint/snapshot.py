@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwise._checkpoint import optimizers, parts, randomness
+from shardwise._checkpoint.group import CheckpointGroup, unwrapped
 from shardwise._checkpoint.parts import Part
-from shardwise._checkpoint.team import CheckpointGroup, unwrapped
 from shardwise._files import checks, manifest, trees
 from shardwise._files.trees import KeyPath, StateOf
 from shardwise._modules import module_state
@@ -86,7 +86,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
     return computing | {each.device for each in model.parameters()}
 
 
-def take(team: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
+def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
     """The tensors in it are still those of the run."""
     extra = read_extra(extra, optimizer)
     names = optimizers.parameter_names(model, extra)
@@ -103,29 +103,29 @@ def take(team: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) ->
 
     snapshot = Snapshot(buffers=sorted(parts.buffer_names(model)))
     for path, state in states.items():
-        _add_state(snapshot, team, path, state)
+        _add_state(snapshot, group, path, state)
     return snapshot
 
 
-def _add_state(snapshot: Snapshot, team: CheckpointGroup, start: KeyPath, state: Any) -> None:
+def _add_state(snapshot: Snapshot, group: CheckpointGroup, start: KeyPath, state: Any) -> None:
     key, names = trees.dotted(start), dict[int, str]()
 
     def name_of(tensor: Tensor, path: KeyPath) -> str:
         if id(tensor) not in names:
-            names[id(tensor)] = _add_tensor(snapshot, team, key, trees.dotted(path), tensor)
+            names[id(tensor)] = _add_tensor(snapshot, group, key, trees.dotted(path), tensor)
         return names[id(tensor)]
 
     snapshot.trees[key] = json.dumps(trees.encode(state, start, name_of)).encode()
-    if team.is_first and start[0] != "rng":
+    if group.is_first and start[0] != "rng":
         for path, leaf in _flattened(state, start):
             entry = name_of(leaf, path) if isinstance(leaf, Tensor) else _saved(leaf)
             snapshot.entries[_unused(trees.dotted(path), snapshot.entries)] = (path, entry)
 
 
 def _add_tensor(
-    snapshot: Snapshot, team: CheckpointGroup, key: str, name: str, tensor: Tensor
+    snapshot: Snapshot, group: CheckpointGroup, key: str, name: str, tensor: Tensor
 ) -> str:
-    parts.check_values(tensor, name, team.phase)
+    parts.check_values(tensor, name, group.phase)
     cut, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):
         cut = [getattr(each, "dim", None) for each in tensor.placements]
@@ -133,14 +133,14 @@ def _add_tensor(
         if mesh.size() > math.prod(snapshot.mesh.values()) or not snapshot.mesh:
             axes = mesh.mesh_dim_names or [f"axis {index}" for index in range(mesh.ndim)]
             snapshot.mesh = dict(zip(axes, mesh.shape, strict=True))
-        if mesh.size() != team.ranks:
+        if mesh.size() != group.ranks:
             # Other groups of ranks may have other values under this name.
             first = parts.first_rank_of(tensor)
-            if first not in team.members:
+            if first not in group.members:
                 raise ValueError(f"{name} is on ranks that the model is not on. Save it apart.")
             name = (
-                manifest.of_rank(team.members.index(first), name)
-                if first != team.members[0]
+                manifest.of_rank(group.members.index(first), name)
+                if first != group.members[0]
                 else name
             )
     name = _unused(name, snapshot.tensors)

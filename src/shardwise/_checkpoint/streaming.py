@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from shardwise._checkpoint.team import CheckpointGroup
+from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._files import boxes, deferred
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
@@ -36,9 +36,9 @@ def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
 class _Follower(Folder):
     """It believes the first rank about which files there are: a listing costs one request."""
 
-    def __init__(self, path: Path, team: CheckpointGroup, seen: dict[str, Any]) -> None:
+    def __init__(self, path: Path, group: CheckpointGroup, seen: dict[str, Any]) -> None:
         super().__init__(path)
-        self._team = team
+        self._group = group
         self.sizes, self._listing = seen["sizes"], seen["listing"]
         here = set()
         with contextlib.suppress(OSError):
@@ -59,7 +59,7 @@ class _Follower(Folder):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         if name not in self.absent:
             return super().read_into(name, offset, out)
-        control, what = self._team.control, f"the first rank to send {name}"
+        control, what = self._group.control, f"the first rank to send {name}"
         for start in range(0, out.nbytes, boxes.PIECE_BYTES):
             piece, note = out[start : start + boxes.PIECE_BYTES], bytearray(_NOTE_BYTES)
             control.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
@@ -74,13 +74,13 @@ class Shared(Generic[T]):
 
     def __init__(
         self,
-        team: CheckpointGroup,
+        group: CheckpointGroup,
         locate: Callable[[], tuple[Path, Any]],
         own_folder: Callable[[Any], Path],
         parse: Callable[[Folder, Any], T],
     ) -> None:
         """`locate` gives the first rank's folder, and a hint for `own_folder` and `parse`."""
-        self._team = team
+        self._group = group
         self._clients: list[int] = []
         self.folder = Folder(".")
         try:
@@ -90,50 +90,52 @@ class Shared(Generic[T]):
             raise
 
     def _open(self, locate: Any, own_folder: Any, parse: Any) -> None:
-        team, seen = self._team, dict[str, Any]()
-        with team.together():
-            if team.is_first:
+        group, seen = self._group, dict[str, Any]()
+        with group.together():
+            if group.is_first:
                 path, hint = locate()
                 self.folder = folder = Folder(path)
                 self.found: T = parse(folder, hint)
                 stamps = {name: _stamp(folder, name) for name in list(folder.opened)}
                 seen = {"sizes": folder.sizes, "listing": folder.listing(), "stamps": stamps}
                 seen["hint"] = hint
-        seen = team.share(seen)
-        with team.together() as vote:
-            if not team.is_first:
-                self.folder = follower = _Follower(own_folder(seen["hint"]), team, seen)
+        seen = group.share(seen)
+        with group.together() as vote:
+            if not group.is_first:
+                self.folder = follower = _Follower(own_folder(seen["hint"]), group, seen)
                 present = seen["stamps"].keys() - follower.absent
                 vote.union["copies"] = any(
                     _stamp(follower, e) != seen["stamps"][e] for e in present
                 )
-                vote.union["clients"] = bool(follower.absent) << team.rank
+                vote.union["clients"] = bool(follower.absent) << group.rank
         if vote.union.get("copies"):
             self._compare(list(seen["stamps"]))
         clients = vote.union.get("clients", 0)
-        self._clients = [rank for rank in range(team.ranks) if clients >> rank & 1]
+        self._clients = [rank for rank in range(group.ranks) if clients >> rank & 1]
         with self.reading():
-            if not team.is_first:
+            if not group.is_first:
                 self.found = parse(self.folder, seen["hint"])
 
     def _compare(self, names: list[str]) -> None:
-        team, folder = self._team, self.folder
-        samples = team.patiently(lambda: {e: _sample(folder, e) for e in names if team.is_first})
-        samples = team.share(samples)
-        team.patiently(lambda: folder.check(samples) if isinstance(folder, _Follower) else None)
+        group, folder = self._group, self.folder
+        samples = group.patiently(lambda: {e: _sample(folder, e) for e in names if group.is_first})
+        samples = group.share(samples)
+        group.patiently(lambda: folder.check(samples) if isinstance(folder, _Follower) else None)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """All ranks enter this to read. An error on one is raised on all."""
-        team = self._team
-        with team.together():
-            if team.is_first:
+        group = self._group
+        with group.together():
+            if group.is_first:
                 self._serve()
             try:
                 yield
             finally:
-                if team.rank in self._clients and not team.control.watchdog.broken:
-                    team.control.send(bytearray(marshal.dumps(None)), 0, "the first rank to listen")
+                if group.rank in self._clients and not group.control.watchdog.broken:
+                    group.control.send(
+                        bytearray(marshal.dumps(None)), 0, "the first rank to listen"
+                    )
 
     def _serve(self) -> None:
         """A piece for each in turn, so that none waits for long, until all have what they need."""
@@ -141,7 +143,7 @@ class Shared(Generic[T]):
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:
             for rank in list(waiting):
-                control, what = self._team.control, f"rank {self._team.members[rank]} to read"
+                control, what = self._group.control, f"rank {self._group.members[rank]} to read"
                 control.receive(note, rank, what)
                 if (request := marshal.loads(note)) is None:
                     waiting.remove(rank)

@@ -44,7 +44,7 @@ class ParallelMesh:
     replicate: Axis
     shard: Axis
     tensor: Axis
-    mesh: DeviceMesh
+    device_mesh: DeviceMesh
     """That of the shards. Its axes: replicate if there are several, tensor if any, and shard."""
     tensor_mesh: DeviceMesh | None = None
 
@@ -107,10 +107,15 @@ class ParallelMesh:
         return spread.redistribute(placements=[_placement(cut.dim)]) if is_whole else spread
 
 
-def from_local(local: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
+def from_local(local: Tensor, device_mesh: Any, placements: Any, shape: Any) -> DTensor:
     """`DTensor.from_local` for parts that may be uneven."""
     return DTensor.from_local(
-        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=row_major(shape)
+        local,
+        device_mesh,
+        placements,
+        run_check=False,
+        shape=torch.Size(shape),
+        stride=row_major(shape),
     )
 
 

@@ -13,7 +13,7 @@ from shardwise._weights.shard_tensor import ShardTensor
 @dataclass
 class Use:
     runtime: Runtime
-    grid: ParallelMesh
+    mesh: ParallelMesh
     dtypes: set[torch.dtype] = field(default_factory=set)
     """Those that models on the mesh compute in, under mixed precision."""
 
@@ -21,9 +21,9 @@ class Use:
 _uses: dict[DeviceMesh, Use] = {}
 
 
-def register(grid: ParallelMesh, runtime: Runtime, dtype: torch.dtype | None) -> None:
-    use = _uses.setdefault(grid.device_mesh, Use(runtime, grid))
-    use.runtime, use.grid = runtime, grid
+def register(mesh: ParallelMesh, runtime: Runtime, dtype: torch.dtype | None) -> None:
+    use = _uses.setdefault(mesh.device_mesh, Use(runtime, mesh))
+    use.runtime, use.mesh = runtime, mesh
     if dtype is not None:
         use.dtypes.add(dtype)
 
@@ -44,4 +44,4 @@ def use_of(tensor: object) -> Use | None:
 def is_offloaded(tensor: object) -> bool:
     """Whether it is a shard, or a shard's gradient, that the host keeps for a device."""
     use = use_of(tensor)
-    return use is not None and use.grid.device_mesh.device_type != use.grid.comm.device.type
+    return use is not None and use.mesh.device_mesh.device_type != use.mesh.comm.device.type

@@ -20,9 +20,9 @@ def check_and_unscale(
         # The scaler has asked for `found` and `scale` on the host, and not waited for them.
         torch.accelerator.current_stream().synchronize()
     op([_private.local(e) if isinstance(e, DTensor) else e for e in grads], found, scale)
-    for grid in dict.fromkeys(use.grid for use in map(use_of, grads) if use is not None):
+    for mesh in dict.fromkeys(use.mesh for use in map(use_of, grads) if use is not None):
         own = torch.stack([found.view(()), scale.view(())])
-        rows = grid.stacked(own, "the check for overflows")
+        rows = mesh.stacked(own, "the check for overflows")
         if (rows[:, 1] != rows[0, 1]).any():  # This waits for the device, as the scaler soon does.
             raise RuntimeError(
                 "The ranks' GradScalers have different scales, so their gradients cannot be "

@@ -33,7 +33,7 @@ class AllGather:
     ) -> None:
         unit, name = weights[0].unit, name_of(weights)
         self._settings = settings = unit.settings
-        self._comm = comm = unit.grid.comm
+        self._comm = comm = unit.mesh.comm
         pool = Pool(comm.device) if exact else settings.gatherer.pool
         self._what, self._label = f"the gather of {name}", f"shardwise: gather {name}"
         ordinary = [weight for weight in weights if not weight.extension]
@@ -42,7 +42,7 @@ class AllGather:
         self._works: list[Any] = []
         self._has_arrived = False
         self._extended = {
-            index: (Extended(weight, pool, unit.grid.shard.rank), _private.version(weight.shard))
+            index: (Extended(weight, pool, unit.mesh.shard.rank), _private.version(weight.shard))
             for index, weight in enumerate(weights)
             if weight.extension
         }

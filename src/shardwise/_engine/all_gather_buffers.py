@@ -120,7 +120,7 @@ class AllGatherBuffers:
         return self._lease.data[: self._slices * each].view(self._slices, each)
 
     def _views(self, lease: Lease, make: Callable[..., T]) -> T:
-        key = (self._layout, self.dtypes, self.weights[0].grid.shard.rank)
+        key = (self._layout, self.dtypes, self.weights[0].mesh.shard.rank)
         return lease.views((make, *key), lambda data: make(data, *key))
 
     def stage(self) -> None:
@@ -129,7 +129,7 @@ class AllGatherBuffers:
     def from_shards(self, *, non_blocking: bool) -> list[Tensor]:
         """Put this rank's rows in place, once staged. Returns the blocks that travel."""
         assert self._staging is not None
-        weights, layout, rank = self.weights, self._layout, self.weights[0].grid.shard.rank
+        weights, layout, rank = self.weights, self._layout, self.weights[0].mesh.shard.rank
         home = self._views(self._lease, _home_views)
         packed = self._views(self._staging, _packed_views)
         shards = [weights[index].local for index in (*home.own, *packed.own)]

@@ -179,6 +179,6 @@ class Mean(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        grid = ctx.weight.grid
-        full = grid.part_of(grad.full_tensor(), ctx.weight.cut)
-        return None, None, *(full.to(grid.comm.device, dtype) for dtype in ctx.dtypes)
+        mesh = ctx.weight.mesh
+        full = mesh.part_of(grad.full_tensor(), ctx.weight.cut)
+        return None, None, *(full.to(mesh.comm.device, dtype) for dtype in ctx.dtypes)

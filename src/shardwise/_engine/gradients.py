@@ -115,7 +115,7 @@ class Gradients:
         for weight in weights if across and self._unshared else ():
             self._unshared.discard(weight)
             if (shard := unreduced.unshared_of(weight)) is not None:
-                local[weight] = shard.to(weight.grid.comm.device) / weight.grid.replicate.ranks
+                local[weight] = shard.to(weight.mesh.comm.device) / weight.mesh.replicate.ranks
                 weight.shard.grad = None
         reduce.start(local, across=across)
         direct = {weight for weight, is_direct in reduce.given.items() if is_direct}

@@ -61,7 +61,7 @@ def _stays_a_shard(op: Operator, given: Any, tensors: list[Tensor], weight: Shar
     runtime = weight.unit.runtime
     if op.kind in (Kind.METADATA, Kind.ALIAS, Kind.AUTOGRAD):
         return True
-    along = weight.grid.tensor_mesh  # Where activations are, under tensor parallelism.
+    along = weight.mesh.tensor_mesh  # Where activations are, under tensor parallelism.
     others = (each for each in tensors if isinstance(each, DTensor) and type(each) is not Lazy)
     if any(each.device_mesh != along for each in others):
         return True

@@ -26,7 +26,7 @@ def whole(weight: ShardedWeight) -> Tensor:
         if weight.unit.settings.host is not None:
             weight.unit.settings.host.finish_uploads()
         if weight.cut is not None and weight.cut.dim is not None:
-            full = _private.waited(weight.grid.spread(full, weight.cut, weight.shape).full_tensor())
+            full = _private.waited(weight.mesh.spread(full, weight.cut, weight.shape).full_tensor())
         return full.contiguous()
 
 
@@ -43,7 +43,7 @@ def lend(weight: ShardedWeight, full: Tensor) -> nn.Parameter:
 
 def share_gradient(weight: ShardedWeight, stand_in: Tensor) -> None:
     """The ranks of the tensor axis count as one, of which any may have run the backward alone."""
-    axis, what, grad = weight.grid.tensor, f"the gradients of {weight.name}", own_grad(stand_in)
+    axis, what, grad = weight.mesh.tensor, f"the gradients of {weight.name}", own_grad(stand_in)
     if axis.ranks > 1:
         with _private.hidden():
             count = int(axis.stacked(torch.tensor([grad is not None], device="cpu"), what).sum())
@@ -70,7 +70,7 @@ def forward_gradients(weight: ShardedWeight, stand_in: Tensor) -> None:
 
 def _part_of_gradient(weight: ShardedWeight, grad: Tensor) -> Tensor:
     if not isinstance(grad, DTensor):
-        return weight.grid.part_of(grad, weight.cut)
+        return weight.mesh.part_of(grad, weight.cut)
     placement = weight.shard.placements[-2]
     return _private.waited(_private.local(grad.redistribute(placements=[placement])))
 
@@ -91,6 +91,6 @@ def take_back(weight: ShardedWeight) -> None:
 
 def shard_of(weight: ShardedWeight, whole: Tensor) -> DTensor:
     """A copy of this rank's part of a tensor that has the weight's shape."""
-    grid, host = weight.grid, weight.unit.settings.host
-    own = pieces.cut(grid.part_of(whole, weight.cut), weight.split, grid.shard.rank, weight.home)
+    mesh, host = weight.mesh, weight.unit.settings.host
+    own = pieces.cut(mesh.part_of(whole, weight.cut), weight.split, mesh.shard.rank, weight.home)
     return _private.like(weight.shard, own if host is None else host.holding(own))

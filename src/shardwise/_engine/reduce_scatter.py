@@ -143,7 +143,7 @@ class _Lane:
         dtype = first.grad_dtype
         if self.settings.replicas is not None:
             dtype = _widest(*{weight.reduce_dtype for weight in self.weights})
-        return self._total(dtype, self.settings.divisor or first.grid.data_ranks)
+        return self._total(dtype, self.settings.divisor or first.mesh.data_ranks)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -156,7 +156,7 @@ def shards_in(
     total: Tensor, weights: list[ShardedWeight]
 ) -> Iterator[tuple[ShardedWeight, Tensor]]:
     layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
-    for weight, place in zip(weights, _places(layout, weights[0].grid.shard.rank), strict=True):
+    for weight, place in zip(weights, _places(layout, weights[0].mesh.shard.rank), strict=True):
         yield weight, total.as_strided(*place)
 
 
@@ -169,7 +169,7 @@ class ReduceScatter:
 
     def __init__(self, weights: list[ShardedWeight], *, wide: bool) -> None:
         unit, name = weights[0].unit, name_of(weights)
-        self.weights, self._settings, self._comm = weights, unit.settings, unit.grid.comm
+        self.weights, self._settings, self._comm = weights, unit.settings, unit.mesh.comm
         self._what, self._label = f"the gradients of {name}", f"shardwise: reduce {name}"
         self.given: dict[ShardedWeight, bool] = {}
         """The weights that have been put, and whether each may go straight into `.grad`."""

@@ -178,7 +178,7 @@ class Runtime:
                     # Likewise, a rank that used no weight takes part in the backward.
                     for node in made:
                         node.register_prehook(self._before_backward)
-                        if any(unit.grid.tensor.ranks > 1 for unit in scope.units):
+                        if any(unit.mesh.tensor.ranks > 1 for unit in scope.units):
                             node.register_prehook(_refuse_second_order)
 
     @_private.opaque

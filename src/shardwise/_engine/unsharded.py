@@ -43,7 +43,7 @@ class Unsharded:
             aliases.watchers.add(self)
             for weight, full in zip(unit.weights, fulls, strict=True):
                 if weight.cut is not None and not weight.cut.is_summed:
-                    full = weight.grid.spread(full, weight.cut, weight.shape)
+                    full = weight.mesh.spread(full, weight.cut, weight.shape)
                 lending.forward_gradients(weight, lending.lend(weight, full))
                 self._addresses[weight] = _values_of(weight).data_ptr()
 
@@ -90,6 +90,6 @@ def _keep_own_part(weight: ShardedWeight, full: Tensor) -> None:
             "shardwise.gathered(module, writeback=True)."
         )
     with _private.hidden():
-        weight.local.copy_(pieces.own_part(full, weight.split, weight.grid.shard.rank))
+        weight.local.copy_(pieces.own_part(full, weight.split, weight.mesh.shard.rank))
     torch.autograd.graph.increment_version(weight.shard)
     lineage_of(weight.shard).note()

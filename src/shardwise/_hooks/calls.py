@@ -111,7 +111,7 @@ def _along_tensor(module: nn.Module, scope: Scope) -> Iterator[None]:
     checks = is_first and not blocks.has_compiled(module)
     try:
         with (
-            dropout.RefusingDrawsBySample(state.group.grid) if checks else contextlib.nullcontext()
+            dropout.RefusingDrawsBySample(state.group.mesh) if checks else contextlib.nullcontext()
         ):
             yield
         state.group.has_checked_draws |= is_first

@@ -39,9 +39,9 @@ def _shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
             else:
                 value = value.to(weight.local.device)
                 state[key] = marked(
-                    DTensor.from_local(value, weight.grid.device_mesh, run_check=False)
+                    DTensor.from_local(value, weight.mesh.device_mesh, run_check=False)
                 )
-        elif type(value) is DTensor and value.device_mesh == weight.grid.device_mesh:
+        elif type(value) is DTensor and value.device_mesh == weight.mesh.device_mesh:
             assignment.check_owner(value)
             if (value.shape, value.placements) == (weight.shape, weight.shard.placements):
                 value = _private.like(weight.shard, _private.local(value))

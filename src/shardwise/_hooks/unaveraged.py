@@ -80,7 +80,7 @@ def _node_of(root: Any) -> Node | None:
 
 def _has_data_ranks(runtime: Runtime) -> bool:
     units = runtime.registry.alive().values()
-    return any(unit.weights[0].grid.data_ranks > 1 for unit in units if unit.weights)
+    return any(unit.weights[0].mesh.data_ranks > 1 for unit in units if unit.weights)
 
 
 def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) -> None:
@@ -90,14 +90,14 @@ def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) 
     """
     others = list(others)
     for each in (each for each in others if type(each) is Tensor and each.requires_grad):
-        if any(weight.grid.data_ranks > 1 for weight in weights):
+        if any(weight.mesh.data_ranks > 1 for weight in weights):
             raise RuntimeError(
                 f"A plain tensor of shape {list(each.shape)} is in the same optimizer as a sharded "
                 "model, and its gradients would not be averaged over the ranks. Make it an "
                 "nn.Parameter of the model. If each rank keeps its own, give it its own optimizer."
             )
     plain = [each for each in others if _is_unknown(each)]
-    if plain and any(weight.grid.data_ranks > 1 for weight in weights) and (found := among(plain)):
+    if plain and any(weight.mesh.data_ranks > 1 for weight in weights) and (found := among(plain)):
         raise _refusal(found[0], "is in the same optimizer as a sharded model")
 
 

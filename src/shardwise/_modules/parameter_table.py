@@ -30,11 +30,11 @@ class LiveSlots(ParameterTable):
         if value is not weight.shard and value is not weight.unsharded_param:
             other = weight_of(value)
             if other is None:
-                if isinstance(value, DTensor) and value.device_mesh == weight.grid.tensor_mesh:
+                if isinstance(value, DTensor) and value.device_mesh == weight.mesh.tensor_mesh:
                     return value
                 full = value
                 if functional_call.is_foreign(value):
-                    full = functional_call.gather(value).to(weight.grid.comm.device)
+                    full = functional_call.gather(value).to(weight.mesh.comm.device)
                 full = full.to(weight.dtype) if full.dtype == weight.local.dtype else full
                 return weight.for_model(full, is_whole=True)
             weight = other

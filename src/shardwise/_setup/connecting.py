@@ -25,19 +25,21 @@ _warm: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]]" = weakref.Wea
 """What each group has run so far. All of its members have the same."""
 
 
-def connect(recipe: ShardOptions, wire: type[Transport], pack_below: int) -> Settings:
+def connect(options: ShardOptions, wire: type[Transport], pack_below: int) -> Settings:
     """The settings of the recipe's units, with their transports. All ranks call this."""
-    grid, comm, near = recipe.grid, recipe.grid.comm, recipe.reshard_to
-    carrier = _connected(grid.shard, wire, (_gather, _reduce))
-    settings = Settings(recipe.precision, near > 0, carrier, carrier, pack_below, host=recipe.host)
-    if grid.replicate.ranks > 1:
-        settings.replicas = _connected(grid.replicate, wire, (_gather, _sum))
-    if 0 < near < grid.shard.ranks:
-        first = grid.shard.rank // near * near
-        neighbours = comm.axis(grid.shard.members[first : first + near], grid.shard.like)
+    mesh, comm, near = options.mesh, options.mesh.comm, options.reshard_to
+    carrier = _connected(mesh.shard, wire, (_gather, _reduce))
+    settings = Settings(
+        options.precision, near > 0, carrier, carrier, pack_below, host=options.host
+    )
+    if mesh.replicate.ranks > 1:
+        settings.replicas = _connected(mesh.replicate, wire, (_gather, _sum))
+    if 0 < near < mesh.shard.ranks:
+        first = mesh.shard.rank // near * near
+        neighbours = comm.axis(mesh.shard.members[first : first + near], mesh.shard.like)
         settings.neighbours = _connected(neighbours, wire, (_gather,))
-    if grid.tensor.ranks > 1:
-        _connected(grid.tensor, Collective, (_gather, _sum))
+    if mesh.tensor.ranks > 1:
+        _connected(mesh.tensor, Collective, (_gather, _sum))
     return settings
 
 

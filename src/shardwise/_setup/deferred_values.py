@@ -31,7 +31,7 @@ def note_extras(found: Inventory) -> None:
 
 
 def replayed(
-    runtime: Runtime, found: Inventory, recipe: ShardOptions
+    runtime: Runtime, found: Inventory, options: ShardOptions
 ) -> Iterator[tuple[Entry, Tensor]]:
     """The full value of each deferred tensor. The model is left as it was."""
     comm = runtime.comm
@@ -47,7 +47,7 @@ def replayed(
                 full = torch.empty(entry.tensor.shape, dtype=entry.tensor.dtype, device=comm.device)
         if vote.union["unset"]:
             entry.doubt = "was made as an empty tensor, and the constructor does not fill it"
-        recipe.grid.broadcast(full, f"the first rank's {entry.name}")
+        options.mesh.broadcast(full, f"the first rank's {entry.name}")
         yield entry, full
         del full
     if entries:

@@ -69,42 +69,44 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             "`with` block, and shard it after."
         )
     with same_model.together(runtime) as vote:
-        roots, recipe, ignored = read_request()
+        roots, options, ignored = read_request()
         wire = transport.choose(_options.transport_name(), comm.backend, comm.device)
         pack_below = _options.pack_below()
-        if recipe.compile is not None:
-            compiling.refuse_cuda_graphs(comm.device, torch.compile(lambda: None, **recipe.compile))
-        found = inventory.take(roots, recipe, ignored)
-        initialises = recipe.as_fsdp is None and recipe.read is None
-        meta_checks.mark_meta(found, initialises=initialises, has_init=recipe.init is not None)
+        if options.compile is not None:
+            compiling.refuse_cuda_graphs(
+                comm.device, torch.compile(lambda: None, **options.compile)
+            )
+        found = inventory.take(roots, options, ignored)
+        initialises = options.as_fsdp is None and options.read is None
+        meta_checks.mark_meta(found, initialises=initialises, has_init=options.init is not None)
         deferred_values.note_extras(found)
         lines = same_model.describe(
-            found, recipe, f"the transport {wire.__name__}, packing below {pack_below} bytes"
+            found, options, f"the transport {wire.__name__}, packing below {pack_below} bytes"
         )
         same_model.propose(vote, lines, found, comm.rank)
         reading.propose(vote, found)
     same_model.conclude(runtime, vote, lines, found)
-    settings = connecting.connect(recipe, wire, pack_below)
-    values = _initial_values(runtime, roots[0], recipe, found)
-    values |= reading.unread_parts(runtime, vote, found, recipe)
-    for entry, full in deferred_values.replayed(runtime, found, recipe):
-        values[entry] = _own_part(entry, full, recipe)
+    settings = connecting.connect(options, wire, pack_below)
+    values = _initial_values(runtime, roots[0], options, found)
+    values |= reading.unread_parts(runtime, vote, found, options)
+    for entry, full in deferred_values.replayed(runtime, found, options):
+        values[entry] = _own_part(entry, full, options)
         del full  # Before the next one is made.
 
     has_meta = any(entry.tensor.is_meta for entry in found.entries)
     deferred_values.make_plain(found, values)
     new = {each for each in found.modules if module_state.find(each) is None}
-    _mark_modules(runtime, roots, recipe, found)
+    _mark_modules(runtime, roots, options, found)
     for head, entries in found.groups().items():
         weights = []
         for entry in entries:
             value = values.pop(entry, None)
             if value is None:
-                value = _own_part(entry, _first_ranks_value(entry, recipe), recipe)
+                value = _own_part(entry, _first_ranks_value(entry, options), options)
             if entry.split is None:
-                _place_buffer(entry, value, recipe)
+                _place_buffer(entry, value, options)
             else:
-                weights.append(_place_weight(entry, value, recipe))
+                weights.append(_place_weight(entry, value, options))
         if weights := [weight for weight in weights if not hasattr(weight, "unit")]:
             unit = Unit(unit_name(head, found), weights, copy.copy(settings), runtime)
             for each in roots if head is roots[0] else [head]:
@@ -113,15 +115,15 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     meta_checks.refuse_until_set(found)
     if has_meta:
         unseen = {module: name for module, name in found.modules.items() if module in new}
-        meta_attributes.guard_meta(unseen, awaits_to_empty=recipe.as_fsdp is not None)
-    blocks.choose(roots, new, recipe.recompute, recipe.compile)
-    if recipe.group is not None:
-        _private.keep_seeds_apart(recipe.grid.tensor_mesh)
-        group.attach([each for each in found.modules if each in new], recipe.group)
+        meta_attributes.guard_meta(unseen, awaits_to_empty=options.as_fsdp is not None)
+    blocks.choose(roots, new, options.recompute, options.compile)
+    if options.group is not None:
+        _private.keep_seeds_apart(options.mesh.tensor_mesh)
+        group.attach([each for each in found.modules if each in new], options.group)
     late_parameters.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
-    meshes.register(recipe.grid, runtime, recipe.precision.param_dtype)
+    meshes.register(options.mesh, runtime, options.precision.param_dtype)
     patches.install()
 
 
@@ -131,41 +133,41 @@ def unit_name(head: nn.Module, found: Inventory) -> str:
 
 
 def _initial_values(
-    runtime: Runtime, root: nn.Module, recipe: ShardOptions, found: Inventory
+    runtime: Runtime, root: nn.Module, options: ShardOptions, found: Inventory
 ) -> dict[Entry, Tensor]:
     """This rank's part of each meta tensor."""
     comm = runtime.comm
-    if recipe.as_fsdp is not None:
+    if options.as_fsdp is not None:
         return {}
-    if recipe.read is not None:
-        return recipe.read([entry for entry in found.entries if entry.is_meta], recipe)
+    if options.read is not None:
+        return options.read([entry for entry in found.entries if entry.is_meta], options)
     if not any(entry.is_meta for entry in found.entries):
-        if recipe.init is not None:
+        if options.init is not None:
             raise ValueError(inventory.NOT_META)
         return {}
     with same_model.together(runtime) as vote:
         vote.lowest["seed"] = (comm.rank, int(torch.randint(2**62, (), device="cpu")))
-        own = meta_checks.find(root, found) if recipe.init is None else {}
+        own = meta_checks.find(root, found) if options.init is None else {}
         vote.lowest["doubts"] = (comm.rank, json.dumps(own))
     seed, reasons = vote.lowest["seed"][1], json.loads(vote.lowest["doubts"][1])
     for entry in found.entries:
         entry.doubt = reasons.get(entry.name)
     with (
         same_model.together(runtime),
-        contextlib.closing(materialise(root, found, recipe.init, seed, comm.device)) as fulls,  # type: ignore[type-var]
+        contextlib.closing(materialise(root, found, options.init, seed, comm.device)) as fulls,  # type: ignore[type-var]
     ):
-        values = {entry: _own_part(entry, full, recipe) for entry, full in fulls}
+        values = {entry: _own_part(entry, full, options) for entry, full in fulls}
     return values
 
 
-def _first_ranks_value(entry: Entry, recipe: ShardOptions) -> Tensor:
-    tensor, comm = entry.tensor.detach(), recipe.grid.comm
+def _first_ranks_value(entry: Entry, options: ShardOptions) -> Tensor:
+    tensor, comm = entry.tensor.detach(), options.mesh.comm
     if entry.is_meta and isinstance(tensor, DTensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if entry.is_meta:
         return tensor.to("meta")
     if isinstance(tensor, DTensor) and not tensor.is_meta:
-        is_ours = tensor.device_mesh == recipe.grid.device_mesh
+        is_ours = tensor.device_mesh == options.mesh.device_mesh
         tensor = _private.waited(tensor.full_tensor())
         if is_ours:
             return tensor
@@ -174,15 +176,15 @@ def _first_ranks_value(entry: Entry, recipe: ShardOptions) -> Tensor:
     else:
         full = torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device)
     for leaf in leaves(full):
-        recipe.grid.broadcast(leaf, f"the first rank's {entry.name}")
+        options.mesh.broadcast(leaf, f"the first rank's {entry.name}")
     return full
 
 
-def _own_part(entry: Entry, whole: Tensor, recipe: ShardOptions) -> Tensor:
-    grid = recipe.grid
+def _own_part(entry: Entry, whole: Tensor, options: ShardOptions) -> Tensor:
+    mesh = options.mesh
     if entry.split is None:
-        return whole if whole.is_meta else whole.to(grid.comm.device)
-    return pieces.cut(grid.part_of(whole, entry.cut), entry.split, grid.shard.rank, recipe.home)
+        return whole if whole.is_meta else whole.to(mesh.comm.device)
+    return pieces.cut(mesh.part_of(whole, entry.cut), entry.split, mesh.shard.rank, options.home)
 
 
 def keeps_dtype(entry: Entry) -> bool:
@@ -197,14 +199,14 @@ def keeps_dtype(entry: Entry) -> bool:
     )
 
 
-def _place_buffer(entry: Entry, value: Tensor, recipe: ShardOptions) -> None:
-    old, dtype = entry.tensor, recipe.precision.buffer_dtype
-    is_spread = isinstance(old, DTensor) and old.device_mesh == recipe.grid.tensor_mesh
-    is_spread |= old.dim() > 0 and any(place in recipe.cuts for place in entry.places)
+def _place_buffer(entry: Entry, value: Tensor, options: ShardOptions) -> None:
+    old, dtype = entry.tensor, options.precision.buffer_dtype
+    is_spread = isinstance(old, DTensor) and old.device_mesh == options.mesh.tensor_mesh
+    is_spread |= old.dim() > 0 and any(place in options.cuts for place in entry.places)
     if dtype is not None and value.is_floating_point() and not keeps_dtype(entry):
         value = value.to(dtype)
     if is_spread:
-        value = DTensor.from_local(value, recipe.grid.tensor_mesh, run_check=False)
+        value = DTensor.from_local(value, options.mesh.tensor_mesh, run_check=False)
         value = value.redistribute(placements=getattr(old, "placements", value.placements))
     elif (old.device, old.dtype) == (value.device, value.dtype):
         old.data = value  # Whoever else holds the buffer keeps it.
@@ -222,13 +224,13 @@ def _replaced_weight(entry: Entry) -> ShardedWeight | None:
     return None if any(True for _ in weight.own_slots()) else weight
 
 
-def _place_weight(entry: Entry, local: Tensor, recipe: ShardOptions) -> ShardedWeight:
+def _place_weight(entry: Entry, local: Tensor, options: ShardOptions) -> ShardedWeight:
     assert entry.split is not None
     old, shape = entry.tensor, entry.tensor.shape
-    grid = recipe.grid
+    mesh = options.mesh
     unread.discard(old)
-    local = local if recipe.host is None else recipe.host.holding(local)
-    values = from_local(local, grid.device_mesh, grid.placements(entry.split, entry.cut), shape)
+    local = local if options.host is None else options.host.holding(local)
+    values = from_local(local, mesh.device_mesh, mesh.placements(entry.split, entry.cut), shape)
     shard = _private.as_parameter(values, old.requires_grad)
     if not _private.is_wrapper_subclass(old):
         vars(shard).update(tags_of(old))
@@ -237,19 +239,19 @@ def _place_weight(entry: Entry, local: Tensor, recipe: ShardOptions) -> ShardedW
     _private.move_hooks(old, shard)
     weight = _replaced_weight(entry)
     if weight is None:
-        layout = (grid, entry.split, entry.cut)
+        layout = (mesh, entry.split, entry.cut)
         weight = ShardedWeight(entry.name, shard, *layout, keeps_dtype=keeps_dtype(entry))
     else:
         weight.rebind(shard)
         weight.unit.runtime.invalidate(weight.unit)
     if hasattr(local, "fsdp_pre_all_gather"):
-        weight.extension = (entry.places[0][0], recipe.as_fsdp or recipe.precision)
+        weight.extension = (entry.places[0][0], options.as_fsdp or options.precision)
     if entry.has_grad:
         mean = torch.zeros(shape, dtype=shard.dtype) if old.grad is None else old.grad
-        if isinstance(mean, DTensor) and mean.device_mesh != grid.device_mesh:
+        if isinstance(mean, DTensor) and mean.device_mesh != mesh.device_mesh:
             mean = mean.full_tensor()
         if not isinstance(mean, DTensor):
-            part = grid.part_of(mean, entry.cut)
+            part = mesh.part_of(mean, entry.cut)
             mean = unreduced.wrap(weight, part.to(local.device).contiguous())
         shard.grad = mean.redistribute(placements=shard.placements)
     for module, name in entry.places:
@@ -259,16 +261,16 @@ def _place_weight(entry: Entry, local: Tensor, recipe: ShardOptions) -> ShardedW
 
 
 def _mark_modules(
-    runtime: Runtime, roots: Sequence[nn.Module], recipe: ShardOptions, found: Inventory
+    runtime: Runtime, roots: Sequence[nn.Module], options: ShardOptions, found: Inventory
 ) -> None:
     once: dict[str, Any] = {"init": None, "read": None, "group": None, "cuts": {}}
-    adopt = functools.partial(_adopt, dataclasses.replace(recipe, **once))
+    adopt = functools.partial(_adopt, dataclasses.replace(options, **once))
     for module in found.modules:
         if module_state.find(module) is None:
-            state = ModuleState(runtime, recipe.precision, adopt, weakref.ref(roots[0]))
-            state.group = recipe.group
+            state = ModuleState(runtime, options.precision, adopt, weakref.ref(roots[0]))
+            state.group = options.group
             state.is_head = module in found.heads
-            state.as_fsdp = module in roots and recipe.as_fsdp is not None
+            state.as_fsdp = module in roots and options.as_fsdp is not None
             module_state.attach(module, state)
             module.register_load_state_dict_pre_hook(loading.before_load)
 
@@ -288,11 +290,11 @@ def _finish(roots: Sequence[nn.Module], found: Inventory) -> None:
             wrapping.attach(module)
 
 
-def _adopt(recipe: ShardOptions, root: nn.Module) -> None:
-    found = inventory.take([root], recipe, ())
+def _adopt(options: ShardOptions, root: nn.Module) -> None:
+    found = inventory.take([root], options, ())
     if found.entries:
         group.refuse_wrappers(found.modules)
-        install(module_state.of(root).runtime, lambda: ([root], recipe, ()))
+        install(module_state.of(root).runtime, lambda: ([root], options, ()))
     else:  # Nothing to agree on, so one rank may do this alone.
-        _mark_modules(module_state.of(root).runtime, [root], recipe, found)
+        _mark_modules(module_state.of(root).runtime, [root], options, found)
         _finish([root], found)

@@ -30,7 +30,7 @@ NOT_META = (
 class ShardOptions:
     """The options of one call, once checked."""
 
-    grid: ParallelMesh
+    mesh: ParallelMesh
     precision: Precision
     reshard_to: int
     choose: Chooser
@@ -52,7 +52,7 @@ class ShardOptions:
     @property
     def home(self) -> torch.device:
         """Where shards belong."""
-        return self.grid.comm.device if self.host is None else torch.device("cpu")
+        return self.mesh.comm.device if self.host is None else torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -96,10 +96,10 @@ class Inventory:
         return {head: entries for head, entries in groups.items() if entries}
 
 
-def take(roots: Sequence[nn.Module], recipe: ShardOptions, ignored: Collection[int]) -> Inventory:
+def take(roots: Sequence[nn.Module], options: ShardOptions, ignored: Collection[int]) -> Inventory:
     """`ignored` has the ids of modules and parameters. Several roots make one unit."""
     found = Inventory()
-    chosen = {head for root in roots for head in recipe.choose(root)}
+    chosen = {head for root in roots for head in options.choose(root)}
     entries: dict[int, Entry] = {}
 
     def note(
@@ -130,14 +130,14 @@ def take(roots: Sequence[nn.Module], recipe: ShardOptions, ignored: Collection[i
                 _check(
                     value,
                     prefix + name,
-                    recipe,
+                    options,
                     is_new=state is not None or module_state.find(roots[0]) is not None,
                 )
                 entry = note(value, module, name, prefix, heads)
-                _lay_out(entry, _cut_at(module, name, value, recipe), prefix + name, recipe)
+                _lay_out(entry, _cut_at(module, name, value, options), prefix + name, options)
         for name, value in _private.buffers_of(module).items():
             if value is not None and not skip and state is None:
-                _check(value, prefix + name, recipe, is_new=False)
+                _check(value, prefix + name, options, is_new=False)
                 note(value, module, name, prefix, heads)
         for name, child in _private.children_of(module).items():
             if child is not None and child not in above:
@@ -156,18 +156,18 @@ def of_one_process(
 ) -> Inventory:
     """For those who need the units and the ties, and have no ranks."""
     axis = types.SimpleNamespace(ranks=1, rank=0)
-    grid: Any = types.SimpleNamespace(tensor=axis, shard=axis, mesh=None, tensor_mesh=None)
-    return take([model], ShardOptions(grid, precision, 0, choose), ignored)
+    mesh: Any = types.SimpleNamespace(tensor=axis, shard=axis, device_mesh=None, tensor_mesh=None)
+    return take([model], ShardOptions(mesh, precision, 0, choose), ignored)
 
 
-def _cut_at(module: nn.Module, name: str, value: Tensor, recipe: ShardOptions) -> Cut | None:
-    if isinstance(value, DTensor) and value.device_mesh == recipe.grid.tensor_mesh:
+def _cut_at(module: nn.Module, name: str, value: Tensor, options: ShardOptions) -> Cut | None:
+    if isinstance(value, DTensor) and value.device_mesh == options.mesh.tensor_mesh:
         return Cut.of(value)
     earlier = module_state.weights_of(module).get(name)
-    return recipe.cuts.get((module, name)) if earlier is None else earlier.cut
+    return options.cuts.get((module, name)) if earlier is None else earlier.cut
 
 
-def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: ShardOptions) -> None:
+def _lay_out(entry: Entry, cut: Cut | None, name: str, options: ShardOptions) -> None:
     if entry.split is not None:
         if cut != entry.cut:
             raise ValueError(
@@ -175,20 +175,20 @@ def _lay_out(entry: Entry, cut: Cut | None, name: str, recipe: ShardOptions) -> 
                 "Give an embedding RowwiseParallel where its head has ColwiseParallel."
             )
         return
-    grid, tensor = recipe.grid, entry.tensor
-    along = Split(tuple(tensor.shape), grid.tensor.ranks, cut.dim if cut else None)
-    entry.cut, entry.is_exempt = cut, is_exempt(tensor, name, recipe.precision)
-    entry.split = split_part(along, grid.tensor.rank, grid.shard.ranks, recipe.dim_of(tensor))
+    mesh, tensor = options.mesh, entry.tensor
+    along = Split(tuple(tensor.shape), mesh.tensor.ranks, cut.dim if cut else None)
+    entry.cut, entry.is_exempt = cut, is_exempt(tensor, name, options.precision)
+    entry.split = split_part(along, mesh.tensor.rank, mesh.shard.ranks, options.dim_of(tensor))
 
 
-def _check(tensor: Tensor, name: str, recipe: ShardOptions, *, is_new: bool) -> None:
+def _check(tensor: Tensor, name: str, options: ShardOptions, *, is_new: bool) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
     if isinstance(tensor, DTensor):
         mesh, kinds = tensor.device_mesh, set(map(type, tensor.placements))
-        is_split = mesh == recipe.grid.tensor_mesh and kinds <= {Shard, Replicate}
+        is_split = mesh == options.mesh.tensor_mesh and kinds <= {Shard, Replicate}
         if not is_split and (
-            mesh != recipe.grid.device_mesh or not (is_new or kinds == {Replicate})
+            mesh != options.mesh.device_mesh or not (is_new or kinds == {Replicate})
         ):
             raise ValueError(
                 f"{name} is a DTensor already, with {tensor.placements} on the ranks "

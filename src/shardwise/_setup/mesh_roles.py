@@ -26,7 +26,7 @@ def split_meshes_of(roots: Sequence[nn.Module], ignored: Collection[int] = ()) -
     meshes: dict[DeviceMesh | None, None] = {}
     for parameter in (each for root in roots for each in root.parameters()):
         if (weight := weight_of(parameter)) is not None:
-            meshes[weight.grid.tensor_mesh] = None
+            meshes[weight.mesh.tensor_mesh] = None
         elif isinstance(parameter, DTensor) and id(parameter) not in ignored:
             meshes[parameter.device_mesh] = None
     return [each for each in meshes if each is not None and each.ndim == 1]
@@ -159,7 +159,7 @@ class UserMesh:
             del roles["replicate"]
         return roles
 
-    def grid(self, *, has_plan: bool = False, offload: bool = False) -> ParallelMesh:
+    def parallel_mesh(self, *, has_plan: bool = False, offload: bool = False) -> ParallelMesh:
         mesh, comm = self.mesh, self.runtime().comm
         roles = self._roles_in_use(comm, has_plan=has_plan)
         lines = {

@@ -22,7 +22,7 @@ from shardwise._weights.unit import ShardedWeight
 _CONVERSIONS = (Tensor.to, Tensor.type, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 _HF_INITIALISED = "_is_hf_initialized"
 
-Doubts = dict[str, tuple["weakref.ref[Weight]", str]]
+Doubts = dict[str, tuple["weakref.ref[ShardedWeight]", str]]
 
 
 def _owners(entry: Entry, modules: dict[str, nn.Module]) -> Iterator[tuple[nn.Module, list[str]]]:

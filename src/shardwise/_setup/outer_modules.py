@@ -32,9 +32,9 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
         return None
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
-    grids = {unit.weights[0].grid for module in inner for unit in module_state.of(module).units}
-    is_one_mesh = len({grid.device_mesh for grid in grids}) == 1
-    if module_state.find(wrapper) is None and is_one_mesh and grids.pop().data_ranks > 1:
+    meshes = {unit.weights[0].mesh for module in inner for unit in module_state.of(module).units}
+    is_one_mesh = len({mesh.device_mesh for mesh in meshes}) == 1
+    if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().data_ranks > 1:
         own = unaveraged.among(trainable)
         if own:
             _shard(wrapper, inner, plain, set(map(id, own)))
@@ -77,11 +77,11 @@ def _shard(
     """On the inner model's mesh, and in the parameters' own dtypes."""
     state = module_state.of(inner[0])
     unit = state.units[0]
-    grid = unit.weights[0].grid
-    recipe = ShardOptions(
-        grid,
+    mesh = unit.weights[0].mesh
+    options = ShardOptions(
+        mesh,
         Precision(),
-        grid.shard.ranks,
+        mesh.shard.ranks,
         read_units("auto", wrapper),
         host=unit.settings.host,
         group=state.group,
@@ -94,7 +94,7 @@ def _shard(
             each.requires_grad or isinstance(each, DTensor) or id(each) in late_parameters.ignored
         )
     ]
-    install(state.runtime, lambda: ([wrapper], recipe, {id(each) for _, _, each in left}))
+    install(state.runtime, lambda: ([wrapper], options, {id(each) for _, _, each in left}))
     outer_modules.forget(wrapper)
     for module, name in frozen:
         late_parameters.adopt_when_unfrozen(module, name)

@@ -19,14 +19,14 @@ _SAMPLED = 16
 """Elements of each tensor."""
 
 
-def reads_for(origins: Mapping[Entry, Stored], recipe: ShardOptions) -> dict[Entry, Read]:
+def reads_for(origins: Mapping[Entry, Stored], options: ShardOptions) -> dict[Entry, Read]:
     """Each with new memory to read into."""
-    grid, reads = recipe.grid, {}
+    mesh, reads = options.mesh, {}
     for entry, origin in origins.items():
-        box, device = origin.box, grid.comm.device
+        box, device = origin.box, mesh.comm.device
         if entry.split is not None:
-            placements = grid.placements(entry.split, entry.cut)
-            box, device = _private.box_in(origin.shape, grid.device_mesh, placements), recipe.home
+            placements = mesh.placements(entry.split, entry.cut)
+            box, device = _private.box_in(origin.shape, mesh.device_mesh, placements), options.home
         out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=device)
         reads[entry] = Read(origin, box, out)
     return reads
@@ -38,7 +38,7 @@ def propose(vote: Vote, found: Inventory) -> None:
 
 
 def unread_parts(
-    runtime: Runtime, verdict: Vote, found: Inventory, recipe: ShardOptions
+    runtime: Runtime, verdict: Vote, found: Inventory, options: ShardOptions
 ) -> dict[Entry, Tensor]:
     """Of the weights that no rank has touched. If the ranks' files differ, the first one's win."""
     origins = {
@@ -55,7 +55,7 @@ def unread_parts(
     if vote.lowest["least"] != -vote.lowest["greatest"]:
         return {}
     with same_model.together(runtime), _private.hidden():
-        reads = reads_for(origins, recipe)
+        reads = reads_for(origins, options)
         stored.run(list(reads.values()), Folder.threads)
         deferred.forget()
     return {entry: read.out for entry, read in reads.items() if read.out is not None}

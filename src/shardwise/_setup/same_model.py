@@ -42,7 +42,7 @@ def same_weights(runtime: Runtime, phase: str, weights: Iterable[ShardedWeight])
         raise RuntimeError(f"The ranks called {phase} for different modules. Pass the same on all.")
 
 
-def describe(found: Inventory, recipe: ShardOptions, wire: str) -> list[str]:
+def describe(found: Inventory, options: ShardOptions, wire: str) -> list[str]:
     """All that must be the same on every rank, the model's own tensors first."""
     lines = []
     for entry in found.entries:
@@ -67,11 +67,11 @@ def describe(found: Inventory, recipe: ShardOptions, wire: str) -> list[str]:
             lines.append(
                 f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}{along}"
             )
-    grid = recipe.grid
-    mesh = f"a mesh of {grid.replicate.ranks} x {grid.shard.ranks} x {grid.tensor.ranks} ranks"
-    near = recipe.reshard_to if 0 < recipe.reshard_to < grid.shard.ranks else "no number"
-    options = [f"offload={recipe.host is not None}", f"{near} for reshard_after_forward"]
-    return [mesh, *lines, repr(recipe.precision), wire, *options]
+    mesh = options.mesh
+    sizes = f"a mesh of {mesh.replicate.ranks} x {mesh.shard.ranks} x {mesh.tensor.ranks} ranks"
+    near = options.reshard_to if 0 < options.reshard_to < mesh.shard.ranks else "no number"
+    others = [f"offload={options.host is not None}", f"{near} for reshard_after_forward"]
+    return [sizes, *lines, repr(options.precision), wire, *others]
 
 
 def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:

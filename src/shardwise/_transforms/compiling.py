@@ -179,7 +179,7 @@ def _differs_from_shard(full: UnshardedWeight) -> bool:
     if weight.is_rounded:
         return False  # It never equals its shard.
     with _private.hidden():
-        own = pieces.own_part(full, weight.split, weight.grid.shard.rank)
+        own = pieces.own_part(full, weight.split, weight.mesh.shard.rank)
         return not torch.equal(_bytes(own), _bytes(weight.local.to(own.device, own.dtype)))
 
 

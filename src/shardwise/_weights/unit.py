@@ -137,7 +137,7 @@ class ShardedWeight:
         self,
         name: str,
         shard: DTensor,
-        grid: ParallelMesh,
+        mesh: ParallelMesh,
         split: Split,
         cut: Cut | None,
         *,
@@ -147,7 +147,7 @@ class ShardedWeight:
         self.name = name
         self.shard = marked(shard)
         self.shape = shard.shape
-        self.grid, self.split, self.cut = grid, split, cut
+        self.mesh, self.split, self.cut = mesh, split, cut
         self.keeps_dtype = keeps_dtype
         self.checks_left = 3
         """How many more of its gradients may be compared along the tensor axis."""
@@ -189,7 +189,7 @@ class ShardedWeight:
     @property
     def home(self) -> torch.device:
         """Where the shard belongs."""
-        return self.grid.comm.device if self.unit.settings.host is None else torch.device("cpu")
+        return self.mesh.comm.device if self.unit.settings.host is None else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -223,7 +223,7 @@ class ShardedWeight:
         """The full or whole weight, as tensor parallelism expects it."""
         if self.cut is None:
             return tensor
-        return self.grid.for_model(tensor, self.cut, self.shape, is_whole=is_whole)
+        return self.mesh.for_model(tensor, self.cut, self.shape, is_whole=is_whole)
 
     def own_slots(self) -> Iterator[tuple[ParameterTable, str]]:
         """The places that hold the shard now, and not a stand-in."""
@@ -248,7 +248,7 @@ class ShardedWeight:
                     values, self.shard.requires_grad
                 )
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
-        layout = (self.grid, self.split, self.cut)
+        layout = (self.mesh, self.split, self.cut)
         new = memo[id(self)] = ShardedWeight(
             self.name, shard, *layout, keeps_dtype=self.keeps_dtype
         )  # type: ignore[arg-type]
@@ -286,12 +286,12 @@ class Unit:
                 del known[id(weight.shard)]
 
     @property
-    def grid(self) -> ParallelMesh:
-        return self.weights[0].grid
+    def mesh(self) -> ParallelMesh:
+        return self.weights[0].mesh
 
     def bucket_rule(self) -> BucketRule:
-        nbytes = self.numel * self.weights[0].dtype.itemsize // self.grid.tensor.ranks
-        limit = shared_limit(self.settings.pack_below, self.grid.shard.ranks)
+        nbytes = self.numel * self.weights[0].dtype.itemsize // self.mesh.tensor.ranks
+        limit = shared_limit(self.settings.pack_below, self.mesh.shard.ranks)
         route = self.settings.route() if nbytes < limit else None
         if route is None or any(weight.extension for weight in self.weights):
             return BucketRule(nbytes)

@@ -33,13 +33,13 @@ def unshared_of(weight: ShardedWeight) -> Tensor | None:
 
 def add_unshared(weight: ShardedWeight, share: Tensor) -> None:
     """Add this replica's share in a shard of the mean."""
-    grid, grad = weight.grid, weight.shard.grad
-    own = (share * grid.replicate.ranks).to(weight.home, weight.grad_dtype)
+    mesh, grad = weight.mesh, weight.shard.grad
+    own = (share * mesh.replicate.ranks).to(weight.home, weight.grad_dtype)
     if (part := part_of(weight)) is not None:
         return add_reduced(weight, part, own)
     if isinstance(grad, DTensor):
         own += _private.local(grad)
-    placements = grid.unshared_placements(weight.split, weight.cut)
+    placements = mesh.unshared_placements(weight.split, weight.cut)
     weight.shard.grad = from_local(own, weight.shard.device_mesh, placements, weight.shape)
 
 
@@ -65,13 +65,13 @@ def make(weight: ShardedWeight) -> Tensor:
 
 
 def wrap(weight: ShardedWeight, part: Tensor) -> DTensor:
-    placements = weight.grid.unreduced_placements(weight.cut)
+    placements = weight.mesh.unreduced_placements(weight.cut)
     return from_local(part, weight.shard.device_mesh, placements, weight.shape)
 
 
 def add_reduced(weight: ShardedWeight, part: Tensor, shard: Tensor) -> None:
     """Add a shard of a reduced gradient, scaled so that the later reduce gives it back."""
-    split, grid = weight.split, weight.grid
-    copies = grid.data_ranks if split.dim is None else grid.replicate.ranks
-    factor = (weight.unit.settings.divisor or grid.data_ranks) / copies
-    pieces.own_part(part, split, grid.shard.rank).add_(shard, alpha=factor)
+    split, mesh = weight.split, weight.mesh
+    copies = mesh.data_ranks if split.dim is None else mesh.replicate.ranks
+    factor = (weight.unit.settings.divisor or mesh.data_ranks) / copies
+    pieces.own_part(part, split, mesh.shard.rank).add_(shard, alpha=factor)

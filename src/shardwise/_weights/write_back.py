@@ -59,7 +59,7 @@ def write_back(weight: ShardedWeight, full: Tensor | None, dtype: torch.dtype) -
     without a copy pass `None`.
     """
     split, shard, what = weight.split, weight.local, f"the edits to {weight.name}"
-    comm, axis = weight.grid.comm, weight.grid.shard
+    comm, axis = weight.mesh.comm, weight.mesh.shard
     lineage_of(weight.shard).note()
     if not split.piece:
         return
@@ -73,15 +73,15 @@ def write_back(weight: ShardedWeight, full: Tensor | None, dtype: torch.dtype) -
     values, changed = _first_changes(axis, rows, _differs(rows, seen), what)
     if shard.numel():
         merged = torch.where(changed[: len(before)], values[: len(before)].to(shard.dtype), before)
-        if weight.grid.replicate.ranks > 1:
-            merged = _merged(weight.grid.replicate.stacked(merged, what), before)
+        if weight.mesh.replicate.ranks > 1:
+            merged = _merged(weight.mesh.replicate.stacked(merged, what), before)
         shard.copy_(merged.view(shard.shape))
 
 
 def write_back_whole(weight: ShardedWeight, whole: Tensor) -> None:
     """`write_back`, for edits that only some ranks of the tensor axis may have made."""
-    grid = weight.grid
-    if grid.tensor.ranks > 1:
-        copies = grid.tensor.stacked(whole.detach(), f"the edits to {weight.name}")
-        whole = grid.part_of(_merged(copies, lending.whole(weight)), weight.cut).contiguous()
+    mesh = weight.mesh
+    if mesh.tensor.ranks > 1:
+        copies = mesh.tensor.stacked(whole.detach(), f"the edits to {weight.name}")
+        whole = mesh.part_of(_merged(copies, lending.whole(weight)), weight.cut).contiguous()
     write_back(weight, whole, weight.local.dtype)

@@ -240,7 +240,7 @@ class FSDPModule:
         """Reduce on a process group of its own, beside the gathers. Every rank calls this."""
         for unit in _units(self, recurse):
             settings, purpose = unit.settings, "reduces" if enable else "data"
-            settings.reducer = connecting.reducer_on(unit.grid.shard, purpose, settings.reducer)
+            settings.reducer = connecting.reducer_on(unit.mesh.shard, purpose, settings.reducer)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Either value holds already: backward gathers a unit only if autograd needs a weight."""

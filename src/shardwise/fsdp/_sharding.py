@@ -68,21 +68,21 @@ def fully_shard(
         for root in roots:
             refuse_sharded(root)
         pinned = _read_offload(offload_policy)
-        grid = given.grid(offload=pinned is not None)
-        for root in roots if grid.tensor_mesh is not None else ():
+        parallel_mesh = given.parallel_mesh(offload=pinned is not None)
+        for root in roots if parallel_mesh.tensor_mesh is not None else ():
             styles.refuse_broken_ties(root)
         reshard = True if reshard_after_forward is None else reshard_after_forward
-        recipe = ShardOptions(
-            grid,
+        options = ShardOptions(
+            parallel_mesh,
             _read_policy(mp_policy),
-            _options.read_reshard(reshard, grid.shard.ranks),
+            _options.read_reshard(reshard, parallel_mesh.shard.ranks),
             choose=lambda _: set(),
             dim_of=functools.partial(_dim_of, shard_placement_fn, data),
             as_fsdp=mp_policy,
-            host=None if pinned is None else Offloader(grid.comm.device, pinned=pinned),
-            group=None if grid.tensor_mesh is None else TensorGroup(grid),
+            host=None if pinned is None else Offloader(parallel_mesh.comm.device, pinned=pinned),
+            group=None if parallel_mesh.tensor_mesh is None else TensorGroup(parallel_mesh),
         )
-        return roots, recipe, ignored
+        return roots, options, ignored
 
     install(given.runtime(), read_request)
     for root in roots:

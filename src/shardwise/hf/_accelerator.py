@@ -20,8 +20,8 @@ from shardwise import _options
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.export import export
+from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.paths import refuse_url
-from shardwise._checkpoint.team import unwrapped
 from shardwise._hooks.optimizers import rebind
 from shardwise._modules import module_state
 from shardwise._options import Precision

@@ -160,16 +160,16 @@ class Sharder:
 
     def _check_earlier(self, model: nn.Module, unit: Unit) -> None:
         settings, name, own = self.settings, type(model).__name__, unit.settings
-        if unit.grid.tensor.ranks != settings.sizes[2]:
+        if unit.mesh.tensor.ranks != settings.sizes[2]:
             raise ValueError(
-                f"This {name} is split over {unit.grid.tensor.ranks} tensor ranks, which take the "
+                f"This {name} is split over {unit.mesh.tensor.ranks} tensor ranks, which take the "
                 f"same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make the "
                 "two agree."
             )
         blocks = [state for each in model.modules() if (state := module_state.find(each))]
         wanted = self.precision.param_dtype
         lacking = {
-            "mesh": settings.is_mesh_chosen and unit.grid.shard.ranks != settings.sizes[1],
+            "mesh": settings.is_mesh_chosen and unit.mesh.shard.ranks != settings.sizes[1],
             "precision": wanted is not None and wanted != own.precision.param_dtype,
             "units": settings.units != "auto",
             "reshard_after_forward": not settings.reshard and own.reshard_after_forward,
@@ -210,10 +210,10 @@ class Sharder:
 
 
 def _layout(unit: Unit) -> str:
-    grid = unit.grid
-    axes = {"replicated": grid.replicate.ranks, "split by tensor parallelism": grid.tensor.ranks}
+    mesh = unit.mesh
+    axes = {"replicated": mesh.replicate.ranks, "split by tensor parallelism": mesh.tensor.ranks}
     more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
-    return f"sharded over {grid.shard.ranks} rank{'s' * (grid.shard.ranks > 1)}{more}"
+    return f"sharded over {mesh.shard.ranks} rank{'s' * (mesh.shard.ranks > 1)}{more}"
 
 
 def _embeddings(model: Any) -> set[nn.Module]:

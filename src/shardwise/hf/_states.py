@@ -11,10 +11,10 @@ from accelerate.checkpointing import load_accelerator_state
 from torch import nn
 
 from shardwise._checkpoint import hf_saving
+from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.save import save
-from shardwise._checkpoint.team import unwrapped
 from shardwise._files import dcp, manifest, safetensors
 from shardwise._files.folder import Folder
 from shardwise._files.sources import ADAPTER

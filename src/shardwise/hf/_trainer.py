@@ -14,10 +14,10 @@ from torch import nn
 
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
+from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
-from shardwise._checkpoint.team import unwrapped
 from shardwise._files import dcp
 from shardwise._files.sources import ADAPTER
 from shardwise.hf import _arguments, _saving, _states

@@ -25,10 +25,10 @@ Forward = Callable[..., Any]
 def run(block: nn.Module, compiled: Forward, plain: Forward, args: Any, kwargs: Any) -> Any:
     """`plain` is the block's forward, which the user may have compiled."""
     state = module_state.of(block)
-    is_split = state.group is not None and state.group.grid.tensor.ranks > 1
+    is_split = state.group is not None and state.group.mesh.tensor.ranks > 1
     if not is_split or state.group.is_off or not block.training:
         return compiled(*args, **kwargs)
-    streams = streams_of(state.group.grid)
+    streams = streams_of(state.group.mesh)
     key = (streams.current, _switches(block))
     if key not in state.draws:
         state.draws[key] = _try_out(block, plain, args, kwargs)
@@ -63,13 +63,13 @@ def _switches(block: nn.Module) -> tuple[bool, ...]:
 
 def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[int, int]:
     """The streams that any rank draws from, and the one that is in use at the end."""
-    grid = module_state.of(block).group.grid
+    mesh = module_state.of(block).group.mesh
     with (
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
         _on_copies_of_buffers(block),
-        streams_of(grid).trial() as result,
-        dropout.RefusingDrawsBySample(grid),
+        streams_of(mesh).trial() as result,
+        dropout.RefusingDrawsBySample(mesh),
     ):
         args, kwargs = _private.map_leaves(_copied, (args, kwargs))
         for each in _private.leaves_of(plain(*args, **kwargs)):
@@ -77,7 +77,7 @@ def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[
     dropout.restart(block)
     # A rank whose part is empty draws nothing.
     vote = Vote({}, {"drawn": result[0]})
-    verdict = grid.tensor.control.agree(vote, "the others along the tensor axis")
+    verdict = mesh.tensor.control.agree(vote, "the others along the tensor axis")
     return verdict.union["drawn"], result[1]
 
 

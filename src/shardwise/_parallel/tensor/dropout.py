@@ -23,9 +23,9 @@ _BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3
 
 
 class _Region:
-    def __init__(self, columns: Sequence[nn.Linear], grid: ParallelMesh) -> None:
-        self._streams, self._columns, self._passed = streams_of(grid), len(columns), 0
-        ranks = grid.tensor.ranks
+    def __init__(self, columns: Sequence[nn.Linear], mesh: ParallelMesh) -> None:
+        self._streams, self._columns, self._passed = streams_of(mesh), len(columns), 0
+        ranks = mesh.tensor.ranks
         # A rank without features draws nothing, so it cannot tell whether the others did.
         self._is_blind = any(
             not Split((each.out_features,), ranks, 0).span(ranks - 1)[1] for each in columns
@@ -55,9 +55,9 @@ class _Region:
 
 
 def attach(
-    parent: nn.Module, columns: Sequence[nn.Linear], row: nn.Module, grid: ParallelMesh
+    parent: nn.Module, columns: Sequence[nn.Linear], row: nn.Module, mesh: ParallelMesh
 ) -> None:
-    region = _Region(columns, grid)
+    region = _Region(columns, mesh)
     for column in columns:
         column.register_forward_hook(region.after_column)
     row.register_forward_pre_hook(region.leave)
@@ -80,7 +80,7 @@ class _Observer:
     """Sees a module's inputs, or its outputs, before and after the hooks of its style."""
 
     def __init__(self, group: Any) -> None:
-        self._group, self._streams = group, streams_of(group.grid)
+        self._group, self._streams = group, streams_of(group.mesh)
         self._before: list[tuple[torch.Size, bool]] = []
 
     def before_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -129,7 +129,7 @@ class _Observer:
             return SHARED
         if before[dim] == 1:
             return SHARED  # As the first rank takes it, whose part is all of it.
-        ranks = self._group.grid.tensor.ranks
+        ranks = self._group.mesh.tensor.ranks
         if before[dim] % ranks and not self._group.is_planned:
             raise ValueError(
                 f"A {type(module).__name__} splits a length of {before[dim]} among {ranks} ranks, "
@@ -142,7 +142,7 @@ class _Observer:
         if (
             stream == OWN
             and self._group.drops_layers
-            and self._group.grid.comm.device.type == "cpu"
+            and self._group.mesh.comm.device.type == "cpu"
         ):
             raise ValueError(
                 "With layerdrop and sequence parallelism on a CPU, the ranks of the tensor axis "
@@ -163,8 +163,8 @@ def follow_style(module: nn.Module, group: Any) -> None:
 class _BySample:
     """All parts of a sample's sequence must be dropped together."""
 
-    def __init__(self, grid: ParallelMesh) -> None:
-        self._streams, self._outer = streams_of(grid), SHARED
+    def __init__(self, mesh: ParallelMesh) -> None:
+        self._streams, self._outer = streams_of(mesh), SHARED
 
     def enter(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -176,9 +176,9 @@ class _BySample:
             self._streams.use(self._outer)
 
 
-def share_if_by_sample(module: nn.Module, grid: ParallelMesh) -> None:
+def share_if_by_sample(module: nn.Module, mesh: ParallelMesh) -> None:
     if any(each.__name__.endswith(_BY_SAMPLE) for each in type(module).__mro__):
-        hooks = _BySample(grid)
+        hooks = _BySample(mesh)
         module.register_forward_pre_hook(hooks.enter)
         module.register_forward_hook(hooks.leave)
 
@@ -192,9 +192,9 @@ _DRAWS = {
 class RefusingDrawsBySample(TorchFunctionMode):
     """For a first forward: on split activations, each part of a sample would get its own number."""
 
-    def __init__(self, grid: ParallelMesh) -> None:
+    def __init__(self, mesh: ParallelMesh) -> None:
         super().__init__()
-        self._streams = streams_of(grid)
+        self._streams = streams_of(mesh)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_draw = getattr(func, "__name__", "") in _DRAWS and self._streams.current == OWN

@@ -23,7 +23,7 @@ _SAMPLES = 64
 
 @dataclass(eq=False)
 class TensorGroup:
-    grid: ParallelMesh
+    mesh: ParallelMesh
     is_planned: bool = False
     """Whether the styles' hooks are from a `tensor_plan`, so that they can be switched off."""
     is_off: bool = False
@@ -43,12 +43,12 @@ class TensorGroup:
 
     def align(self, kind: Any, arguments: Callable[[], Iterable[Tensor]]) -> None:
         """Before a forward: all draw the first rank's random numbers, and have the same batch."""
-        axis = self.grid.tensor
+        axis = self.mesh.tensor
         if axis.ranks == 1:
             return
         self.finish()
         with _private.hidden():
-            own = [*_generators.defaults(self.grid.comm.device), *_generators.OUTSIDE_TORCH]
+            own = [*_generators.defaults(self.mesh.comm.device), *_generators.OUTSIDE_TORCH]
             vote = Vote({"state": (axis.rank, [each.get() for each in own])}, {})
             # Only once for each kind of call, since it waits for the device.
             if self.checks_batches and kind is not None and kind not in self.checked:
@@ -64,15 +64,15 @@ class TensorGroup:
         ):
             raise ValueError(
                 f"The ranks {axis.members} compute one batch together along the tensor axis, and "
-                f"were given different ones. Divide the data among {self.grid.data_ranks} ranks: "
+                f"were given different ones. Divide the data among {self.mesh.data_ranks} ranks: "
                 f"with shardwise.mesh, this rank's index is dist.get_rank() // {axis.ranks}."
             )
         self.checked.add(kind)
 
     def finish(self) -> None:
         """After a forward, which may have ended on split activations."""
-        if self.grid.tensor.ranks > 1:
-            streams_of(self.grid).finish()
+        if self.mesh.tensor.ranks > 1:
+            streams_of(self.mesh).finish()
 
 
 def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:
@@ -112,12 +112,12 @@ def _has_style(module: nn.Module) -> bool:
 
 def attach(modules: Collection[nn.Module], group: TensorGroup) -> None:
     """What follows from how the weights are cut, whoever has cut them."""
-    if group.grid.tensor.ranks == 1:
+    if group.mesh.tensor.ranks == 1:
         return
     for module in modules:
         if _has_style(module):
             dropout.follow_style(module, group)
-        dropout.share_if_by_sample(module, group.grid)
+        dropout.share_if_by_sample(module, group.mesh)
         group.drops_layers |= bool(vars(module).get("layerdrop"))
     for module in modules:
         layers = [(each, dim) for each in module.children() if (dim := _dim_of(each)) is not None]
@@ -131,7 +131,7 @@ def attach(modules: Collection[nn.Module], group: TensorGroup) -> None:
             uneven.attach_to_rowwise(layer, group)
             layer.register_forward_hook(_finish_sum)
             if columns:
-                dropout.attach(module, columns, layer, group.grid)
+                dropout.attach(module, columns, layer, group.mesh)
             columns = []
 
 

@@ -25,9 +25,9 @@ def sample(tensor: Tensor, count: int) -> Tensor:
 def check(grads: Mapping[ShardedWeight, Tensor]) -> None:
     """Only a weight's first gradients are compared, since that waits for the device."""
     weights = [weight for weight in grads if weight.checks_left and weight.cut is None]
-    if not weights or weights[0].grid.tensor.ranks == 1:
+    if not weights or weights[0].mesh.tensor.ranks == 1:
         return
-    axis = weights[0].grid.tensor
+    axis = weights[0].mesh.tensor
     own = torch.stack([sample(grads[weight], _SAMPLES).real.float() for weight in weights])
     rows = axis.stacked(own, f"the gradients of {weights[0].name}").cpu()
     sizes, gaps = rows.norm(dim=2).amax(0), (rows - rows[0]).norm(dim=2).amax(0)

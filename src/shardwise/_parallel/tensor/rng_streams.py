@@ -127,6 +127,6 @@ class Streams:
 _streams = functools.cache(Streams)
 
 
-def streams_of(grid: ParallelMesh) -> Streams:
+def streams_of(mesh: ParallelMesh) -> Streams:
     """One for all parts of a model, as the generator is."""
-    return _streams(grid.comm.device, grid.tensor.rank)
+    return _streams(mesh.comm.device, mesh.tensor.rank)

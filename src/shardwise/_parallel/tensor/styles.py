@@ -36,7 +36,7 @@ def apply(
         return {}
     modules = plans.modules_of(model)
     styles = plans.read(plan, modules)
-    plans.check_heads(styles, modules, group.grid.tensor.ranks, group.grid.comm.ranks)
+    plans.check_heads(styles, modules, group.mesh.tensor.ranks, group.mesh.comm.ranks)
     cuts: Cuts = {}
     done: set[tuple[nn.Module, int]] = set()
 
@@ -131,7 +131,7 @@ def _split(module: nn.Module, name: str, style: Any, group: TensorGroup) -> Cuts
     try:
         for table, contents in real:
             table.update({k: _blank(v) for k, v in contents.items() if v is not None})
-        parallelize_module(module, group.grid.tensor_mesh, copy.copy(style), src_data_rank=None)
+        parallelize_module(module, group.mesh.tensor_mesh, copy.copy(style), src_data_rank=None)
         cuts = {
             (owner, key): _cut_of(value, f"{name}.{key}")
             for owner, table in owned

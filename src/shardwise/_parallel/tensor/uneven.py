@@ -19,7 +19,7 @@ Layouts = dict[int | str, tuple[Placement | None, Placement | None]]
 
 def _spread(part: Tensor, dim: int, length: int, group: Any) -> DTensor:
     shape = (*part.shape[:dim], length, *part.shape[dim + 1 :])
-    return from_local(part, group.grid.tensor_mesh, (Shard(dim),), shape)
+    return from_local(part, group.mesh.tensor_mesh, (Shard(dim),), shape)
 
 
 class _Width:
@@ -35,7 +35,7 @@ class _Width:
 
 def attach_to_rowwise(module: Any, group: Any) -> None:
     """Its weight says how wide its input is."""
-    if module.in_features % group.grid.tensor.ranks:
+    if module.in_features % group.mesh.tensor.ranks:
         module.register_forward_pre_hook(_Width(group), prepend=True)
 
 
@@ -53,13 +53,13 @@ class _Lengths:
             dim = taken.dim % value.dim()
             if dim in group.uneven_dims:
                 length = torch.tensor(value.size(dim), device=value.device)
-                dist.all_reduce(length, group=group.grid.tensor_mesh.get_group())
+                dist.all_reduce(length, group=group.mesh.tensor_mesh.get_group())
                 value = _spread(value, dim, int(length), group)
             elif handed is None or getattr(handed, "dim", dim) % value.dim() == dim:
                 return value
         if isinstance(handed, Shard):
             dim = handed.dim % value.dim()
-            if dim not in group.uneven_dims and value.size(dim) % group.grid.tensor.ranks:
+            if dim not in group.uneven_dims and value.size(dim) % group.mesh.tensor.ranks:
                 group.uneven_dims = (*group.uneven_dims, dim)
         return value
 
@@ -114,7 +114,7 @@ def attach_for_style(module: nn.Module, style: Any, group: Any) -> None:
     inputs, outputs = _layouts(style)
     if isinstance(module, nn.Linear):
         inputs = _not_widths(inputs)
-        if module.out_features % group.grid.tensor.ranks == 0:
+        if module.out_features % group.mesh.tensor.ranks == 0:
             outputs = _not_widths(outputs)
     if inputs:
         hook = _Lengths(inputs, group).before
