@@ -65,7 +65,7 @@ def _unpack(packed: Any) -> Tensor:
 class Frontier:
     """Where the graph of one outermost call ends, so that a later walk can jump over it."""
 
-    __slots__ = ("nodes", "parameters", "residence")
+    __slots__ = ("cache", "nodes", "parameters")
 
     def __init__(self, cache: UnshardedCache) -> None:
         self.cache = cache

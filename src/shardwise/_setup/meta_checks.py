@@ -139,7 +139,7 @@ def refuse_until_set(found: Inventory) -> None:
         module, name = entry.places[0]
         weight = module_state.weights_of(module)[name]
         doubts[weight.name] = (weakref.ref(weight), str(entry.doubt))
-    for state in map(module_state.state, found.modules if doubts else ()):
+    for state in map(module_state.of, found.modules if doubts else ()):
         if any(weight.name in doubts for weight in state.weights):
             state.check = functools.partial(_check, doubts, state.check)
 
