@@ -1,5 +1,7 @@
 """The methods of `FSDPModule`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -242,6 +244,73 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_settings_that_change_no_result(name):
     check_with(SETTINGS[name])
+
+
+class Recorder(Comm):
+    """Records its process groups, and how many of its collectives were unawaited at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.groups, self.unawaited, self.most_unawaited = set(), set(), 0
+
+    def __call__(self, output_tensor, input_tensor, group, op=None, async_op=False):
+        if (work := super().__call__(output_tensor, input_tensor, group, op)) is not None:
+            work.wait()
+        call = self.calls
+        self.groups.add(group)
+        self.unawaited.add(call)
+        self.most_unawaited = max(self.most_unawaited, len(self.unawaited))
+        return mock.Mock(wait=lambda *_: self.unawaited.discard(call), is_completed=lambda: False)
+
+
+def recorded_with(setting):
+    """The all-gathers and the reduce-scatters of a run with this setting."""
+    all_gather, reduce_scatter = Recorder(), Recorder()
+
+    def prepare(model):
+        for block in model.blocks:
+            block.set_custom_all_gather(all_gather)
+            block.set_custom_reduce_scatter(reduce_scatter)
+        setting(model)
+
+    check_with(prepare)
+    return all_gather, reduce_scatter
+
+
+@pytest.mark.parametrize("buffers", [1, 3])
+def test_max_input_buffers_is_the_number_of_reduce_scatters_in_flight(buffers):
+    _, reduce_scatter = recorded_with(lambda m: m.set_reduce_scatter_max_input_buffers(buffers))
+    assert reduce_scatter.most_unawaited == (buffers if ranks() > 1 else 0)
+
+
+@pytest.mark.parametrize("enable", [False, True])
+def test_reduce_scatters_run_on_a_separate_group_on_request(enable):
+    all_gather, reduce_scatter = recorded_with(
+        lambda m: m.set_separate_reduce_scatter_group(enable)
+    )
+    if ranks() > 1:
+        assert len(all_gather.groups) == len(reduce_scatter.groups) == 1
+        assert (all_gather.groups != reduce_scatter.groups) == enable
+
+
+@pytest.mark.parametrize("enable", [False, True])
+def test_buffers_come_from_the_backends_allocator_on_request(enable):
+    backend = mock.Mock()  # Gloo has no allocator of its own.
+    backend.allocate_tensor.side_effect = torch.empty
+
+    def prepare(model):
+        with mock.patch.object(_private, "backend_of", return_value=backend):
+            model.set_allocate_memory_from_process_group_for_comm(enable)
+
+    check_with(prepare)
+    assert backend.allocate_tensor.called == enable or ranks() == 1
+
+
+def test_the_post_optim_event_is_waited_for():
+    model, event = by_blocks(Net()), mock.Mock()
+    model.set_post_optim_event(event)
+    model(torch.ones(2, 6))
+    event.wait.assert_called_once_with()
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="NCCL has symmetric memory")

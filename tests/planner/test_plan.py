@@ -14,6 +14,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel
 
 import shardwise as sw
+from shardwise._modules import module_state
 from shardwise._planner.choice import Choice, read_size
 from shardwise._planner.communicators import ALL_PAIRS_BYTES, COMMUNICATOR_BYTES
 from shardwise._planner.fit import _fewest
@@ -224,12 +225,27 @@ def test_the_call_keeps_the_other_options():
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_the_call_can_be_pasted():
-    precision = sw.Precision(torch.bfloat16, torch.float32)
-    for options in ({"precision": precision, "recompute": 0.5}, {"mesh": (2, 1), "units": 100}):
-        model = stack(16, 3).to_empty(device="cpu")
+    def pasted(**options):
+        """The model that the call shards, its output, and how many forwards of blocks ran."""
+        model, forwards = stack(16, 4).to_empty(device="cpu"), []
         call = planned(model, ranks=2, fit="8GB", **options).to_dict()["fit"]["call"]
         eval(call, {"shardwise": sw, "torch": torch, "model": model})
-        model(torch.ones(2, 16)).sum().backward()
+        for block in model:
+            block[0].register_forward_pre_hook(lambda *_: forwards.append(None))
+        output = model(torch.ones(2, 16))
+        output.sum().backward()
+        return model, output, len(forwards)
+
+    precision = sw.Precision(torch.bfloat16, torch.float32)
+    model, output, forwards = pasted(mesh=(1, 2), precision=precision, recompute=0.5)
+    assert model[0][0].weight.to_local().shape == (8, 16)
+    assert output.dtype == torch.bfloat16 and forwards == 4 + 2
+    assert len(module_state.units_under(model)) == 4
+
+    model, output, forwards = pasted(mesh=(2, 1), units=10**6)
+    assert model[0][0].weight.to_local().shape == (16, 16)
+    assert output.dtype == torch.float32 and forwards == 4
+    assert len(module_state.units_under(model)) == 1
 
 
 class Routed(Net):
