@@ -26,7 +26,7 @@ import shardwise as sw
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 ON_GPU = ACCELERATOR is not None and ACCELERATOR.type != "mps"  # On a Mac, the ranks use the CPU.
 HELD_OUT = 7
-"""Sequences, at most. They need not divide among the ranks."""
+"""The most sequences to hold out. The number need not be a multiple of the ranks."""
 
 
 def positive(text):
@@ -75,8 +75,8 @@ def load(name, text):
     return model, tokenizer, tokens[0], 5e-5
 
 
-def cut(tokens, length):
-    """Shuffled sequences: those to train on, and those held out."""
+def split(tokens, length):
+    """Return shuffled training sequences, and held-out ones."""
     count = len(tokens) // length
     if count < 2 or length < 2:
         sys.exit(
@@ -150,7 +150,7 @@ def main():
     mesh = sw.mesh()
     torch.manual_seed(0)
     model, tokenizer, tokens, rate = load(arguments.model, arguments.text)
-    sequences, held_out = cut(tokens, arguments.length)
+    sequences, held_out = split(tokens, arguments.length)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     # Only a run with the same model and text is resumed.
     run = zlib.crc32(repr((model.name_or_path, arguments.text, arguments.length)).encode())

@@ -123,7 +123,7 @@ lines = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0
 
 @given(
     lines,
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path_factory, lines, encoding, end):
@@ -132,9 +132,12 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path_factory, lines, enc
     assert corpus.read_text(path) == "\n".join(lines)
 
 
-@pytest.mark.parametrize("data", ["café".encode("latin-1"), "text".encode("utf-16-le")])
-def test_a_text_in_another_encoding_is_refused(data, tmp_path):
-    (tmp_path / "text").write_bytes(data)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café", "latin-1"), *(("text", e) for e in ("utf-16", "utf-16-le", "utf-16-be", "utf-32"))],
+)
+def test_a_text_in_another_encoding_is_refused(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         corpus.read_text(tmp_path / "text")
 
