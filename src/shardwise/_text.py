@@ -27,6 +27,5 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
     """`right` has the columns to align on that side."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 100) for column in zip(*cells, strict=True)]
-    sides = [str.rjust if index in right else str.ljust for index in range(len(widths))]
-    lines = (zip(sides, row, widths, strict=True) for row in cells)
-    return "\n".join("  ".join(side(*cell) for side, *cell in line).rstrip() for line in lines)  # type: ignore[arg-type]
+    formats = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)

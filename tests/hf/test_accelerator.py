@@ -171,7 +171,7 @@ def test_numbered_checkpoints_rotate_and_a_broken_one_is_passed_over(tmp_path):
     with first_rank_only() as is_first:
         if is_first:
             shutil.rmtree(folder)
-    with pytest.raises(FileNotFoundError, match="no whole checkpoint"):
+    with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         job.accelerator.load_state()
 
 

@@ -148,7 +148,7 @@ def test_resuming_is_exact(case, tmp_path):
             (tmp_path / "checkpoint-5" / "trainer_state.json").write_text("{")
     launched(**FSDP, FSDP_STATE_DICT_TYPE=kind)
     resumed = resumable(tmp_path, lora=lora)
-    with pytest.raises(ValueError, match=r"The last whole one is .*checkpoint-4"):
+    with pytest.raises(ValueError, match=r"The last complete one is .*checkpoint-4"):
         resumed.train(str(tmp_path / "checkpoint-5"))
     with pytest.warns(UserWarning, match="checkpoint-5 was not saved to its end"):
         resumed.train(resume_from_checkpoint=True)

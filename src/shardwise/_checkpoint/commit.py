@@ -43,9 +43,9 @@ class Commit:
                 if group.is_first:
                     durable.make_folder(folder)
                     undo.enter_context(durable.locked(folder))
-                    self._sweep()
+                    self._remove_stale()
                     self._id = secrets.token_hex(8)
-                    undo.callback(self._sweep)
+                    undo.callback(self._remove_stale)
                     durable.write(self._path("tmp"), [])
             self._id, theirs = group.share((self._id, str(folder)))
             with group.together():
@@ -65,7 +65,7 @@ class Commit:
                 "Pass the same path on all ranks, on a file system that all hosts share."
             )
 
-    def _sweep(self) -> None:
+    def _remove_stale(self) -> None:
         """Remove the files of every save but the current one: earlier, failed or killed."""
         folder, keep = Folder(self._folder), None
         with contextlib.suppress(OSError), contextlib.closing(folder):
@@ -75,8 +75,8 @@ class Commit:
                 keep = manifest.read_stamp(folder)
             durable.flush(self._folder)  # Else a crash could undo the rename, and not this.
             # If `.metadata` is not ours, a finished save here may be all that somebody has left.
-            doomed = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
-            for each in sorted(doomed, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
+            stale = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
+            for each in sorted(stale, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
                 (self._folder / each[0]).unlink(missing_ok=True)
 
     def finish(self, snapshot: Snapshot, transformers: Any) -> None:
@@ -163,13 +163,10 @@ class Commit:
                 f"The state has {len(tensors):,} tensors in a manifest of {len(text):,} bytes, "
                 "more than load() accepts. Stack small tensors, or save them apart."
             )
-        entries: dict[str, tuple[Any, Chunked | Place]] = {
-            name: (
-                path,
-                tensors[entry] if isinstance(entry, str) else Place(*found["values"][name]),
-            )
-            for name, (path, entry) in snapshot.entries.items()
-        }
+        entries: dict[str, tuple[Any, Chunked | Place]] = {}
+        for name, (path, entry) in snapshot.entries.items():
+            where = tensors[entry] if isinstance(entry, str) else Place(*found["values"][name])
+            entries[name] = path, where
         body = bytearray()
         for part in dcp.write(entries, files.names):
             body += part

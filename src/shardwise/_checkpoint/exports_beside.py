@@ -4,7 +4,7 @@ The times of files do not survive a copy, so the values decide.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise._checkpoint import hf_loading
 from shardwise._checkpoint.group import CheckpointGroup
@@ -12,7 +12,7 @@ from shardwise._files import boxes, dcp, sources
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
-from shardwise._files.stored import Stored
+from shardwise._files.stored import Stored, bytes_of
 
 _EXPORTS = (*sources.WEIGHT_FILES, sources.ADAPTER)
 
@@ -59,12 +59,8 @@ def _is_same(saved: Stored, exported: Stored) -> bool:
     dtypes = [exported.dtype]
     dtypes += [torch.bfloat16, torch.float16] if exported.dtype.is_floating_point else []
     for piece in boxes.pieces(saved.box, max(saved.dtype.itemsize, exported.dtype.itemsize)):
-        ours, theirs = saved.get(piece), exported.get(piece)
-        dtypes = [each for each in dtypes if _same_bits(ours.to(each).to(theirs.dtype), theirs)]
+        ours, theirs = saved.get(piece), bytes_of(exported.get(piece)).tobytes()
+        dtypes = [e for e in dtypes if bytes_of(ours.to(e).to(exported.dtype)).tobytes() == theirs]
         if not dtypes:
             return False
     return True
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

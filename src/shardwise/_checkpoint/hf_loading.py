@@ -87,7 +87,8 @@ def replace_deferred(model: nn.Module, make: Callable[[Deferred], Tensor]) -> No
 
 
 def check_shapes(report: dict[str, Any], label: str, cure: str) -> None:
-    for name, found, wanted in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
         raise MismatchError(
             f"{label} has {name} with shape {list(found)}, and the model has {list(wanted)}. {cure}"
         )

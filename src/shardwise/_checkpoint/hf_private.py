@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shardwise import _patching
+
 
 def has_adapters(model: Any) -> bool:
     """Whether it has adapters from its own `add_adapter`."""
@@ -90,17 +92,9 @@ def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]
     return config.get("transformers_weights"), getattr(kind, "extra_files", ())
 
 
-@contextlib.contextmanager
-def saving_here(model: Any) -> Iterator[None]:
-    """Transformers saves only on the job's rank 0, which a model's mesh need not have."""
-    name = "should_save_on_this_rank"
-    before = {name: vars(model)[name]} if name in vars(model) else {}
-    vars(model)[name] = bool
-    try:
-        yield
-    finally:
-        del vars(model)[name]
-        vars(model).update(before)
+def saving_here(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Let this rank save. Transformers saves only on global rank 0, which a mesh may not have."""
+    return _patching.attributes(model, should_save_on_this_rank=bool)
 
 
 @contextlib.contextmanager

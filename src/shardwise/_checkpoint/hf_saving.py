@@ -20,7 +20,7 @@ from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-_THEIRS = "transformers."
+_PACKAGE = "transformers."
 
 
 def _is_a(model: nn.Module, module: str, name: str) -> bool:
@@ -63,39 +63,36 @@ def reverted(model: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
     return {name: deferred.stored_of(each) for name, each in converted.items()}
 
 
-def with_dtype(config: Any, dtype: torch.dtype) -> Any:
+def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
     """A config's JSON, with the dtypes of its parts set too."""
     if not isinstance(config, dict):
         return config
     name = checks.dtype_name(dtype)
     keys = ("dtype", "torch_dtype")
-    return {k: name if k in keys and v else with_dtype(v, dtype) for k, v in config.items()}
+    return {k: name if k in keys and v else _with_dtype(v, dtype) for k, v in config.items()}
 
 
-def write_json(path: Path, value: Any) -> None:
-    durable.write(path, [(json.dumps(value, indent=2, sort_keys=True) + "\n").encode()])
+def write_config(path: Path, config: Any, dtype: torch.dtype | None) -> None:
+    config = _with_dtype(config, dtype) if dtype else config
+    durable.write(path, [(json.dumps(config, indent=2, sort_keys=True) + "\n").encode()])
 
 
 @contextlib.contextmanager
-def _config_unchanged(model: Any) -> Iterator[None]:
+def _saving(model: Any) -> Iterator[None]:
+    """Let a transformers model's `save_pretrained` run here, and undo its edits to the config."""
     before = dict(vars(model.config))
     try:
-        yield
+        with hf_private.saving_here(model):
+            yield
     finally:
         vars(model.config).update(before)
 
 
 def write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
-    with (
-        durable.naming(folder / CONFIG),
-        _config_unchanged(model),
-        hf_private.quiet(),
-        hf_private.saving_here(model),
-    ):
+    with durable.naming(folder / CONFIG), hf_private.quiet(), _saving(model):
         type(model).save_pretrained(model, folder, state_dict={})
     if dtype is not None:
-        config = json.loads((folder / CONFIG).read_bytes())
-        write_json(folder / CONFIG, with_dtype(config, dtype))
+        write_config(folder / CONFIG, json.loads((folder / CONFIG).read_bytes()), dtype)
 
 
 def write_adapters(
@@ -113,10 +110,7 @@ def write_adapters(
     tensors = {name: each for name, each in tensors.items() if id(each) in needed}
     for name, stored in weight_files.as_dtype(tensors, dtype, parts.buffer_names(model)).items():
         state[name] = stored.get()
-    with contextlib.ExitStack() as stack:
-        if is_transformers(model):
-            stack.enter_context(_config_unchanged(model))
-            stack.enter_context(hf_private.saving_here(model))
+    with _saving(model) if is_transformers(model) else contextlib.nullcontext():
         # PEFT adds to a model card that exists.
         card = folder.parent / "README.md"
         if is_peft(model) and card.is_file():
@@ -147,5 +141,5 @@ def describe(model: Any) -> dict[str, Any] | None:
             for dtype in (torch.float16, torch.bfloat16)
         },
         "converts": hf_private.converts(model),
-        "base": next(e.__name__ for e in type(model).__mro__ if e.__module__.startswith(_THEIRS)),
+        "base": next(e.__name__ for e in type(model).__mro__ if e.__module__.startswith(_PACKAGE)),
     }

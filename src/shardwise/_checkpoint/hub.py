@@ -24,7 +24,7 @@ def _fetch(name: str, file: str, options: dict[str, Any], *, needed: bool = Fals
 
 
 def _download(name: str, options: dict[str, Any]) -> None:
-    """Only one copy of the weights: many repositories have them in several formats."""
+    """Fetch the configs and one copy of the weights, which many repositories have several of."""
     config = _fetch(name, CONFIG, options, needed=True)
     assert config is not None
     _fetch(name, GENERATION_CONFIG, options)

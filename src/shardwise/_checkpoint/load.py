@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -68,20 +68,13 @@ def load(
     resumes = optimizer is not None or extra is not None
     is_chosen = resumes or own.name == dcp.METADATA
     parse = sources.open_any if is_chosen else exports_beside.open_both
-    with contextlib.closing(_open(group, own, parse)) as shared:
-        source = shared.found
-        with shared.reading():
-            plan = Plan(
-                model, optimizers.parameter_names(model, wanted), source.label, strict=strict
-            )
-            plan.resumes = resumes
-            planner = _Planner(plan, source, group, strict=strict)
-            values = planner.all(model, optimizer, wanted)
-            if resumes:
-                planner.generators(model)
-            exports_beside.check_same(group, model, source)
-        _read(group, shared, plan)
-    _apply(group, plan)
+    with _restoring(group, own, parse, model, wanted, strict=strict) as (source, plan):
+        plan.resumes = resumes
+        planner = _Planner(plan, source, group, strict=strict)
+        values = planner.add_states(model, optimizer, wanted)
+        if resumes:
+            planner.add_generators(model)
+        exports_beside.check_same(group, model, source)
     if isinstance(extra, MutableMapping):
         extra.update({key: values[key] for key in extra if key in values})
     return {**wanted, **values}
@@ -90,39 +83,41 @@ def load(
 def load_part(path: Path, model: nn.Module, target: Any) -> None:
     """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
     group = group_of(model, _PHASE, writes=False)
-    with contextlib.closing(_open(group, path, sources.open_any)) as shared:
+    with _restoring(group, path, sources.open_any, model, {}, strict=True) as (source, plan):
+        state = source.contents
+        is_wrapped = list(state) == ["optimizer"] and isinstance(target, Optimizer)
+        saved = sources.resolved(state["optimizer"] if is_wrapped else state, source.label)
+        plan.value(target, saved, "optimizer" if isinstance(target, Optimizer) else path.name)
+
+
+@contextlib.contextmanager
+def _restoring(
+    group: CheckpointGroup,
+    path: Path,
+    parse: Callable[[Folder, str | None], Source],
+    model: nn.Module,
+    extra: Mapping[str, Any],
+    *,
+    strict: bool,
+) -> Iterator[tuple[Source, Plan]]:
+    """Open `path`, let the caller fill in a plan, and then carry the plan out on all ranks."""
+
+    def own_folder(file: str | None) -> Path:
+        return path.parent if file or path.name == dcp.METADATA else path
+
+    shared = Shared(group, lambda: sources.split_path(path), own_folder, parse)
+    with contextlib.closing(shared):
+        source = shared.found
         with shared.reading():
-            source = shared.found
-            plan = Plan(model, optimizers.parameter_names(model, {}), source.label, strict=True)
-            state = source.contents
-            is_wrapped = list(state) == ["optimizer"] and isinstance(target, Optimizer)
-            saved = sources.resolved(state["optimizer"] if is_wrapped else state, source.label)
-            plan.value(target, saved, "optimizer" if isinstance(target, Optimizer) else path.name)
-        _read(group, shared, plan)
-    _apply(group, plan)
-
-
-def _open(
-    group: CheckpointGroup, path: Path, parse: Callable[[Folder, str | None], Source]
-) -> Shared[Source]:
-    return Shared(
-        group,
-        lambda: sources.split_path(path),
-        lambda file: path.parent if file or path.name == dcp.METADATA else path,
-        parse,
-    )
-
-
-def _read(group: CheckpointGroup, shared: Shared[Source], plan: Plan) -> None:
-    with shared.reading():
-        if shared.found.manifest is not None and group.is_first:
-            shared.found.manifest.verify_for_torch()
-        stored.run(plan.early, shared.folder.threads)
-    with shared.reading():
-        stored.run(plan.late, shared.folder.threads)
-
-
-def _apply(group: CheckpointGroup, plan: Plan) -> None:
+            names = optimizers.parameter_names(model, extra)
+            plan = Plan(model, names, source.label, strict=strict)
+            yield source, plan
+        with shared.reading():
+            if source.manifest is not None and group.is_first:
+                source.manifest.verify_for_torch()
+            stored.run(plan.early, shared.folder.threads)
+        with shared.reading():
+            stored.run(plan.late, shared.folder.threads)
     with group.together():
         for step in plan.steps:
             step()
@@ -139,7 +134,9 @@ class _Planner:
         self._saved_ranks = source.manifest.ranks if source.manifest else 1
         self._model_rank = self._rank if self._ranks == self._saved_ranks else 0
 
-    def all(self, model: nn.Module, optimizer: Any, extra: Mapping[str, Any]) -> dict[str, Any]:
+    def add_states(
+        self, model: nn.Module, optimizer: Any, extra: Mapping[str, Any]
+    ) -> dict[str, Any]:
         plan, source = self._plan, self._source
         weights, partial = source.weights(self._model_rank), False
         if source.manifest is None:
@@ -147,8 +144,8 @@ class _Planner:
                 model, weights, source, strict=self._strict
             )
         plan.module(model, weights, "the model", partial=partial)
-        for saved in self._find("optimizer", _OPTIMIZER_KEYS) if optimizer is not None else ():
-            plan.value(optimizer, saved, "optimizer")
+        if optimizer is not None and (found := self._find("optimizer", _OPTIMIZER_KEYS)):
+            plan.value(optimizer, found[0], "optimizer")
         for key in extra:
             if source.manifest is not None and f"rng.extra.{key}" in source.manifest.states:
                 plan.shufflers[key] = self._state(f"rng.extra.{key}")
@@ -199,7 +196,7 @@ class _Planner:
             )
         return found[:1]
 
-    def generators(self, model: nn.Module) -> None:
+    def add_generators(self, model: nn.Module) -> None:
         manifest = self._source.manifest
         for name, generator in randomness.of_process(devices_of(model)).items():
             key = f"rng.{name}"

@@ -11,22 +11,12 @@ restorers: list[Callable[[Any], None]] = []
 """Called with each optimizer that has been restored, to mark its state."""
 
 
-def _module(name: str = "") -> Any:
-    return sys.modules[f"torch_xla{name}"]
-
-
 def settle(model: nn.Module, phase: str) -> None:
     """Run what is pending, which each copy to the host would otherwise run again."""
     if any(each.device.type == "xla" for each in model.parameters()):
-        if _module(".runtime").process_count() > 1 and not dist.is_initialized():
+        if sys.modules["torch_xla.runtime"].process_count() > 1 and not dist.is_initialized():
             raise RuntimeError(
                 f"{phase} on several XLA hosts needs a process group for them to agree over. Call "
                 'torch.distributed.init_process_group("gloo", init_method="xla://") first.'
             )
-        _module().sync()
-
-
-def random_numbers() -> tuple[Any, Any, Any]:
-    """To get, set and seed them. The state is the seed."""
-    functions = _module(".core.xla_model")
-    return functions.get_rng_state, functions.set_rng_state, functions.set_rng_state
+        sys.modules["torch_xla"].sync()

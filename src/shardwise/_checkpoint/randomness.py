@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy
 import torch
 from torch.utils.data import DataLoader
 
-from shardwise._checkpoint import on_xla
 from shardwise._generators import Generator, of_torch
 
 
@@ -40,7 +40,9 @@ def of_process(devices: set[torch.device]) -> dict[str, Generator]:
     found = {"python": random, "numpy": numpy.random, "cpu": torch.default_generator}
     generators = {name: each for name, value in found.items() if (each := adapted(value))}
     if any(device.type == "xla" for device in devices):
-        return generators | {"xla": Generator(*on_xla.random_numbers())}
+        xla = sys.modules["torch_xla.core.xla_model"]  # Its state is its seed.
+        generators["xla"] = Generator(xla.get_rng_state, xla.set_rng_state, xla.set_rng_state)
+        return generators
     for device in devices:
         module: Any = torch.get_device_module(device.type)
         if device.type != "cpu" and hasattr(module, "get_rng_state"):

@@ -15,8 +15,12 @@ from shardwise._files.folder import Folder
 
 T = TypeVar("T")
 
-_NOTE_BYTES = 16 << 10
+_REQUEST_BYTES = 16 << 10
 _SAMPLES, _SAMPLE_BYTES = 4096, 256
+
+
+def _encode(value: Any) -> bytearray:
+    return bytearray(marshal.dumps(value))
 
 
 def _sample(folder: Folder, name: str) -> int:
@@ -61,10 +65,10 @@ class _Follower(Folder):
             return super().read_into(name, offset, out)
         control, what = self._group.control, f"the first rank to send {name}"
         for start in range(0, out.nbytes, boxes.PIECE_BYTES):
-            piece, note = out[start : start + boxes.PIECE_BYTES], bytearray(_NOTE_BYTES)
-            control.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
-            control.receive(note, 0, what)
-            if (problem := marshal.loads(note)) is not None:
+            piece, message = out[start : start + boxes.PIECE_BYTES], bytearray(_REQUEST_BYTES)
+            control.send(_encode((name, offset + start, piece.nbytes)), 0, what)
+            control.receive(message, 0, what)
+            if (problem := marshal.loads(message)) is not None:
                 raise BadFileError(problem)
             control.receive(piece, 0, what)
 
@@ -104,10 +108,9 @@ class Shared(Generic[T]):
             if not group.is_first:
                 self.folder = follower = _Follower(own_folder(seen["hint"]), group, seen)
                 present = seen["stamps"].keys() - follower.absent
-                vote.union["copies"] = any(
-                    _stamp(follower, e) != seen["stamps"][e] for e in present
-                )
-                vote.union["clients"] = bool(follower.absent) << group.rank
+                copies = [e for e in present if _stamp(follower, e) != seen["stamps"][e]]
+                vote.union["copies"] = bool(copies)
+                vote.union["clients"] = 1 << group.rank if follower.absent else 0
         if vote.union.get("copies"):
             self._compare(list(seen["stamps"]))
         clients = vote.union.get("clients", 0)
@@ -133,28 +136,26 @@ class Shared(Generic[T]):
                 yield
             finally:
                 if group.rank in self._clients and not group.control.watchdog.broken:
-                    group.control.send(
-                        bytearray(marshal.dumps(None)), 0, "the first rank to listen"
-                    )
+                    group.control.send(_encode(None), 0, "the first rank to listen")
 
     def _serve(self) -> None:
         """A piece for each in turn, so that none waits for long, until all have what they need."""
-        waiting, note = list(self._clients), bytearray(_NOTE_BYTES)
+        waiting, message = list(self._clients), bytearray(_REQUEST_BYTES)
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:
             for rank in list(waiting):
                 control, what = self._group.control, f"rank {self._group.members[rank]} to read"
-                control.receive(note, rank, what)
-                if (request := marshal.loads(note)) is None:
+                control.receive(message, rank, what)
+                if (request := marshal.loads(message)) is None:
                     waiting.remove(rank)
                     continue
                 name, offset, length = request
                 try:
                     self.folder.read_into(name, offset, buffer[:length])
                 except OSError as error:
-                    control.send(bytearray(marshal.dumps(str(error)[:2000])), rank, what)
+                    control.send(_encode(str(error)[:2000]), rank, what)
                 else:
-                    control.send(bytearray(marshal.dumps(None)), rank, what)
+                    control.send(_encode(None), rank, what)
                     control.send(buffer[:length], rank, what)
 
     def close(self) -> None:

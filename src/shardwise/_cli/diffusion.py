@@ -30,7 +30,7 @@ def class_of(config: dict[str, Any], label: str) -> Any:
     return kind
 
 
-def _floats(*shape: int) -> Tensor:
+def floats(*shape: int) -> Tensor:
     return torch.empty(shape, device="meta")
 
 
@@ -48,17 +48,16 @@ def inputs_for(model: Any, batch: int, sequence: int, text: int) -> list[dict[st
     image = (height * patch, sequence // height * patch)
     frames = _setting(config, "patch_size_t") or 1
     width, pooled = _setting(config, *_TEXT_WIDTHS), _setting(config, "pooled_projection_dim")
+    has_classes = _setting(config, "num_embeds_ada_norm", "num_class_embeds")
     numbers = torch.ones(batch, dtype=torch.long)
     known = {
         "timestep": numbers,
-        "encoder_hidden_states": width and _floats(batch, text, width),
-        "pooled_projections": pooled and _floats(batch, pooled),
-        "class_labels": numbers
-        if _setting(config, "num_embeds_ada_norm", "num_class_embeds")
-        else None,
-        "guidance": _floats(batch) if config.get("guidance_embeds") else None,
-        "img_ids": _floats(sequence, 3),
-        "txt_ids": _floats(text, 3),
+        "encoder_hidden_states": width and floats(batch, text, width),
+        "pooled_projections": pooled and floats(batch, pooled),
+        "class_labels": numbers if has_classes else None,
+        "guidance": floats(batch) if config.get("guidance_embeds") else None,
+        "img_ids": floats(sequence, 3),
+        "txt_ids": floats(text, 3),
         "img_shapes": [[(1, height, sequence // height)]] * batch,
         "added_cond_kwargs": _added(config, batch),
     }
@@ -68,14 +67,14 @@ def inputs_for(model: Any, batch: int, sequence: int, text: int) -> list[dict[st
     others = {name: value for name, value in known.items() if name in takes and value is not None}
     shapes = [(channels, *image), (sequence, channels), (channels, frames, *image)]
     shapes.append((frames, channels, *image))
-    return [{next(iter(takes)): _floats(batch, *shape), **others} for shape in shapes]
+    return [{next(iter(takes)): floats(batch, *shape), **others} for shape in shapes]
 
 
 def _added(config: Any, batch: int) -> dict[str, Tensor] | None:
     if config.get("addition_embed_type") == "text_time":
         times = 6 * config["addition_time_embed_dim"]
         pooled = config["projection_class_embeddings_input_dim"] - times
-        return {"text_embeds": _floats(batch, pooled), "time_ids": _floats(batch, 6)}
+        return {"text_embeds": floats(batch, pooled), "time_ids": floats(batch, 6)}
     if config.get("norm_type") == "ada_norm_single":
-        return {"resolution": _floats(batch, 2), "aspect_ratio": _floats(batch, 1)}
+        return {"resolution": floats(batch, 2), "aspect_ratio": floats(batch, 1)}
     return None

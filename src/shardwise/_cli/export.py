@@ -50,7 +50,7 @@ def _not_to_cast(source: Source, tensors: dict[str, Stored], config: Any, dtype:
             return buffers | hf_saving.kept_in_fp32(model, dtype, tensors)
     unknown = {name for name in tensors if not _PARAMETER.search(name)}
     if floats := sorted(name for name in unknown if tensors[name].dtype.is_floating_point):
-        _say(
+        _warn(
             f"{checks.some(floats)} may be buffers, and keep their dtype. shardwise.export has "
             "the model, and casts all of its parameters."
         )
@@ -71,7 +71,7 @@ def _as_published(
     return hf_saving.reverted(model, tensors)
 
 
-def _say(warning: str) -> None:
+def _warn(warning: str) -> None:
     print(f"shardwise export: {warning}", file=sys.stderr)
 
 
@@ -85,23 +85,20 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
     names = (CONFIG, GENERATION_CONFIG)
     if described:
         files = {name: described["files"][name] for name in names if name in described["files"]}
-        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+    else:
+        files = {n: folder.read_json(n) for n in names if source.has_config and folder.has(n)}
+    kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+    if described:
         tensors = _as_published(tensors, described, dtype, kept, source.label)
     else:
-        files = {
-            name: folder.read_json(name) for name in names if source.has_config and folder.has(name)
-        }
-        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
         tensors = weight_files.as_dtype(tensors, dtype, kept)
     if "auto_map" in files.get(CONFIG, ()):
-        _say("this model has code of its own. Copy its .py files beside the result.")
+        _warn("this model has code of its own. Copy its .py files beside the result.")
     if any(name.startswith("base_model.model.") for name in tensors):
-        _say("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
+        _warn("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
     with weight_files.staged(out) as stage:
         for name, value in files.items():
-            hf_saving.write_json(
-                stage / name, hf_saving.with_dtype(value, dtype) if dtype else value
-            )
+            hf_saving.write_config(stage / name, value, dtype)
         weight_files.write(stage, tensors, one_file=weight_files.is_one_file(out))
     return tensors
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise._checkpoint import hf_configs, hf_private, hub
 from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._cli import diffusion
+from shardwise._cli.diffusion import floats
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
 from shardwise._transforms.precision.casts import Cast
@@ -167,7 +168,7 @@ def _of_transformers(raw: dict[str, Any], label: str, code: dict[str, Any] | Non
 
 
 def _tokens(*shape: int) -> Tensor:
-    """Token 0 often pads."""
+    """Token ids of 1, since 0 is often the padding token."""
     return torch.ones((), dtype=torch.long).expand(shape)
 
 
@@ -180,12 +181,12 @@ def _inputs_for(model: Any, batch: int, sequence: int) -> dict[str, Any]:
     if name == "pixel_values" or (vision is not config and not model.can_generate()):
         side = getattr(vision, "image_size", 224)
         sides = side if isinstance(side, (list, tuple)) else (side, side)
-        inputs["pixel_values"] = _floats(batch, getattr(vision, "num_channels", 3), *sides)
+        inputs["pixel_values"] = floats(batch, getattr(vision, "num_channels", 3), *sides)
     elif name == "input_features":
         frames = 2 * getattr(config, "max_source_positions", sequence)
-        inputs[name] = _floats(batch, getattr(config, "num_mel_bins", 80), frames)
+        inputs[name] = floats(batch, getattr(config, "num_mel_bins", 80), frames)
     elif name == "input_values":
-        inputs[name] = _floats(batch, sequence)
+        inputs[name] = floats(batch, sequence)
     if "start_positions" in takes:
         inputs |= {"start_positions": _tokens(batch), "end_positions": _tokens(batch)}
     elif "labels" in takes and _ONE_LABEL.search(kind) and config.num_labels > 1:
@@ -195,7 +196,3 @@ def _inputs_for(model: Any, batch: int, sequence: int) -> dict[str, Any]:
     elif "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens
     return inputs
-
-
-def _floats(*shape: int) -> Tensor:
-    return torch.empty(shape, device="meta")

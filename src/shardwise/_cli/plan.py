@@ -38,7 +38,7 @@ def _count(most: int) -> Any:
         found = re.fullmatch(
             r"(\d{1,3}(?:,\d{3})+|\d{1,18})(k?)", text.strip().lower().replace("_", "")
         )
-        value = int(found[1].replace(",", "")) * 1024 ** len(found[2]) if found else 0
+        value = int(found[1].replace(",", "")) * (1024 if found[2] else 1) if found else 0
         if not 0 < value <= most:
             raise ValueError(f"{text!r:.40} is impossible. Use a whole number from 1 to {most:,}.")
         return value
@@ -68,7 +68,7 @@ def _precision(text: str) -> str | None:
 def _units(text: str) -> Any:
     size = r"(\d+(?:\.\d*)?(?:e\d+)?)\s*([kmb]?)"
     if found := re.fullmatch(size, re.sub("[,_]", "", text.strip().lower())):
-        return round(min(float(found[1]), 1e18) * 1000 ** " kmb".index(found[2] or " "))
+        return round(min(float(found[1]), 1e18) * {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}[found[2]])
     return "auto" if text.lower() == "auto" else re.findall(r"[^\s,]+", text) or [text]
 
 

@@ -17,7 +17,7 @@ from shardwise._comm.watchdog import Watchdog
 MAX_VOTE_BYTES = 4 << 20
 """A vote takes about 20 bytes for each unit, whatever the number of ranks."""
 
-_ROUND, _MESSAGE = 0, 1
+_AGREEMENT_TAG, _MESSAGE_TAG = 0, 1
 
 
 class ControlGroup:
@@ -59,8 +59,8 @@ class ControlGroup:
                 # Gloo accepts a message that is shorter than the buffer, and marshal knows
                 # where its data ends.
                 outbox = torch.frombuffer(encoded, dtype=torch.uint8)
-                received = self._control.recv([self._inbox_tensor], source, _ROUND)
-                sent = self._control.send([outbox], target, _ROUND)
+                received = self._control.recv([self._inbox_tensor], source, _AGREEMENT_TAG)
+                sent = self._control.send([outbox], target, _AGREEMENT_TAG)
                 received.wait(self.watchdog.patience)
                 sent.wait(self.watchdog.patience)
                 vote = vote.merge(Vote(*marshal.loads(self._inbox.data)))
@@ -78,10 +78,10 @@ class ControlGroup:
     def send(self, data: memoryview | bytearray, target: int, what: str) -> None:
         with self.watchdog.waiting(what):
             outbox = torch.frombuffer(data, dtype=torch.uint8)
-            self._control.send([outbox], target, _MESSAGE).wait(self.watchdog.patience)
+            self._control.send([outbox], target, _MESSAGE_TAG).wait(self.watchdog.patience)
 
     def receive(self, out: memoryview | bytearray, source: int, what: str) -> None:
         """The message may be shorter than `out`."""
         with self.watchdog.waiting(what):
             inbox = torch.frombuffer(out, dtype=torch.uint8)
-            self._control.recv([inbox], source, _MESSAGE).wait(self.watchdog.patience)
+            self._control.recv([inbox], source, _MESSAGE_TAG).wait(self.watchdog.patience)

@@ -35,19 +35,19 @@ def take(
 
     `may_move` is false once this process has put shards on its current device.
     """
-    watch = Watchdog(dist.PrefixStore("waiting", store), members, rank, timeout)
+    watchdog = Watchdog(dist.PrefixStore("waiting", store), members, rank, timeout)
     identities, index = _identities(), torch.accelerator.current_device_index()
     local_rank = _local_rank()
     on_device, on_host = f"on-{identities[index]}", f"on-host-{socket.gethostname()}"
 
-    def meet(step: str) -> None:
-        barrier.wait(store, step, len(members), watch.patience.total_seconds())
+    def wait_for_all(step: str) -> None:
+        barrier.wait(store, step, len(members), watchdog.patience.total_seconds())
 
     error = None
-    with watch.waiting("the others to choose their devices"):
+    with watchdog.waiting("the others to choose their devices"):
         store.add(on_device, 1)
         store.add(on_host, 1)
-        meet("counted")
+        wait_for_all("counted")
         is_shared = store.add(on_device, 0) > 1
         # With its neighbours outside the mesh, a rank has nothing to compare its device with.
         is_alone = store.add(on_host, 0) == 1 and not is_whole_job
@@ -59,19 +59,19 @@ def take(
         store.append(users, f"{rank} ")  # type: ignore[attr-defined]
         if len(store.get(users).split()) > 1:
             store.set("clash", users)
-        meet("chosen")
+        wait_for_all("chosen")
         if store.check(["clash"]):
             clash = store.get("clash").decode()
             ranks = sorted(map(int, store.get(clash).split()))
             # Of the ranks on that device, the last is the likeliest to be one too many.
             if rank == ranks[-1]:
                 store.set("error", _describe(ranks, index, len(identities), local_rank))
-            meet("described")
+            wait_for_all("described")
             error = store.get("error").decode()
     if error is not None:
         # This process may host the store, and exit on the error. The others must read first.
         with contextlib.suppress(RuntimeError):
-            meet("told")
+            wait_for_all("told")
         raise RuntimeError(error)
     torch.accelerator.set_device_index(index)
 

@@ -9,10 +9,10 @@ while it makes a group.
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from shardwise import _patching
 from shardwise._comm import barrier, interfaces
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -40,8 +40,7 @@ def meet(store: dist.Store, ranks: int, timeout: float) -> None:
         _address = interfaces.source_address(store.get("address").decode())
 
 
-@contextlib.contextmanager
-def connecting(*, lazy: bool = False) -> Iterator[None]:
+def connecting(*, lazy: bool = False) -> contextlib.AbstractContextManager[None]:
     """Around the creation of any gloo group. The environment is as before afterwards.
 
     The ranks have called `meet` by then, for this group or for a larger one.
@@ -54,16 +53,7 @@ def connecting(*, lazy: bool = False) -> Iterator[None]:
     variables = {_LAZY: str(int(is_lazy))}
     if not os.environ.get(_INTERFACE) and (interface := _interface()) is not None:
         variables[_INTERFACE] = interface
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return _patching.variables(**variables)
 
 
 @functools.cache

@@ -27,9 +27,9 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 class Offloader:
     def __init__(self, device: torch.device, *, pinned: bool) -> None:
         self._module: Any = torch.get_device_module(device.type)
-        self._is_apart = device.type != "cpu"
-        self._pinned = pinned and self._is_apart
-        self.upload_stream, self._down = self._module.Stream(), self._module.Stream()
+        self._is_accelerator = device.type != "cpu"
+        self._pinned = pinned and self._is_accelerator
+        self.upload_stream, self._download_stream = self._module.Stream(), self._module.Stream()
         self._has_uploads = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Offloader":
@@ -44,12 +44,12 @@ class Offloader:
 
     def pin(self, shards: list[Tensor]) -> None:
         """`to_empty` and `to` give shards new memory, from which a copy would block."""
-        for shard in shards if self._pinned else ():
-            if shard.numel() and not shard.is_pinned():
+        for shard in shards:
+            if self._pinned and shard.numel() and not shard.is_pinned():
                 shard.data = shard.pin_memory()
 
     @contextlib.contextmanager
-    def _beside(self, stream: Any) -> Iterator[Any]:
+    def _on_stream(self, stream: Any) -> Iterator[Any]:
         event = self._module.Event()
         stream.wait_stream(self._module.current_stream())
         with self._module.stream(stream):
@@ -58,8 +58,8 @@ class Offloader:
 
     def uploading(self) -> contextlib.AbstractContextManager[Any]:
         """Copies and collectives inside wait for the work so far. Yields the event of their end."""
-        self._has_uploads = self._is_apart
-        return self._beside(self.upload_stream)
+        self._has_uploads = self._is_accelerator
+        return self._on_stream(self.upload_stream)
 
     def finish_uploads(self) -> None:
         """After this, the host may edit the shards."""
@@ -70,6 +70,6 @@ class Offloader:
     def download(self, tensor: Tensor) -> tuple[Tensor, Any]:
         """A copy, which is complete after the event. Keep the original until then."""
         out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._pinned)
-        with self._beside(self._down) as event:
+        with self._on_stream(self._download_stream) as event:
             out.copy_(tensor, non_blocking=True)
         return out, event

@@ -69,18 +69,18 @@ class Pool:
         self._allocate = allocate
         self._all: list[_Buffer] = []
         self._free: list[_Buffer] = []
-        self._hollow: list[_Buffer] = []
+        self._released: list[_Buffer] = []
         """Released buffers. They have no memory, and keep their views for when they get some."""
         self._passes = 0
 
     def _new(self, nbytes: int) -> _Buffer:
         if self._allocate is not None:
             return _Buffer(self._allocate(nbytes))
-        buffer = next((each for each in self._hollow[::-1] if each.nbytes == nbytes), None)
+        buffer = next((each for each in self._released[::-1] if each.nbytes == nbytes), None)
         if buffer is None:
             return _Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
         buffer.data.untyped_storage().resize_(nbytes)
-        self._hollow.remove(buffer)
+        self._released.remove(buffer)
         return buffer
 
     @property
@@ -103,7 +103,7 @@ class Pool:
             buffer = self._new(nbytes)
             self._all.append(buffer)
             self.allocations += 1
-        buffer.weights, buffer.padding = weights, weights and nbytes - weights
+        buffer.weights, buffer.padding = weights, nbytes - weights if weights else 0
         buffer.last_used = self._passes
         lease = Lease(buffer, self._free)
         lease.follow()
@@ -116,13 +116,13 @@ class Pool:
             if self._allocate is None and buffer.data.untyped_storage().resizable():
                 buffer.data.untyped_storage().resize_(0)
                 buffer.stream = None
-                self._hollow.append(buffer)
+                self._released.append(buffer)
 
     def age(self) -> None:
         """Count a pass, and let go of buffers that have long been idle."""
         self._passes += 1
         oldest = self._passes - _MAX_IDLE_PASSES
-        self._hollow = [each for each in self._hollow if each.last_used >= oldest]
+        self._released = [each for each in self._released if each.last_used >= oldest]
         for buffer in list(self._free):
             if buffer.last_used < oldest:
                 self._free.remove(buffer)

@@ -20,7 +20,7 @@ class Attendance(NamedTuple):
 
     missing: str
     """For example "ranks 1, 3". Empty if every rank was waiting."""
-    story: str
+    summary: str
     """For example "rank 0 waited for the gather of unit head"."""
 
 
@@ -62,8 +62,8 @@ class RollCall:
         for rank in self._members:
             waits.setdefault(self._read(str(rank)), []).append(rank)
         missing = waits.pop("", [])
-        stories = [f"{name(ranks)} waited for {what}" for what, ranks in waits.items()]
-        attendance = Attendance(name(missing) if missing else "", "; ".join(stories))
+        sentences = [f"{name(ranks)} waited for {what}" for what, ranks in waits.items()]
+        attendance = Attendance(name(missing) if missing else "", "; ".join(sentences))
         # A rank that came too late is present by now. An earlier roll call has its name.
         if not missing and (earlier := self._result(0)) is not None and earlier.missing:
             attendance = earlier
@@ -74,8 +74,8 @@ class RollCall:
         """The latest result, unless it is from before the roll call with the number `first`."""
         if not (text := self._read("result")):
             return None
-        number, missing, story = json.loads(text)
-        return Attendance(missing, story) if number >= first else None
+        number, missing, summary = json.loads(text)
+        return Attendance(missing, summary) if number >= first else None
 
     def _read(self, key: str) -> str:
         return self._store.get(key).decode() if self._store.check([key]) else ""
@@ -84,4 +84,4 @@ class RollCall:
 def name(ranks: list[int]) -> str:
     """For example "rank 3" or "ranks 0, 2". A long list is cut short."""
     more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks[:16]))}{more}"

@@ -149,7 +149,7 @@ class Watchdog:
 
     def _explain(self, what: str, error: object) -> str:
         try:
-            missing, story = self._roll.call(what, self._roll_call_seconds)
+            missing, summary = self._roll.call(what, self._roll_call_seconds)
         except RuntimeError:
             return (
                 f"Rank {self._me} waited in vain for {what}. The rendezvous store is gone too, "
@@ -159,38 +159,39 @@ class Watchdog:
         slow = f"is only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
         if not missing:
             return (
-                f"The ranks could not meet: {story}. If they are on several hosts, check that "
+                f"The ranks could not meet: {summary}. If they are on several hosts, check that "
                 f"GLOO_SOCKET_IFNAME names a network that links them. If a rank {slow} "
                 f"The cause: {error}"
             )
         return (
-            f"{missing.capitalize()} did not arrive: {story}. A rank that is missing has "
+            f"{missing.capitalize()} did not arrive: {summary}. A rank that is missing has "
             "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
             f"call the model, backward and shardwise's functions equally often. If the rank {slow}"
         )
 
 
 def _report(reference: "weakref.ref[Watchdog]") -> None:
+    """The watchdog's thread: post each wait that outlasts a poll, and log a stalled device."""
     seen = posted = None
-    while (watch := reference()) is not None and watch.broken is None:
-        now = watch._waiting
+    while (watchdog := reference()) is not None and watchdog.broken is None:
+        now = watchdog._waiting
         try:
-            stalled = watch._oldest_on_device() if now is None else None
+            stalled = watchdog._oldest_on_device() if now is None else None
         except RuntimeError:  # The device has failed, which the main thread will report.
             return
         if stalled is not None:
             _, now, since = stalled
-            if time.monotonic() - since > watch.patience.total_seconds():
+            if time.monotonic() - since > watchdog.patience.total_seconds():
                 # The host may be blocked on the device, where nothing can raise.
-                watch.broken = watch._explain(now[0], "the device is still waiting")
-                logging.getLogger("shardwise").error(watch.broken)
+                watchdog.broken = watchdog._explain(now[0], "the device is still waiting")
+                logging.getLogger("shardwise").error(watchdog.broken)
                 return
         lasting = now if now is seen else None
         if lasting is not posted:
             try:
-                watch._roll.post(lasting[0] if lasting else "")
+                watchdog._roll.post(lasting[0] if lasting else "")
             except RuntimeError:
                 return
-        seen, posted, pause = now, lasting, max(watch._roll_call_seconds / 3, 0.01)
-        del watch
+        seen, posted, pause = now, lasting, max(watchdog._roll_call_seconds / 3, 0.01)
+        del watchdog
         time.sleep(pause)

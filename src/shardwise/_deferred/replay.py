@@ -55,20 +55,14 @@ def state_after(step: Step) -> Tensor:
     """The CPU generator's state after a random operation."""
     waiting: list[Step] = []
     earlier: Step | Tensor = step
-    while isinstance(earlier, Step) and _draw_of(earlier).end is None:
+    while isinstance(earlier, Step) and earlier.draw is not None and earlier.draw.end is None:
         waiting.append(earlier)
-        earlier = _draw_of(earlier).start
+        earlier = earlier.draw.start
     with _private.hidden():
         for each in reversed(waiting):
             _run([*steps_behind(each.reads, each), each], CPU)
-    end = _draw_of(step).end
-    assert end is not None
-    return end
-
-
-def _draw_of(step: Step) -> Draw:
-    assert step.draw is not None
-    return step.draw
+    assert step.draw is not None and step.draw.end is not None
+    return step.draw.end
 
 
 def _is_empty(step: Step) -> bool:

@@ -45,8 +45,8 @@ class DeferredTensor(Tensor):
         if id(view.storage) not in memo:
             with _private.hidden():
                 data = torch.empty(0, dtype=torch.uint8, device="meta").set_(self.untyped_storage())
-                whole = wrap(data, view.storage.device)
-            memo[id(view.storage)] = whole.clone()
+                flat = wrap(data, view.storage.device)
+            memo[id(view.storage)] = flat.clone()
         with _private.hidden():
             new = wrap(view.over(memo[id(view.storage)].untyped_storage()), view.storage.device)
         vars(new).update(copy.deepcopy(vars(self), memo))

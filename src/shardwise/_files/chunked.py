@@ -86,8 +86,8 @@ class Chunked(Stored):
                 ends ^= ends >> numpy.uint64(29)
             return int((ends[1] - ends[0]).prod(axis=1).sum())
 
-        whole = numpy.array([self.shape], dtype=numpy.int64)
-        return volume(self._starts, self._lengths) == volume(whole * 0, whole)
+        full = numpy.array([self.shape], dtype=numpy.int64)
+        return volume(self._starts, self._lengths) == volume(full * 0, full)
 
     def chunks(self, box: Box | None = None) -> Iterator[tuple[Place, Box]]:
         """All, or those that overlap a box."""

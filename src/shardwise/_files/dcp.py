@@ -66,18 +66,16 @@ def read(folder: Folder) -> dict[str, Any]:
         metadata = pickles.load(window, _ALLOWED)
         entries, paths = metadata["state_dict_metadata"], metadata["planner_data"] or {}
         checks.count_tensors(len(entries))
-        names: list[str] = []
+        storage = metadata["storage_data"]
+        names = sorted({checks.inside(where["relative_path"]) for where in storage.values()})
+        numbers = {file: number for number, file in enumerate(names)}
         files, places = Files(folder, names), {}
-        numbers: dict[str, int] = {}
-        for index, where in metadata["storage_data"].items():
+        for index, where in storage.items():
             name = str.__str__(index["fqn"])
             if where.state.get("transform_descriptors"):
                 raise RefusedError(f"says that {name} is compressed. Save it without extensions.")
-            file = checks.inside(where["relative_path"])
-            if numbers.setdefault(file, len(names)) == len(names):
-                names.append(file)
-            extent = map(checks.natural, (where["offset"], where["length"]))
-            place = Place(numbers[file], *extent, UNCHECKED)  # type: ignore[call-arg]
+            offset, length = checks.natural(where["offset"]), checks.natural(where["length"])
+            place = Place(numbers[checks.inside(where["relative_path"])], offset, length, UNCHECKED)
             files.require(place, name)
             places[name, checks.shape(index.state.get("offset") or (), name)] = place
 

@@ -49,9 +49,9 @@ class Folder:
     def size(self, name: str, what: str = "") -> int:
         # No FileNotFoundError: callers take that to mean that nothing was ever saved.
         if not self.has(name):
+            holds = f", and it holds {what}" if what else ""
             raise BadFileError(
-                f"{self.label(name)} is missing{what and f', and it holds {what}'}. "
-                "Copy or download the whole folder again."
+                f"{self.label(name)} is missing{holds}. Copy or download the whole folder again."
             )
         return self.sizes[name] or 0
 

@@ -59,12 +59,9 @@ def write(put: Put, tensors: Mapping[str, Stored]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, stored in ordered:
-        offsets = [end, end := end + stored.nbytes]
-        header[name] = {
-            "dtype": code_of(stored.dtype, name),
-            "shape": stored.shape,
-            "data_offsets": offsets,
-        }
+        start, end = end, end + stored.nbytes
+        code = code_of(stored.dtype, name)
+        header[name] = {"dtype": code, "shape": stored.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     put(struct.pack("<Q", len(text)) + text)

@@ -140,9 +140,7 @@ def run(
         with _private.hidden():
             if read.out is None:
                 read.stored.verify(read.box)
-            elif (
-                read.out.device.type == "xla"
-            ):  # Writing a part of it would be a program to compile.
+            elif read.out.device.type == "xla":  # Each partial write would compile a program.
                 read.out.copy_(read.stored.get(read.box).to(read.out.dtype))
             else:
                 read.stored.read(read.box, read.out)
@@ -152,9 +150,6 @@ def run(
     for device in {each.out.device for each in reads if each.out is not None}:
         if device.type not in ("cpu", "xla"):
             torch.accelerator.synchronize(device)
-    pool = ThreadPoolExecutor(threads, "shardwise-read")
-    try:
+    with ThreadPoolExecutor(threads, "shardwise-read") as pool:
         for nbytes in pool.map(one, [each for each in reads if boxes.numel(each.box)]):
             progress(nbytes)
-    finally:
-        pool.shutdown(cancel_futures=True)

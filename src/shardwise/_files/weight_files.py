@@ -28,7 +28,7 @@ def is_one_file(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors" and not path.is_dir()
 
 
-class _Rounded(Cast):
+class _CheckedCast(Cast):
     """A cast that refuses to turn a number into infinity."""
 
     def __init__(self, name: str, origin: Stored, dtype: torch.dtype) -> None:
@@ -57,7 +57,7 @@ def as_dtype(
         is_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
         if dtype is None or dtype == stored.dtype or not is_float or name in kept:
             return stored
-        return _Rounded(name, stored, dtype)
+        return _CheckedCast(name, stored, dtype)
 
     return {name: cast(name, each) for name, each in tensors.items()}
 
@@ -67,8 +67,8 @@ def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
     """A folder to write into. Its files take their places only once all are on the disk."""
     folder = path.parent if is_one_file(path) else path
     others = (_SINGLE, f"{_SINGLE}{INDEX}") if is_adapter else ("adapter_config.json",)
-    for name in () if is_one_file(path) else others:
-        if (folder / name).exists():
+    for name in others:
+        if not is_one_file(path) and (folder / name).exists():
             raise FileExistsError(
                 f"{folder} has {name}, and transformers would put the adapter on top of the full "
                 "weights beside it. Export to another folder, or remove the earlier export."
@@ -118,11 +118,11 @@ def write(stage: Path, tensors: Mapping[str, Stored], *, one_file: bool) -> None
         size += stored.nbytes
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else _SINGLE
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else _SINGLE
         with durable.writing(stage / file) as put:
             safetensors.write(put, group)
         weight_map |= dict.fromkeys(group, file)
-    if groups[1:]:
+    if len(groups) > 1:
         total = sum(each.nbytes for each in tensors.values())
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         durable.write(stage / f"{_SINGLE}{INDEX}", [json.dumps(index, indent=2).encode()])

@@ -17,7 +17,7 @@ _USAGE = """usage: accelerate launch --config_file fsdp.yaml -m shardwise.hf SCR
 Runs the script with shardwise's Accelerator and Trainer in place of the stock ones."""
 
 
-def _take_place(stock: Any, ours: Any) -> None:
+def _replace_class(stock: Any, ours: Any) -> None:
     """Under all its names, and as the base of the subclasses that exist."""
     for each in stock.__subclasses__():
         if not each.__module__.startswith("shardwise."):
@@ -31,7 +31,7 @@ def _take_place(stock: Any, ours: Any) -> None:
 
 def main(arguments: list[str]) -> None:
     is_module = arguments[:1] == ["-m"]
-    arguments = arguments[is_module:]
+    arguments = arguments[1:] if is_module else arguments
     if not arguments or arguments[0].startswith("-"):
         asked = arguments[:1] in (["-h"], ["--help"])
         print(_USAGE, file=sys.stdout if asked else sys.stderr)
@@ -39,8 +39,8 @@ def main(arguments: list[str]) -> None:
     if not is_module and not os.path.exists(arguments[0]):
         sys.exit(f"shardwise.hf: there is no script {arguments[0]}. For a module, put -m first.")
     _keys.agreed(_sources.of_launcher())  # Before the script has spent time on loading.
-    _take_place(accelerate.Accelerator, Accelerator)
-    _take_place(transformers.Trainer, Trainer)
+    _replace_class(accelerate.Accelerator, Accelerator)
+    _replace_class(transformers.Trainer, Trainer)
     sys.argv = arguments
     try:
         if is_module:

@@ -24,7 +24,7 @@ class Said:
     """As the user wrote it, and where."""
 
 
-def _word(value: Any) -> str:
+def _normalized(value: Any) -> str:
     is_named = isinstance(value, enum.Enum) and not isinstance(value, str)
     text = value.name if is_named else str(getattr(value, "value", value))
     return re.sub(r"[\s-]+", "_", text.strip()).rpartition(".")[2].strip("_").upper()
@@ -32,7 +32,7 @@ def _word(value: Any) -> str:
 
 def _flag(value: Any) -> bool:
     for answer, words in ((True, "TRUE YES ON Y T 1"), (False, "FALSE NO OFF N F 0")):
-        if _word(value) in words.split() and "." not in str(value):
+        if _normalized(value) in words.split() and "." not in str(value):
             return answer
     raise ValueError("Use true or false")
 
@@ -59,15 +59,17 @@ def _one_of(*names: str) -> Callable[[Any], str]:
 
     def read(value: Any) -> str:
         numbered = {str(number): name for number, name in enumerate(names, 1)}
-        word = numbered.get(str(value).strip(), _word(value))
+        word = numbered.get(str(value).strip(), _normalized(value))
         if word not in names:
-            raise ValueError(f"{_meant(word, names)}Use {', '.join(names[:-1])} or {names[-1]}")
+            raise ValueError(
+                f"{_did_you_mean(word, names)}Use {', '.join(names[:-1])} or {names[-1]}"
+            )
         return word
 
     return read
 
 
-def _meant(word: str, known: Iterable[str]) -> str:
+def _did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), 1, 0.7)
     return f"Did you mean {close[0]}? " if close else ""
 
@@ -127,10 +129,9 @@ def _ignored(value: Any) -> Facts:
     return {"ignored": modules}
 
 
-def _version(value: Any) -> Facts:
+def _version(value: Any) -> None:
     if _count(value) not in (1, 2):
         raise ValueError("Use 1 or 2")
-    return {}
 
 
 def _fact(name: str, read: Callable[[Any], Any]) -> Callable[[Any], Facts]:
@@ -164,12 +165,12 @@ _NO_XLA = "shardwise.hf does not run on XLA. Remove the key"
 _NO_CONTEXT = "shardwise has no context or sequence parallelism across ranks. Set it to 1"
 
 FSDP: dict[str, Callable[[Any], Facts]] = {
-    "version": _version,
+    "version": _checked(_version),
     "sharding_strategy": _strategy,
     "reshard_after_forward": _reshard,
     "auto_wrap_policy": _wrap,
     "transformer_layer_cls_to_wrap": _unless_empty("classes", _class_names),
-    "min_num_params": _unless_empty("least", _count),
+    "min_num_params": _unless_empty("min_params", _count),
     "offload_params": _fact("offload", _flag),
     "activation_checkpointing": _fact("recompute", _flag),
     "activation_checkpointing_offload": _refused(
@@ -258,7 +259,7 @@ def read_options(given: Any, where: str) -> list[Said]:
     items = given if isinstance(given, (list, tuple)) else [given]
     texts = (str(getattr(each, "value", each)) for each in items if each is not None)
     said = []
-    for word in (_word(each) for text in texts for each in re.findall(r"[\w.-]+", text)):
+    for word in (_normalized(each) for text in texts for each in re.findall(r"[\w.-]+", text)):
         quote = f"{word.lower()} in {where}"
         if word in _STRATEGIES:
             said.append(Said("sharding_strategy", _STRATEGIES[word], quote))
@@ -268,7 +269,7 @@ def read_options(given: Any, where: str) -> list[Said]:
             known = [each.lower() for each in (*_STRATEGIES, "OFFLOAD", "AUTO_WRAP")]
             raise ValueError(
                 f"{where} has the unknown option {word.lower()!r:.80}. "
-                f"{_meant(word.lower(), known)}Use {', '.join(known)}."
+                f"{_did_you_mean(word.lower(), known)}Use {', '.join(known)}."
             )
     return said
 

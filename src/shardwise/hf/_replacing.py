@@ -1,30 +1,3 @@
-"""Changing a variable or an attribute for a while."""
+from shardwise._patching import attributes, variables
 
-import contextlib
-import os
-from collections.abc import Iterator
-from typing import Any
-
-
-@contextlib.contextmanager
-def variables(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-
-
-@contextlib.contextmanager
-def attributes(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(before)
+__all__ = ["attributes", "variables"]

@@ -14,7 +14,7 @@ from shardwise._options import divisors
 from shardwise.hf import _keys
 from shardwise.hf._keys import Said
 
-_LEAST = 100_000_000
+_MIN_PARAMS = 100_000_000
 """Parameters in a unit, as in torch's policy."""
 _AXES = ("replicate", "shard", "tensor")
 
@@ -78,16 +78,17 @@ def _sizes(found: dict[str, Said], facts: dict[str, Any], ranks: int) -> tuple[i
 
 
 def _units(found: dict[str, Said], facts: dict[str, Any]) -> Any:
-    policy, given = facts.get("wrap"), [found[e] for e in ("classes", "least") if e in found]
+    policy = facts.get("wrap")
+    given = [found[fact] for fact in ("classes", "min_params") if fact in found]
     if policy == "NO_WRAP" and "classes" in found:
         raise _keys.contradiction(found["wrap"], found["classes"])
     if policy is None and len(given) > 1:
         raise _keys.contradiction(*given)
     if policy is None:
-        return facts.get("classes") or facts.get("least", "auto")
+        return facts.get("classes") or facts.get("min_params", "auto")
     fact, default = {
         "TRANSFORMER_BASED_WRAP": ("classes", "auto"),
-        "SIZE_BASED_WRAP": ("least", _LEAST),
+        "SIZE_BASED_WRAP": ("min_params", _MIN_PARAMS),
         "NO_WRAP": ("", ()),
     }.get(policy if isinstance(policy, str) else "", ("", policy))
     for each in given:

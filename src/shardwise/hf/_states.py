@@ -1,7 +1,6 @@
 """Saving and loading a run, in our format or in what Accelerate and Trainer have left."""
 
 import contextlib
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +23,12 @@ def is_ours(folder: Path) -> bool:
     """Even if it is damaged, which `load` then says."""
     names = [each.name for each in folder.iterdir()] if folder.is_dir() else []
     return dcp.METADATA in names or any(map(manifest.OWN_FILE.fullmatch, names))
+
+
+def numbered(folder: Path, prefix: str) -> list[Path]:
+    """The entries of `folder` that are named `prefix` and a number, in ascending order."""
+    found = [each for each in folder.glob(f"{prefix}*") if each.name[len(prefix) :].isdecimal()]
+    return sorted(found, key=lambda each: int(each.name[len(prefix) :]))
 
 
 def inner(optimizer: Any) -> Any:
@@ -108,15 +113,10 @@ def _checkpoints(accelerator: Any) -> Path:
     return read_path(accelerator.project_dir, "project_dir") / "checkpoints"
 
 
-def _numbered(accelerator: Any) -> list[Path]:
-    folder = _checkpoints(accelerator)
-    found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint_\d+", each.name)]
-    whole = (each for each in found if any((each / name).exists() for name in _ENDS))
-    return sorted(whole, key=lambda each: int(each.name.rpartition("_")[2]))
-
-
-_ENDS = (dcp.METADATA, "random_states_0.pkl")
-"""The last file that we write, and that Accelerate does."""
+def _complete(accelerator: Any) -> list[Path]:
+    """The finished checkpoints: they have the last file that we write, or that Accelerate does."""
+    found = numbered(_checkpoints(accelerator), "checkpoint_")
+    return [each for each in found if _first(each, [dcp.METADATA, "random_states_0.pkl"])]
 
 
 def save_state(accelerator: Any, given: Any) -> Path:
@@ -125,7 +125,7 @@ def save_state(accelerator: Any, given: Any) -> Path:
     is_numbered = project.automatic_checkpoint_naming
     if is_numbered:
         folder = _checkpoints(accelerator) / f"checkpoint_{project.iteration}"
-        if folder in _numbered(accelerator):
+        if folder in _complete(accelerator):
             raise ValueError(
                 f"{folder} exists already. Set project_configuration.iteration to go on after it."
             )
@@ -141,7 +141,7 @@ def save_state(accelerator: Any, given: Any) -> Path:
     project.iteration += 1
     if is_numbered and project.total_limit is not None:
         if accelerator.is_main_process:
-            older = [each for each in _numbered(accelerator) if each != folder]
+            older = [each for each in _complete(accelerator) if each != folder]
             for each in older[: max(len(older) + 1 - project.total_limit, 0)]:
                 shutil.rmtree(each)
         accelerator.wait_for_everyone()
@@ -153,10 +153,10 @@ def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
         folder = read_path(given, "load_state()")
     elif not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("load_state needs a folder, or automatic_checkpoint_naming.")
-    elif found := _numbered(accelerator):
+    elif found := _complete(accelerator):
         folder = found[-1]
     else:
-        raise FileNotFoundError(f"{accelerator.project_dir} has no whole checkpoint.")
+        raise FileNotFoundError(f"{accelerator.project_dir} has no complete checkpoint.")
     if not folder.is_dir():
         raise ValueError(f"There is no folder {folder} to load the state from. Check the path.")
     for hook in accelerator._load_model_state_pre_hook.values():

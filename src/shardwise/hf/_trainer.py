@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -20,9 +19,9 @@ from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
 from shardwise._files import dcp
 from shardwise._files.sources import ADAPTER
+from shardwise._patching import attributes
 from shardwise.hf import _arguments, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
-from shardwise.hf._replacing import attributes
 
 _Stock: Any = transformers.Trainer
 _STATE = "trainer_state.json"
@@ -82,7 +81,7 @@ class _Sharded(_Stock):
         folder = self.args.output_dir if output_dir is None else output_dir
         refuse_url(folder, "save_model()")
         state = None
-        if self._is_checkpointing:
+        if self._is_checkpointing and self.args.should_save:
             self._clear(Path(folder))
         if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
             state = self.accelerator.get_state_dict(self.model)
@@ -103,7 +102,7 @@ class _Sharded(_Stock):
         patterns = [_STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
         patterns += [] if self._needs_export() else ["model*.safetensors*"]
         patterns += [".metadata", "shardwise-*"] if self.args.save_only_model else []
-        for pattern in patterns if self.args.should_save else ():
+        for pattern in patterns:
             for path in folder.glob(pattern):
                 path.unlink()
 
@@ -141,12 +140,12 @@ class _Sharded(_Stock):
         refuse_url(self.args.output_dir, "output_dir")
         refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole(Path(self.args.output_dir))
-        elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
-            whole = _last_whole(Path(resume_from_checkpoint).parent, warns=False)
+            resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
+        elif resume_from_checkpoint and not _is_complete(Path(resume_from_checkpoint)):
+            last = _last_complete(Path(resume_from_checkpoint).parent, warns=False)
             raise ValueError(
-                f"{resume_from_checkpoint} is no whole checkpoint: it lacks a readable {_STATE}."
-                + (f" The last whole one is {whole}." if whole is not True else "")
+                f"{resume_from_checkpoint} is an incomplete checkpoint: it lacks a readable {_STATE}."
+                + (f" The last complete one is {last}." if last is not True else "")
             )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -196,7 +195,7 @@ def _adapters_in(folder: Path, model: nn.Module) -> list[Path]:
     return files if any(each.exists() for each in files) else []
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         json.loads((folder / _STATE).read_bytes())
     except (OSError, ValueError):
@@ -204,11 +203,10 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _last_whole(folder: Path, *, warns: bool = True) -> str | bool:
+def _last_complete(folder: Path, *, warns: bool = True) -> str | bool:
     """`True`, if there is none, leaves the error to transformers."""
-    found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-    for each in sorted(found, key=lambda each: -int(each.name.rpartition("-")[2])):
-        if _is_whole(each):
+    for each in reversed(_states.numbered(folder, "checkpoint-")):
+        if _is_complete(each):
             return str(each)
         if warns:
             warnings.warn(f"{each} was not saved to its end, and is passed over.", stacklevel=3)
