@@ -1,4 +1,4 @@
-"""Generators of random numbers in one form, in which the state of torch's is bytes."""
+"""One interface to the random number generators of torch, NumPy and Python."""
 
 import random
 from collections.abc import Callable
@@ -15,6 +15,7 @@ class Generator(NamedTuple):
 
 
 def of_torch(get: Any, set: Any, seed: Any) -> Generator:
+    """Wrap a torch generator, with its state as bytes."""
     return Generator(
         lambda: get().numpy().tobytes(),
         lambda state: set(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
@@ -23,7 +24,7 @@ def of_torch(get: Any, set: Any, seed: Any) -> Generator:
 
 
 def torch_defaults(device: torch.device) -> list[torch.Generator]:
-    """The host's, and last the one that the device draws from."""
+    """Return the default CPU generator, followed by the device's if that is an accelerator."""
     found = [torch.default_generator]
     if device.type != "cpu":
         module: Any = torch.get_device_module(device.type)
@@ -50,4 +51,4 @@ OUTSIDE_TORCH = (
     Generator(random.getstate, random.setstate, random.seed),
     Generator(_numpys_state, _set_numpys_state, numpy.random.seed),
 )
-"""Models draw from these too, as wav2vec2 does for its masks."""
+"""Python's and NumPy's generators. Models use these too, as wav2vec2 does for its masks."""

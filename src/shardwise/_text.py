@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer the terminal."""
+    """Escape control characters, so that a name from a file cannot control the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -24,7 +24,7 @@ def count(number: int) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
-    """`right` has the columns to align on that side."""
+    """Lay out rows in columns. `right` has the indices of the right-aligned ones."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 100) for column in zip(*cells, strict=True)]
     formats = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]

@@ -46,7 +46,7 @@ USED_IN_FUNCTIONS = {
         _random._rng_tracker _random.OffsetBasedRNGTracker
     """,
 }
-"""By module. What `_private` names outside its functions is checked by importing it."""
+"""The private names, by module. Importing `_private` checks those that it uses at top level."""
 
 _ON_A_MODULE = "_parameters _buffers _modules _forward_pre_hooks _forward_hooks"
 

@@ -1,4 +1,4 @@
-"""Writing a snapshot. The old checkpoint stays whole until one rename makes the new one current."""
+"""Writing a snapshot atomically: the old checkpoint is valid until one rename replaces it."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,10 @@ from shardwise._files.stored import bytes_of
 
 
 class Commit:
-    """All ranks call `begin`, and then `finish`, perhaps in another thread."""
+    """One save. On rank 0 it owns the folder's lock, and removes the save's files on failure.
+
+    All ranks call `begin`, and then `finish`, which may run in another thread.
+    """
 
     def __init__(self, group: CheckpointGroup, folder: Path) -> None:
         self._group, self._folder = group, folder.absolute()
@@ -73,7 +76,7 @@ class Commit:
             unfinished = {each[1] for each in own if each[2] == "tmp"}
             with contextlib.suppress(OSError):
                 keep = manifest.read_stamp(folder)
-            durable.flush(self._folder)  # Else a crash could undo the rename, and not this.
+            durable.flush(self._folder)  # The rename must be on disk before the removals are.
             # If `.metadata` is not ours, a finished save here may be all that somebody has left.
             stale = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
             for each in sorted(stale, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
@@ -94,7 +97,7 @@ class Commit:
                     self._undo.close()
 
     def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
-        """What is the `same` as on the first rank is left to that rank."""
+        """Write this rank's data file and its report, except what is the `same` as on rank 0."""
         rank, end = self._group.rank, 0
         report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
         differing = {key for key in snapshot.trees if ("tree", key) not in same}
@@ -182,7 +185,7 @@ class Commit:
 
 
 def _pieces(item: Item) -> Iterator[tuple[Box, Tensor]]:
-    """Each in host memory of its own, since `torch.save` writes a view's whole storage."""
+    """Copy each piece to its own host memory, since `torch.save` writes a view's entire storage."""
     local, box, _ = item.part
     for piece in boxes.pieces(box, local.dtype.itemsize):
         out = torch.empty(boxes.shape_of(piece), dtype=local.dtype, device="cpu")
@@ -196,7 +199,7 @@ def _saved(tensor: Tensor) -> memoryview:
 
 
 def _digests(snapshot: Snapshot) -> dict[tuple[str, str], bytes]:
-    """Of all that each rank has a version of. Mostly they are equal, and one is enough."""
+    """Hash the states and unsharded tensors, so that copies equal to rank 0's are not written."""
     digests = {("tree", key): hashlib.sha256(tree) for key, tree in snapshot.trees.items()}
     for name, item in snapshot.tensors.items():
         if item.cut is None:

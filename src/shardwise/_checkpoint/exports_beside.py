@@ -18,7 +18,7 @@ _EXPORTS = (*sources.WEIGHT_FILES, sources.ADAPTER)
 
 
 def open_both(folder: Folder, file: str | None) -> Source:
-    """As `open_any`, with the export that lies beside a checkpoint."""
+    """Like `open_any`, but also open an export that is in a checkpoint's folder."""
     source = sources.open_any(folder, file)
     if file is None and folder.has(dcp.METADATA):
         name = next(filter(folder.has, _EXPORTS), None)
@@ -28,7 +28,7 @@ def open_both(folder: Folder, file: str | None) -> Source:
 
 
 def check_same(group: CheckpointGroup, model: nn.Module, source: Source) -> None:
-    """The ranks share the reading out among them."""
+    """Raise if the checkpoint and the export differ. Each rank compares a share of the tensors."""
     if source.export is None:
         return
     label, export = source.export
@@ -52,7 +52,7 @@ def check_same(group: CheckpointGroup, model: nn.Module, source: Source) -> None
 
 
 def _is_same(saved: Stored, exported: Stored) -> bool:
-    """Apart from the rounding of `export(dtype=...)`."""
+    """Whether the two are bitwise equal, apart from the cast of `export(dtype=...)`."""
     if saved.shape != exported.shape:
         return False
     # Transformers' conversions may have widened the export's tensors again.

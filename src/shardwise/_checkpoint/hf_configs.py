@@ -1,4 +1,4 @@
-"""From a model's folder to its config and its class."""
+"""Reading a transformers model's config, and choosing its class."""
 
 import json
 import re
@@ -21,7 +21,7 @@ LOADING_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping
 
 @dataclass
 class Published:
-    """What a model's folder holds."""
+    """The class, configs and weights that a model's folder holds."""
 
     kind: Any
     config: Any
@@ -68,7 +68,7 @@ def _instead(folder: Folder) -> str:
 def read_configs(
     files: dict[str, Any], label: str, kind: Any, settings: dict[str, Any], code: Any
 ) -> tuple[Any, Any]:
-    """Through a folder of our own, since a rank may have been sent the files."""
+    """Parse the configs from a temporary folder, since this rank may not have the files on disk."""
     from transformers import AutoConfig, GenerationConfig
 
     with tempfile.TemporaryDirectory() as folder:
@@ -97,7 +97,7 @@ def read_configs(
 
 
 def concrete(kind: Any, config: Any, label: str, code: Any = None) -> tuple[Any, Any]:
-    """The class to build and its config, given an `Auto` class, a concrete one or `None`."""
+    """Return the class to build and its config. `kind` is an `Auto` class, a model's or `None`."""
     kind = kind or _named_class(config, label, code)
     if issubclass(kind, nn.Module):
         return kind, config

@@ -30,7 +30,7 @@ _NO_HEAD = r"\.\d+\..*\.|\b(embed_tokens|word_embeddings|wte)\.|^(model\.)?norm\
 
 @contextlib.contextmanager
 def _bounded(elements: int, label: str) -> Iterator[None]:
-    """Transformers initialises what the files lack, which for the wrong files is everything."""
+    """Limit the elements that transformers initialises, which for the wrong files is all."""
     new: dict[int, int] = {}
 
     def count(module: nn.Module, name: str, parameter: Any) -> None:
@@ -47,7 +47,7 @@ def _bounded(elements: int, label: str) -> Iterator[None]:
 
 
 def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options: Any) -> Any:
-    """The model, and what transformers says about the names. Its loaded tensors are deferred."""
+    """Return the model, whose loaded tensors are `Deferred`, and transformers' loading report."""
     tensors = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
     elements = sum(each.nbytes // each.dtype.itemsize for each in tensors.values())
     is_elsewhere = torch.get_default_device().type != "cpu"
@@ -75,8 +75,8 @@ def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options
 
 
 def replace_deferred(model: nn.Module, make: Callable[[Deferred], Tensor]) -> None:
-    """Each gets one successor, so ties hold. The old ones are kept meanwhile, for their ids."""
-    done: dict[int, tuple[Tensor, Tensor]] = {}
+    """Replace each `Deferred` with `make(it)`, once, so that tied weights stay tied."""
+    done: dict[int, tuple[Tensor, Tensor]] = {}  # Keeps the old tensors, so their ids stay unique.
     for module in model.modules():
         for table in (_private.parameters_of(module), _private.buffers_of(module)):
             for name, old in table.items():
@@ -95,7 +95,7 @@ def check_shapes(report: dict[str, Any], label: str, cure: str) -> None:
 
 
 def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_class: bool) -> None:
-    """Only a new head may be absent. A layer left at random values would train, and be wrong."""
+    """Raise if anything but a new head is missing: it would silently train from random values."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     loaded = {re.sub(r"\d+", "#", k) for k, v in parameters.items() if isinstance(v, Deferred)}
     missing = [
@@ -116,7 +116,7 @@ def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_cla
 def under_own_names(
     model: Any, tensors: dict[str, Any], source: Source, *, strict: bool = False
 ) -> tuple[Any, bool]:
-    """Published weights as the model's state dict has them, and whether they are an adapter."""
+    """Convert published weights to the model's state dict. Also return if it may be partial."""
     if not hf_saving.is_transformers(model) and not hf_saving.is_peft(model):
         return tensors, False
     state = {parts.plain_name(name): each for name, each in parts.state_of(model).items()}
@@ -147,13 +147,13 @@ def under_own_names(
 
 
 def _widest(state: dict[str, Any]) -> torch.dtype:
-    """So that the values are rounded only once, into the model's own tensors."""
+    """The dtype to convert in, so that values are rounded only once, into the model's tensors."""
     wide = any(getattr(each, "dtype", None) == torch.float64 for each in state.values())
     return torch.float64 if wide else torch.float32
 
 
 def _adapter_in(model: Any, source: Source, *, strict: bool) -> str:
-    """Saving puts "default" at the top, and each other adapter in a folder of its name."""
+    """Name the adapter in `source`. PEFT saves "default" at the top, and others in subfolders."""
     names, folder = list(model.peft_config), Path(source.label).parent.name
     if len(names) == 1 or folder in names:
         return folder if folder in names else names[0]
@@ -174,13 +174,13 @@ def _adapter_in(model: Any, source: Source, *, strict: bool) -> str:
 def _adapter(
     model: Any, adapter: str, tensors: dict[str, Any], state: dict[str, Any]
 ) -> tuple[Any, bool]:
-    """An adapter's file leaves the adapter's name out. Saving shows which name is which."""
+    """Put back the adapter's name, which its file omits from the keys, by simulating a save."""
     from peft import get_peft_model_state_dict
 
-    stand_ins = {name: deferred.stored_of(each) for name, each in state.items()}
-    own_name = {id(each): name for name, each in stand_ins.items()}
+    stored = {name: deferred.stored_of(each) for name, each in state.items()}
+    own_name = {id(each): name for name, each in stored.items()}
     saved = get_peft_model_state_dict(
-        model, hf_saving.as_deferred(stand_ins), adapter, save_embedding_layers=False
+        model, hf_saving.as_deferred(stored), adapter, save_embedding_layers=False
     )
     prefix = "" if hf_saving.is_peft(model) else "base_model.model."
     names = {prefix + k: own_name.get(id(deferred.stored_of(v)), k) for k, v in saved.items()}

@@ -25,7 +25,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> str | None:
 
 
 def not_saved(model: Any, identities: Mapping[str, int]) -> set[str]:
-    """The names that loading ties to others, and those that the model never saves."""
+    """The names that `save_pretrained` omits: tied copies, and those that the model ignores."""
     from transformers.modeling_utils import _get_tied_weight_keys
 
     dropped = set(model._keys_to_ignore_on_save or ())
@@ -74,17 +74,17 @@ def chosen_by(auto: Any, config: Any) -> tuple[Any, Any]:
 
 
 def from_config(kind: Any, config: Any) -> Any:
-    """In fp32, with the attention that `from_pretrained` would choose."""
+    """Build the model in fp32, with the attention that `from_pretrained` would choose."""
     return kind._from_config(config, dtype=torch.float32)
 
 
 def mark_as_loaded(tensor: Any) -> None:
-    """Transformers' initialisers then leave it alone."""
+    """Keep transformers' initialisers from overwriting the tensor."""
     tensor._is_hf_initialized = True
 
 
 def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]:
-    """The file of weights that a config's JSON names, and further ones that its class may have."""
+    """Return the weight file that a config names, if any, and its class's extra files."""
     from transformers import CONFIG_MAPPING
 
     name = config.get("model_type")
@@ -99,7 +99,7 @@ def saving_here(model: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def quiet(*, reports: bool = True) -> Iterator[None]:
-    """Without the progress bars of steps that move no weights, and perhaps without warnings."""
+    """Turn off transformers' progress bars, and with `reports=False` its warnings too."""
     from transformers.utils import logging as settings
 
     logger = logging.getLogger("transformers")

@@ -44,13 +44,13 @@ def as_deferred(tensors: dict[str, Stored]) -> dict[str, Any]:
 
 
 def kept_in_fp32(model: Any, dtype: Any, names: Iterable[str]) -> set[str]:
-    """Those of the names that transformers would not load in this dtype."""
+    """Return those of `names` that transformers keeps in fp32 when it loads in `dtype`."""
     pattern = hf_private.kept_in_fp32(model, dtype)
     return {name for name in names if pattern and re.search(pattern, name)}
 
 
 def as_published(model: Any, tensors: dict[str, Stored], dtype: Any) -> dict[str, Stored]:
-    """Without tied copies, and under the names and in the layout of the model's original files."""
+    """Drop tied copies, cast, and convert to the names and layout of the model's original files."""
     dropped = hf_private.not_saved(model, {name: id(each) for name, each in tensors.items()})
     tensors = {name: each for name, each in tensors.items() if name not in dropped}
     kept = parts.buffer_names(model) | kept_in_fp32(model, dtype, tensors)
@@ -64,7 +64,7 @@ def reverted(model: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 
 def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
-    """A config's JSON, with the dtypes of its parts set too."""
+    """Return a config's JSON with `dtype` set in it and in its sub-configs."""
     if not isinstance(config, dict):
         return config
     name = checks.dtype_name(dtype)
@@ -98,7 +98,7 @@ def write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
 def write_adapters(
     folder: Path, model: Any, tensors: dict[str, Stored], dtype: Any, *, one_file: bool
 ) -> None:
-    """Adapters are small. Those tensors are fetched whole, and the model's own code saves them."""
+    """Read the adapters' full tensors, which are small, and let `save_pretrained` write them."""
     from peft import get_peft_model_state_dict
 
     if one_file:
@@ -119,7 +119,7 @@ def write_adapters(
 
 
 def describe(model: Any) -> dict[str, Any] | None:
-    """What `shardwise export` needs, beside a checkpoint's tensors, to make a model's folder."""
+    """Return what the `shardwise export` command needs to turn a checkpoint into a model folder."""
     if not is_transformers(model) or has_adapters(model):
         return None
     try:

@@ -44,7 +44,7 @@ def _download(name: str, options: dict[str, Any]) -> None:
 
 
 def download(group: CheckpointGroup, name: str, options: dict[str, Any]) -> Path | None:
-    """This host's folder. A host that cannot get one is sent its parts by the first rank."""
+    """Return this host's copy of the model, or `None`, in which case rank 0 sends the bytes."""
 
     def pin() -> str | None:
         if not group.is_first:

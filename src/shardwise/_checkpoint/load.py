@@ -1,4 +1,4 @@
-"""`load`."""
+"""`shardwise.load`: plan and check everything first, and only then change the run."""
 
 import contextlib
 import functools
@@ -81,7 +81,7 @@ def load(
 
 
 def load_part(path: Path, model: nn.Module, target: Any) -> None:
-    """Restore an optimizer of the model, or another object, that has a file or folder to itself."""
+    """Restore an optimizer of the model, or another object, from its own file or folder."""
     group = group_of(model, _PHASE, writes=False)
     with _restoring(group, path, sources.open_any, model, {}, strict=True) as (source, plan):
         state = source.contents
@@ -124,7 +124,7 @@ def _restoring(
 
 
 class _Planner:
-    """Finds each state in the source, as this rank should get it."""
+    """Looks up this rank's version of each state in the source, and adds it to the plan."""
 
     def __init__(self, plan: Plan, source: Source, group: CheckpointGroup, *, strict: bool) -> None:
         self._plan, self._source, self._strict = plan, source, strict
@@ -168,7 +168,7 @@ class _Planner:
         return self._source.manifest.state(key, rank)
 
     def _find(self, key: str, foreign_keys: tuple[str, ...]) -> list[Any]:
-        """The saved state, if there is one."""
+        """Return a list with the saved state, which is empty if there is none."""
         source, name = self._source, key.removeprefix("extra.")
         if source.manifest is None:
             top = source.top()

@@ -1,4 +1,4 @@
-"""What saving and loading need for tensors on XLA. Torch_xla is loaded already if there are any."""
+"""Saving and loading tensors on XLA. If there are any, `torch_xla` is already imported."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,7 @@ restorers: list[Callable[[Any], None]] = []
 
 
 def settle(model: nn.Module, phase: str) -> None:
-    """Run what is pending, which each copy to the host would otherwise run again."""
+    """Run the pending XLA graph, which each copy to the host would otherwise run again."""
     if any(each.device.type == "xla" for each in model.parameters()):
         if sys.modules["torch_xla.runtime"].process_count() > 1 and not dist.is_initialized():
             raise RuntimeError(

@@ -16,20 +16,20 @@ CLASS = "shardwise_class"
 """The key under which a saved state names its optimizer's class."""
 
 _DECOUPLED = "decoupled_weight_decay"
-_TELLING = {"amsgrad", "momentum_decay", "nesterov", "centered"}
-_OF_TORCH = {"foreach", "maximize", "differentiable"}
+_DISTINCTIVE = {"amsgrad", "momentum_decay", "nesterov", "centered"}
+_ONLY_IN_TORCH = {"foreach", "maximize", "differentiable"}
 _MOMENTS = {"RAdam": "exp_avg_sq", "Adamax": "exp_inf", "Adagrad": "sum", "Adadelta": "acc_delta"}
-"""For torch's optimizers whose settings do not tell them from all others."""
+"""A state key that identifies each torch optimizer whose settings are not distinctive."""
 
 
 def inner(optimizer: Optimizer) -> Optimizer:
-    """Without wrappers that only pass its state on, such as Accelerate's."""
+    """Unwrap wrappers that only forward the optimizer's state, such as Accelerate's."""
     wrapped = vars(optimizer).get("optimizer")
     return inner(wrapped) if isinstance(wrapped, Optimizer) else optimizer
 
 
 def class_of(optimizer: Optimizer) -> str:
-    """With only the package, since libraries move their classes between modules."""
+    """Name the class by package only, as in "torch.AdamW": libraries move classes around."""
     kind = type(inner(optimizer))
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
@@ -41,7 +41,10 @@ def is_torchs(optimizer: Optimizer) -> bool:
 def difference(
     optimizer: Optimizer, groups: Iterable[Any], states: Iterable[Mapping[str, Any]]
 ) -> str | None:
-    """What shows that the state is another kind's. `groups` has one or `None` for each of its."""
+    """Describe why the saved state is from another kind of optimizer, or return `None`.
+
+    `groups` has the saved settings, or `None`, for each of the optimizer's parameter groups.
+    """
     optimizer = inner(optimizer)
     for own, saved in zip(optimizer.param_groups, groups, strict=True):
         if saved is not None and (found := _in_settings(optimizer, own, saved)) is not None:
@@ -58,8 +61,8 @@ def _in_settings(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any
     # A new torch may add settings, but not while it drops others.
     if (
         (len(lacking) > 1 and surplus)
-        or (is_torchs(optimizer) and (lacking | surplus) & _TELLING)
-        or surplus >= _OF_TORCH
+        or (is_torchs(optimizer) and (lacking | surplus) & _DISTINCTIVE)
+        or surplus >= _ONLY_IN_TORCH
     ):
         return f"only one of them has the settings {checks.some(sorted(lacking | surplus))}"
     if isinstance(optimizer, torch.optim.Adam) and _DECOUPLED in saved:  # AdamW is an Adam.

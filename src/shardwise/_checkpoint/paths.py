@@ -11,7 +11,7 @@ _SCHEME = re.compile(r"://|(?:^|/|::)[a-z][a-z0-9+]+:(?:/|$)", re.IGNORECASE)
 
 
 def refuse_url(path: Any, caller: str) -> None:
-    """For a path that another library will use, and check in all other ways."""
+    """Raise if `path` is a URL. Use this alone for a path that another library validates."""
     if isinstance(path, (str, os.PathLike)) and any(
         _SCHEME.search(os.fsdecode(text)) for text in (str(path), path)
     ):

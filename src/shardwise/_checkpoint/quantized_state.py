@@ -1,7 +1,7 @@
 """Optimizer state that is a quantized tensor subclass, as torchao's 8-bit moments are.
 
 Each rank quantizes its own shard in blocks. A checkpoint has the values, which resume on any number
-of ranks by being quantized again. That rounds once more, so it also has each rank's codes and
+of ranks by being quantized again. That loses precision, so it also has each rank's codes and
 scales, which a rank that has the same shard takes as they are.
 """
 
@@ -32,7 +32,7 @@ def is_quantized(value: Any) -> bool:
 
 
 def for_saving(optimizer: Optimizer, name: str, state: Any) -> Any:
-    """One parameter's state, with only plain tensors in it."""
+    """Return one parameter's state with its quantized moments replaced by plain tensors."""
     keys = [k for k, v in state.items() if is_quantized(v)] if isinstance(state, dict) else []
     if not keys:
         return state

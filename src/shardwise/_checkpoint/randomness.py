@@ -15,6 +15,7 @@ from shardwise._generators import Generator, of_torch
 
 
 def adapted(value: Any) -> Generator | None:
+    """Wrap a generator of torch, `random` or NumPy. Return `None` for any other value."""
     if isinstance(value, torch.Generator):
         return of_torch(value.get_state, value.set_state, value.manual_seed)
     if value is random or isinstance(value, random.Random):
@@ -32,11 +33,12 @@ def adapted(value: Any) -> Generator | None:
 
 
 def of_loader(value: Any) -> Generator | None:
-    """The one that it was given to shuffle with, which its own state leaves out."""
+    """Return a DataLoader's shuffling generator, which its `state_dict()` leaves out."""
     return adapted(value.generator) if isinstance(value, DataLoader) else None
 
 
 def of_process(devices: set[torch.device]) -> dict[str, Generator]:
+    """Return the global generators, by their names in a checkpoint."""
     found = {"python": random, "numpy": numpy.random, "cpu": torch.default_generator}
     generators = {name: each for name, value in found.items() if (each := adapted(value))}
     if any(device.type == "xla" for device in devices):
@@ -55,13 +57,14 @@ def of_process(devices: set[torch.device]) -> dict[str, Generator]:
 
 
 def seed_for(rank: int, state: Any) -> int:
-    """For a rank that the checkpoint does not know: repeatable, and unlike any other rank's."""
+    """Derive a repeatable, distinct seed for a rank that did not exist at the save."""
     with numpy.printoptions(threshold=2**20):
         return int.from_bytes(hashlib.sha256(repr((rank, state)).encode()).digest()[:4], "big")
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
+    """Restore the global CPU generators after the block."""
     states = [(each, each.get()) for each in of_process(set()).values()]
     try:
         yield

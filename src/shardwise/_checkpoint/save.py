@@ -1,4 +1,4 @@
-"""`save`."""
+"""`shardwise.save`: take a snapshot, and commit it now or in the background."""
 
 import os
 from collections.abc import Mapping
@@ -49,8 +49,8 @@ def save(
 
         shardwise.save("runs/last", model, optimizer, extra={"scheduler": scheduler, "step": step})
 
-    Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole. Its
-    other files are left alone. Each rank's random number generators are saved too.
+    Whatever happens meanwhile, the folder holds the old checkpoint or the new one, complete.
+    Its other files are left alone. Each rank's random number generators are saved too.
 
     Args:
         path: A folder that all ranks share.

@@ -1,4 +1,4 @@
-"""A folder as the first rank has it. Ranks that lack its files ask that rank for the bytes."""
+"""Reading a folder as rank 0 sees it. Ranks that lack its files get the bytes from rank 0."""
 
 import contextlib
 import marshal
@@ -24,7 +24,7 @@ def _encode(value: Any) -> bytearray:
 
 
 def _sample(folder: Folder, name: str) -> int:
-    """Tells one version of a file from another, without reading much of it."""
+    """Checksum samples of a file, to tell versions apart without reading all of it."""
     size, checksum = folder.size(name), 0
     for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
         checksum = zlib.crc32(folder.read(name, start, min(size - start, _SAMPLE_BYTES)), checksum)
@@ -32,13 +32,13 @@ def _sample(folder: Folder, name: str) -> int:
 
 
 def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
-    """Equal for one file that hosts share."""
+    """Identify a file. Hosts that share one file get the same result."""
     found = os.stat(folder.path / name)
     return found.st_size, found.st_mtime_ns, found.st_ino
 
 
 class _Follower(Folder):
-    """It believes the first rank about which files there are: a listing costs one request."""
+    """Another rank's view of rank 0's folder. It reuses rank 0's listing and file sizes."""
 
     def __init__(self, path: Path, group: CheckpointGroup, seen: dict[str, Any]) -> None:
         super().__init__(path)
@@ -74,7 +74,10 @@ class _Follower(Folder):
 
 
 class Shared(Generic[T]):
-    """What `parse` finds in a folder. The first rank goes first, so its errors are everyone's."""
+    """Owns each rank's `Folder`, and in `found` the result of parsing it.
+
+    Rank 0 parses first, so that all ranks raise its errors.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Shared(Generic[T]):
         own_folder: Callable[[Any], Path],
         parse: Callable[[Folder, Any], T],
     ) -> None:
-        """`locate` gives the first rank's folder, and a hint for `own_folder` and `parse`."""
+        """`locate` returns rank 0's folder, and a hint that `own_folder` and `parse` take."""
         self._group = group
         self._clients: list[int] = []
         self.folder = Folder(".")
@@ -139,7 +142,7 @@ class Shared(Generic[T]):
                     group.control.send(_encode(None), 0, "the first rank to listen")
 
     def _serve(self) -> None:
-        """A piece for each in turn, so that none waits for long, until all have what they need."""
+        """On rank 0, answer the other ranks' read requests in turn, until all are done."""
         waiting, message = list(self._clients), bytearray(_REQUEST_BYTES)
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:

@@ -1,4 +1,4 @@
-"""Example inputs for a model of diffusers, which has no one form for them."""
+"""Example inputs for diffusers models, whose forward signatures differ from class to class."""
 
 import inspect
 import math
@@ -40,7 +40,7 @@ def _setting(config: Any, *names: str) -> Any:
 
 
 def inputs_for(model: Any, batch: int, sequence: int, text: int) -> list[dict[str, Any]]:
-    """The latents as an image, as tokens, and as a video of one frame in both orders."""
+    """Return candidate inputs: latents as an image, as tokens, and as video in two dim orders."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     patch = _setting(config, "patch_size") or 1
     channels = _setting(config, "in_channels") or 4

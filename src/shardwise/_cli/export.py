@@ -1,4 +1,4 @@
-"""`shardwise export`."""
+"""`shardwise export`: convert a checkpoint to safetensors in one process."""
 
 import argparse
 import contextlib
@@ -25,7 +25,7 @@ _PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)(_[a-z0-9_]+)?$")
 
 
 def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
-    """The model, without weights. Importing transformers takes seconds, so only where needed."""
+    """Build the model on meta. Call this only where needed: importing transformers is slow."""
     config, _ = hf_configs.read_configs({CONFIG: config}, label, None, {}, None)
     config.architectures = [*(config.architectures or ()), *([base] if base else [])]
     kind, config = hf_configs.concrete(None, config, label)
@@ -34,7 +34,7 @@ def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
 
 
 def _not_to_cast(source: Source, tensors: dict[str, Stored], config: Any, dtype: Any) -> set[str]:
-    """Buffers, and all that might be one. Not every kind of file tells them from parameters."""
+    """Return the names that are or may be buffers. Not every format tells them from parameters."""
     if dtype is None:
         return set()
     if source.manifest is not None and source.manifest.buffers is not None:

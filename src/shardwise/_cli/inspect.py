@@ -1,4 +1,4 @@
-"""`shardwise inspect`."""
+"""`shardwise inspect`: list a checkpoint's tensors, and verify its checksums."""
 
 import argparse
 import contextlib
@@ -70,7 +70,7 @@ def _report(source: Source) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    rows = [("tensor", "shape", "dtype", "size", "cut along")]
+    rows = [("tensor", "shape", "dtype", "size", "sharded along")]
     for each in report["tensors"]:
         dims = ", ".join(f"dim {dim}" for dim in each["cut"] or () if dim is not None)
         rows.append(

@@ -1,4 +1,4 @@
-"""Reading the command line."""
+"""The `shardwise` command: its arguments and its exit codes."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""From a model's name or folder to the model on the meta device, with example inputs."""
+"""Building a model on the meta device, with example inputs, from its name or folder."""
 
 import contextlib
 import inspect
@@ -24,7 +24,7 @@ SEQUENCE, LATENTS, TEXT = 2048, 4096, 256
 """The default numbers of tokens."""
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_single_layers", "n_layer", "n_layers")
 _PIPELINE = ("transformer", "unet")
-"""Where a pipeline of diffusers has the model that is trained."""
+"""The subfolders in which a diffusers pipeline keeps the model that is trained."""
 _ONE_LABEL = re.compile(r"For(Sequence|Image|Audio|Video)Classification")
 _LABELS_FOR_TOKENS = re.compile(r"LM|Generation|TokenClassification")
 
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
 class Example(NamedTuple):
     model: nn.Module
     inputs: list[dict[str, Any]]
-    """Forms that the model may take, the likeliest first."""
+    """Candidate inputs, the likeliest first."""
     assumptions: list[str]
     too_long: str | None = None
     """Why the model may refuse the sequence."""

@@ -1,4 +1,4 @@
-"""`shardwise plan`."""
+"""`shardwise plan`: predict a job's memory and traffic from the model's config."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from shardwise._planner.plan import MAX_MICROBATCHES, Plan, plan
 from shardwise._planner.trace import BadInputsError
 
 MAX_TOKENS = 1 << 24
-"""In a microbatch."""
+"""The limit on the tokens in one microbatch."""
 
 
 def checked(read: Any) -> Any:
@@ -34,7 +34,7 @@ def checked(read: Any) -> Any:
 
 def _count(most: int) -> Any:
     def read(text: str) -> int:
-        """8k tokens are 8,192."""
+        """Parse a count such as "1,024", or "8k" for 8,192."""
         found = re.fullmatch(
             r"(\d{1,3}(?:,\d{3})+|\d{1,18})(k?)", text.strip().lower().replace("_", "")
         )
@@ -90,9 +90,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reduce-dtype", type=checked(read_dtype), help="for the sum of gradients")
     add("--dtype", type=checked(read_dtype), default=torch.float32, help="of shards; default: fp32")
     add("--units", type=checked(_units), default="auto", help="auto, classes, or a size: 100M")
-    add("--replicate", type=ranks, help="ranks along that axis of the mesh")
-    add("--shard", type=ranks, help="likewise; default: the ranks that are left")
-    add("--tensor", type=ranks, help="likewise, with the model's own plan")
+    add("--replicate", type=ranks, help="size of the mesh's replicate axis")
+    add("--shard", type=ranks, help="size of the shard axis; default: the ranks that are left")
+    add("--tensor", type=ranks, help="size of the tensor axis, with the model's own plan")
     optional: dict[str, Any] = {"nargs": "?", "const": True}
     reshard, recompute = _flag_or(int, "a number of ranks"), _flag_or(float, "a fraction")
     add("--reshard-after-forward", type=reshard, default=True, metavar="false|N", **optional)
@@ -130,7 +130,7 @@ def _options(given: argparse.Namespace) -> dict[str, Any]:
 
 
 def _planned(example: models.Example, options: dict[str, Any]) -> tuple[Plan, Any, str | None]:
-    """With the inputs, and why the model refuses them, if it does."""
+    """Return the plan, the inputs that were used, and why the model refused them, if it did."""
     problems = []
     for inputs in example.inputs:
         try:

@@ -22,7 +22,7 @@ def may_restart() -> bool:
 
 
 def fresh_name(purpose: str, store: dist.Store, members: list[int], timeout: float) -> str:
-    """A prefix for keys in `store` that `members`, who all call this, have never used."""
+    """Return a key prefix in `store` that `members`, who all call this, have never used."""
     digest = hashlib.sha256(repr((purpose, members)).encode()).hexdigest()[:16]
     _names_given[digest] += 1
     name = f"shardwise-{digest}-{_names_given[digest]}"
@@ -33,9 +33,9 @@ def fresh_name(purpose: str, store: dist.Store, members: list[int], timeout: flo
 
 
 def token(store: dist.Store, rank: int, ranks: int, timeout: float) -> str:
-    """A text that these ranks share, and no earlier attempt had.
+    """Return a random string that these ranks share, and that no earlier attempt had.
 
-    A ticket is new, so the answer to it is from the first rank that lives now.
+    Each rank draws a new ticket number, so only the rank 0 of this attempt can answer it.
     """
     if rank:
         answer = store.get(f"answer-{store.add('tickets', 1)}").decode()

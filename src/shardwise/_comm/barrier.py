@@ -5,11 +5,11 @@ import time
 import torch.distributed as dist
 
 _PAUSES = (0.002, 0.5)
-"""The shortest and the longest time between two looks at the store."""
+"""The shortest and the longest time between two polls of the store, in seconds."""
 
 
 def wait(store: dist.Store, name: str, ranks: int, timeout: float) -> None:
-    """Return when `ranks` ranks have called this with `name`, which serves only once.
+    """Return when `ranks` ranks have called this with `name`, which can be used only once.
 
     It polls, because `Store.wait` would lock this process's connection to the store, and so keep
     the watchdog from saying that this rank is here.

@@ -1,4 +1,4 @@
-"""Small exchanges among one set of ranks, on the CPU."""
+"""Agreements and small messages among one set of ranks, on the CPU."""
 
 import functools
 import marshal
@@ -21,10 +21,13 @@ _AGREEMENT_TAG, _MESSAGE_TAG = 0, 1
 
 
 class ControlGroup:
-    """A gloo group that torch does not know of, so that it outlives `destroy_process_group`."""
+    """Owns a CPU gloo group for agreements and small messages, and the watchdog for its waits.
+
+    The group is not registered with torch, so that it outlives `destroy_process_group`.
+    """
 
     def __init__(self, name: str, members: list[int], watchdog: Watchdog | float) -> None:
-        """`watch` is that of a larger set of ranks, or the timeout for a new one."""
+        """`watchdog` is that of a larger set of ranks, or the timeout for a new one."""
         self.name = name
         self.members = members
         self.rank = members.index(dist.get_rank())
@@ -41,14 +44,14 @@ class ControlGroup:
 
     @functools.cached_property
     def _control(self) -> Any:
-        """Made in the first round. It is lazy, since a round needs only 2 log2(ranks) peers."""
+        """The gloo group. It connects lazily, since an agreement needs only 2 log2(ranks) peers."""
         store = dist.PrefixStore("rounds", self._store)
         gloo.meet(store, self.ranks, self.watchdog.patience.total_seconds())
         with gloo.connecting(lazy=True):
             return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watchdog.patience)
 
     def agree(self, vote: Vote, what: str) -> Vote:
-        """One round: every rank gets the merge of all votes. It never waits for the device."""
+        """Return the merge of all ranks' votes. This never waits for the device."""
         if self._is_fake:  # Torch's fake process group has no other processes.
             return vote
         with self.watchdog.waiting(what):
@@ -67,7 +70,7 @@ class ControlGroup:
         return vote
 
     def share(self, value: Any, what: str) -> Any:
-        """The first rank's value, which is made of built-in types and may be of any size."""
+        """Broadcast rank 0's value, which is made of built-in types and may be of any size."""
         data = zlib.compress(marshal.dumps(value), 1) if self.rank == 0 else b""
         step, parts = MAX_VOTE_BYTES // 2, list[bytes]()
         while not parts or len(parts[-1]) == step:
@@ -81,7 +84,7 @@ class ControlGroup:
             self._control.send([outbox], target, _MESSAGE_TAG).wait(self.watchdog.patience)
 
     def receive(self, out: memoryview | bytearray, source: int, what: str) -> None:
-        """The message may be shorter than `out`."""
+        """Receive a message, which may be shorter than `out`."""
         with self.watchdog.waiting(what):
             inbox = torch.frombuffer(out, dtype=torch.uint8)
             self._control.recv([inbox], source, _MESSAGE_TAG).wait(self.watchdog.patience)

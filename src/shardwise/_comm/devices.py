@@ -19,7 +19,7 @@ from shardwise._comm.roll_call import name
 from shardwise._comm.watchdog import Watchdog
 
 _MASKS = ("VISIBLE_DEVICES", "VISIBLE_MODULES", "AFFINITY_MASK")
-"""How the variables end that hide devices from a process, such as CUDA_VISIBLE_DEVICES."""
+"""Suffixes of the variables that hide devices from a process, such as CUDA_VISIBLE_DEVICES."""
 
 
 def take(
@@ -82,7 +82,7 @@ def _local_rank() -> int | None:
 
 
 def _identities() -> list[str]:
-    """For each visible device, a text that is the same in all processes that use that device."""
+    """Return an id for each visible device, the same in all processes that use that device."""
     indices = range(torch.accelerator.device_count())
     properties = getattr(torch.get_device_module(), "get_device_properties", lambda index: None)
     uuids = [str(getattr(properties(index), "uuid", None) or "") for index in indices]

@@ -41,7 +41,7 @@ def meet(store: dist.Store, ranks: int, timeout: float) -> None:
 
 
 def connecting(*, lazy: bool = False) -> contextlib.AbstractContextManager[None]:
-    """Around the creation of any gloo group. The environment is as before afterwards.
+    """Set gloo's environment variables while a group is created, and restore them afterwards.
 
     The ranks have called `meet` by then, for this group or for a larger one.
 
@@ -58,7 +58,7 @@ def connecting(*, lazy: bool = False) -> contextlib.AbstractContextManager[None]
 
 @functools.cache
 def _can_be_lazy() -> bool:
-    """Only the plain TCP transport of Linux can. That of macOS and Windows refuses, as does TLS."""
+    """Whether gloo can connect lazily. Only plain TCP on Linux can: not macOS, Windows or TLS."""
     try:
         dist.ProcessGroupGloo.create_device(hostname="localhost", lazy_init=True)
     except RuntimeError:
@@ -73,8 +73,8 @@ def _rendezvous_host(store: dist.Store) -> str | None:
 
 
 def _interface() -> str | None:
-    """None leaves the choice to gloo, as on one host, where any interface will do."""
-    # Where the name is right, it is the better guide, since an interface can have many addresses.
+    """Choose the network interface. `None` leaves it to gloo, as on one host, where any will do."""
+    # If the host's name resolves to the address, prefer that: an interface can have several.
     if _address is None or _address == interfaces.address_of_own_name():
         return None
     for name, addresses in interfaces.addresses().items():

@@ -45,7 +45,7 @@ def _resolve(host: str) -> list[tuple[int, tuple]]:
 
 
 def is_routable(address: str) -> bool:
-    """An IPv6 link-local address is not: it needs a scope, which means nothing on another host."""
+    """Whether other hosts can use the address: not loopback, and not IPv6 link-local."""
     parsed = ipaddress.ip_address(address)
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
     return not (parsed.is_loopback or (parsed.version == 6 and parsed.is_link_local))

@@ -25,6 +25,8 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Offloader:
+    """Owns the upload and download streams for shards that are kept in host memory."""
+
     def __init__(self, device: torch.device, *, pinned: bool) -> None:
         self._module: Any = torch.get_device_module(device.type)
         self._is_accelerator = device.type != "cpu"
@@ -36,14 +38,14 @@ class Offloader:
         return self
 
     def holding(self, tensor: Tensor) -> Tensor:
-        """The tensor in host memory of the kind that shards are kept in."""
+        """Move a tensor to host memory, pinned if the shards are."""
         if tensor.is_meta:
             return tensor
         tensor = tensor.cpu()
         return tensor.pin_memory() if self._pinned else tensor
 
     def pin(self, shards: list[Tensor]) -> None:
-        """`to_empty` and `to` give shards new memory, from which a copy would block."""
+        """Pin shards again after `to_empty` or `to`: a copy from unpinned memory would block."""
         for shard in shards:
             if self._pinned and shard.numel() and not shard.is_pinned():
                 shard.data = shard.pin_memory()
@@ -57,18 +59,18 @@ class Offloader:
             event.record(stream)
 
     def uploading(self) -> contextlib.AbstractContextManager[Any]:
-        """Copies and collectives inside wait for the work so far. Yields the event of their end."""
+        """Run a block on the upload stream, after the work so far. Yields its end event."""
         self._has_uploads = self._is_accelerator
         return self._on_stream(self.upload_stream)
 
     def finish_uploads(self) -> None:
-        """After this, the host may edit the shards."""
+        """Wait for all uploads, after which the host may edit the shards."""
         if self._has_uploads:  # Else a step of another model, without offload, would wait too.
             self.upload_stream.synchronize()
             self._has_uploads = False
 
     def download(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        """A copy, which is complete after the event. Keep the original until then."""
+        """Start a copy to the host. Keep `tensor` alive until the returned event completes."""
         out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._pinned)
         with self._on_stream(self._download_stream) as event:
             out.copy_(tensor, non_blocking=True)

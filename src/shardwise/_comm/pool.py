@@ -21,12 +21,12 @@ class _Buffer:
         self.views: dict[Hashable, Any] = {}
         self.last_used = 0
         self.weights = self.padding = 0
-        """Bytes of gathered weights in it at the moment, and of padding among those."""
+        """Bytes of unsharded weights that it holds now, and of the padding between them."""
         self.stream: torch.Stream | None = None
 
 
 class Lease:
-    """The use of one buffer. It returns to the pool when nothing refers to the lease."""
+    """Exclusive use of one buffer, which returns to the pool when the lease is garbage."""
 
     __slots__ = ("_buffer", "_free", "data")
 
@@ -36,7 +36,7 @@ class Lease:
         self.data = buffer.data
 
     def views(self, key: Hashable, make: Callable[[Tensor], T]) -> T:
-        """`make(data)`, remembered with the buffer: slicing costs more than small copies do."""
+        """Return `make(data)`, cached with the buffer: slicing costs more than small copies do."""
         known = self._buffer.views
         if key not in known:
             if len(known) >= _MAX_VIEWS:
@@ -61,7 +61,7 @@ class Lease:
 
 
 class Pool:
-    """Byte buffers on one device, which go from unit to unit within a step."""
+    """Owns the communication buffers of one device, which units lease in turn within a step."""
 
     def __init__(self, device: torch.device, allocate: Callable[[int], Tensor] | None = None):
         self.device = device
@@ -70,7 +70,7 @@ class Pool:
         self._all: list[_Buffer] = []
         self._free: list[_Buffer] = []
         self._released: list[_Buffer] = []
-        """Released buffers. They have no memory, and keep their views for when they get some."""
+        """Buffers whose memory was freed. They keep their cached views for when they are reused."""
         self._passes = 0
 
     def _new(self, nbytes: int) -> _Buffer:
@@ -88,11 +88,11 @@ class Pool:
         return sum(each.nbytes for each in self._all)
 
     def weights(self) -> tuple[int, int]:
-        """How many of its bytes are gathered weights now, and how many the padding among those."""
+        """Return the bytes of unsharded weights in the buffers, and of the padding between them."""
         return sum(each.weights for each in self._all), sum(each.padding for each in self._all)
 
     def take(self, nbytes: int, weights: int = 0) -> Lease:
-        """`weights` says how many of the bytes will be gathered weights."""
+        """Lease a buffer of at least `nbytes`, of which `weights` will be unsharded weights."""
         # A small request must not tie up a large buffer. Among equals the latest one wins,
         # so that buffers left over from a burst grow old.
         fitting = [each for each in self._free[::-1] if nbytes <= each.nbytes <= 2 * nbytes]
@@ -110,7 +110,7 @@ class Pool:
         return lease
 
     def release(self) -> None:
-        """Give the free buffers back, so that gradients and activations can have their memory."""
+        """Free the unleased buffers, so that gradients and activations can have their memory."""
         while self._free:
             self._all.remove(buffer := self._free.pop())
             if self._allocate is None and buffer.data.untyped_storage().resizable():
@@ -119,7 +119,7 @@ class Pool:
                 self._released.append(buffer)
 
     def age(self) -> None:
-        """Count a pass, and let go of buffers that have long been idle."""
+        """Count a pass, and drop the buffers that have been idle for too many."""
         self._passes += 1
         oldest = self._passes - _MAX_IDLE_PASSES
         self._released = [each for each in self._released if each.last_used >= oldest]

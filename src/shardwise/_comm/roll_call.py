@@ -21,7 +21,7 @@ class Attendance(NamedTuple):
     missing: str
     """For example "ranks 1, 3". Empty if every rank was waiting."""
     summary: str
-    """For example "rank 0 waited for the gather of unit head"."""
+    """For example "rank 0 waited for the all-gather of unit head"."""
 
 
 class RollCall:
@@ -33,7 +33,7 @@ class RollCall:
         self._rank = rank
 
     def post(self, what: str) -> None:
-        """Say what this rank is waiting for. With an empty text, it counts as missing."""
+        """Publish what this rank is waiting for. An empty string makes it count as missing."""
         self._store.set(str(self._rank), what)
 
     def call(self, what: str, seconds: float) -> Attendance:
@@ -82,6 +82,6 @@ class RollCall:
 
 
 def name(ranks: list[int]) -> str:
-    """For example "rank 3" or "ranks 0, 2". A long list is cut short."""
+    """Format ranks as "rank 3" or "ranks 0, 2", and truncate a long list."""
     more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
     return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks[:16]))}{more}"

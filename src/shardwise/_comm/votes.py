@@ -1,11 +1,14 @@
-"""What ranks tell each other in a round, and who talks to whom. No torch in here."""
+"""What ranks exchange in an agreement, and who talks to whom. This does not import torch."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
 class Vote(NamedTuple):
-    """Merging is commutative, associative and idempotent, so all ranks end with the same vote."""
+    """One rank's input to an agreement, or the agreement's result.
+
+    Merging is commutative, associative and idempotent, so all ranks end with the same vote.
+    """
 
     lowest: dict[Any, Any]
     """For each key, the least value that any rank gave."""
@@ -24,7 +27,7 @@ class Vote(NamedTuple):
 
 
 def partners(rank: int, ranks: int) -> Iterator[tuple[int, int]]:
-    """The (source, target) of each step of a round: ceil(log2(ranks)) steps for any count."""
+    """Yield (source, target) for each of the ceil(log2(ranks)) steps of an agreement."""
     distance = 1
     while distance < ranks:
         yield (rank - distance) % ranks, (rank + distance) % ranks

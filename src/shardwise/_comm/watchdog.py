@@ -62,10 +62,11 @@ def _record_event() -> torch.Event | None:
 
 
 class Watchdog:
-    """Bounds every wait. A failed wait leaves the connections unusable, so it is final.
+    """Owns the timeout of one set of ranks, and the thread that reports their long waits.
 
-    A gloo wait cannot be interrupted and resumed. So a thread notes long waits in the
-    rendezvous store, where the rank that gives up first reads who else had arrived.
+    A failed wait leaves the connections unusable, so it sets `broken` for good. A gloo wait cannot
+    be interrupted and resumed, so the thread posts long waits in the rendezvous store, where the
+    first rank to give up reads who else had arrived.
     """
 
     def __init__(self, store: dist.Store, members: list[int], me: int, timeout: float) -> None:
@@ -99,7 +100,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
-        """Around calls that talk to other ranks.
+        """Wrap a call that communicates with other ranks.
 
         A timeout or a lost peer becomes an error that names the missing ranks. Any other error,
         such as running out of memory, passes through as it is.
@@ -117,7 +118,7 @@ class Watchdog:
         self._waiting = None
 
     def _drop_out(self, what: str, error: BaseException) -> None:
-        """This rank has left an operation that the others may still be in."""
+        """Record that this rank has left an operation that the others may still be in."""
         self._waiting = None
         if len(self._members) > 1:
             self.broken = f"{type(error).__name__} on rank {self._me}, at {what}: {error}"
@@ -141,7 +142,7 @@ class Watchdog:
                     self._on_device.append(_DeviceWait(event, [what], time.monotonic()))
 
     def _oldest_on_device(self) -> _DeviceWait | None:
-        """The first wait that the device has not got past. Only ever used for reports."""
+        """Return the oldest wait that the device has not finished. This is only for reports."""
         with self._lock:
             while self._on_device and self._on_device[0].event.query():
                 self._on_device.popleft()

@@ -16,9 +16,9 @@ from shardwise._deferred import replay
 from shardwise._deferred.graph import Draw, Step
 
 _placeholders: dict[bytes, Step] = {}
-"""By the hash of a placeholder, the operation that it follows."""
+"""Maps the hash of each placeholder to the operation that produced it."""
 _own_generators: list[torch.Generator] = []
-"""Those besides the default one that have a placeholder."""
+"""The generators, other than the default one, that hold a placeholder."""
 
 
 def _key(state: Tensor, text: str = "") -> bytes:
@@ -26,7 +26,7 @@ def _key(state: Tensor, text: str = "") -> bytes:
 
 
 def note_draw(step: Step, generator: torch.Generator | None, signature: str) -> None:
-    """`signature` has all that decides how many numbers the operation takes."""
+    """Record a random operation. `signature` has all that decides how many numbers it draws."""
     if generator is None:
         generator = torch.default_generator
     elif _key(generator.get_state()) not in _placeholders:
@@ -58,7 +58,7 @@ def catch_up_all() -> None:
 
 
 def forget_all() -> None:
-    """Generators go on from their placeholders as from any other state."""
+    """Forget all placeholders. Generators then continue from them as from any other state."""
     _placeholders.clear()
     _own_generators.clear()
 

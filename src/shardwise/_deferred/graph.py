@@ -23,7 +23,7 @@ class Storage:
 
     nbytes: int
     device: torch.device
-    """Where the constructor believes it to be."""
+    """The device that the constructor sees."""
     writes: list["Step"] = field(default_factory=list, repr=False)
 
 
@@ -63,16 +63,16 @@ class View:
 
 @dataclass(eq=False)
 class Draw:
-    """Where a random operation stands in its generator's sequence."""
+    """A random operation's position in its generator's sequence."""
 
     seed: int
-    """For drawing on a device."""
+    """The seed for replaying it on an accelerator."""
     start: "Tensor | Step" = field(repr=False)
-    """The CPU generator's state, or the random operation that left it."""
+    """The CPU generator's state before it, or the random operation that leaves that state."""
     end: Tensor | None = None
     """The state afterwards, once the operation has run on the CPU."""
     was_read: bool = False
-    """Whether the constructor has seen these numbers, so that no others may replace them."""
+    """Whether the constructor has read these numbers, so that a replay must repeat them."""
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Computing one deferred tensor from the steps that lead to it, and from no others.
+"""Computing one deferred tensor by replaying only the steps that it depends on.
 
 On the CPU, each random operation starts from the state that the one before it left. So all earlier
 ones have to run once, each on memory that is freed at once. On a device each has a seed of its own.
@@ -25,7 +25,7 @@ Memory = dict[Storage, torch.UntypedStorage]
 
 
 def value_of(view: View, device: torch.device) -> Tensor:
-    """The tensor's values. They are on `device` if anything had to be drawn there."""
+    """Compute the tensor: on `device` if it needs new random numbers, and otherwise on the CPU."""
     steps = steps_behind([view.storage])
     if all(step.draw is None or step.draw.was_read for step in steps):
         device = CPU
@@ -38,7 +38,7 @@ def value_of(view: View, device: torch.device) -> Tensor:
 
 
 def read(view: View) -> Tensor:
-    """The values for the constructor itself, which the model's weights must then agree with."""
+    """Compute a tensor that the constructor reads, and fix its random numbers for later replays."""
     value = value_of(view, CPU)
     for step in steps_behind([view.storage]):
         if step.draw is not None:

@@ -1,4 +1,4 @@
-"""The tensor that a constructor gets under `deferred_init`: it has a history, and no memory."""
+"""The tensor that a constructor gets under `deferred_init`, with recorded steps and no memory."""
 
 import copy
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _DATA: Any = vars(Tensor.__base__)["data"]
 class DeferredTensor(Tensor):
     """A meta tensor that reports a real device, since initialisers skip meta tensors.
 
-    Its `Storage` hangs on its meta storage. So torch itself keeps track of what aliases what.
+    Its `Storage` is an attribute of its meta storage, so torch itself tracks which tensors alias.
     `recording.py` gives it its `__torch_dispatch__`.
     """
 
@@ -62,7 +62,7 @@ class DeferredTensor(Tensor):
         refuse("Pickling a tensor", "Pass the model to shardwise.shard, then use shardwise.save")
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Read-only, since an edit to the array could not be recorded."""
+        """Return a read-only array, since an edit to it could not be recorded."""
         with _private.hidden():
             array = replay.read(view_of(self)).numpy(force=force)
         array.flags.writeable = False
@@ -100,14 +100,14 @@ def storage_of(tensor: Tensor) -> Storage | None:
 
 
 def view_of(tensor: Tensor) -> View:
-    """Of a deferred tensor, or of a meta tensor that shares its storage."""
+    """Return the `View` of a deferred tensor, or of a meta tensor that shares its storage."""
     storage = storage_of(tensor)
     assert storage is not None
     return View.of(tensor, storage)
 
 
 def wrap(meta: Tensor, device: torch.device) -> DeferredTensor:
-    """`device` counts only if the meta tensor is no view of a deferred one."""
+    """Make a meta tensor deferred. A view of a deferred tensor keeps its base's device."""
     memory = meta.untyped_storage()
     if storage_of(meta) is None:
         setattr(memory, _STORAGE, Storage(memory.nbytes(), device))
@@ -115,7 +115,7 @@ def wrap(meta: Tensor, device: torch.device) -> DeferredTensor:
 
 
 def constant(value: Tensor) -> DeferredTensor:
-    """A deferred tensor with the values that a real one has now."""
+    """Return a deferred tensor that holds a copy of a real tensor's current values."""
     with _private.hidden():
         kept = value.detach().clone()
         meta = torch.empty_strided(kept.shape, kept.stride(), dtype=kept.dtype, device="meta")

@@ -1,1 +1,1 @@
-"""Tensors in files: the formats, and reading parts of them. Nothing here knows of ranks."""
+"""Tensor file formats, and partial reads from them. Nothing here knows about ranks."""

@@ -1,4 +1,4 @@
-"""Rectangular parts of a tensor."""
+"""Boxes: rectangular regions of a tensor."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ def overlap(one: Box, other: Box) -> Box | None:
 
 
 def view(tensor: Tensor, box: Box, part: Box) -> Tensor:
-    """The elements of `part`, in a tensor that holds those of `box`."""
+    """Return the view of `part`, given a tensor that holds the elements of `box`."""
     for dim, (outer, inner) in enumerate(zip(box, part, strict=True)):
         if outer != inner:
             tensor = tensor.narrow(dim, inner[0] - outer[0], inner[1])
@@ -47,7 +47,7 @@ def view(tensor: Tensor, box: Box, part: Box) -> Tensor:
 
 
 def pieces(box: Box, itemsize: int) -> Iterator[Box]:
-    """Parts of at most `PIECE_BYTES` that, end to end, are the box in row-major order."""
+    """Split a box, in row-major order, into boxes of at most `PIECE_BYTES`."""
     count = numel(box)
     if count * itemsize <= PIECE_BYTES or count == 1:
         if count:

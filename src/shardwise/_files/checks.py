@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 MAX_HEADER_BYTES = 100_000_000
-"""For a safetensors header, an index, a config, and the pickle of a `torch.save`."""
+"""The limit on a safetensors header, an index, a config, and the pickle of a `torch.save`."""
 MAX_MANIFEST_BYTES = 4 << 30
-"""For the files that list every rank's chunks."""
+"""The limit on the manifest and `.metadata`, which list every rank's chunks."""
 MAX_TENSORS = 1_000_000
 MAX_DIMS = 32
 MAX_DEPTH = 64
@@ -25,11 +25,11 @@ class BadFileError(OSError):
 
 
 class MismatchError(OSError, ValueError):
-    """A sound file does not fit what it is loaded into."""
+    """A valid file does not match the model or object that it is loaded into."""
 
 
 class RefusedError(Exception):
-    """What a parser raises to say why, without knowing which file it reads."""
+    """A parser's reason for refusing its input. `parsing` puts the file's name in front."""
 
 
 _FROM_NONSENSE = (
@@ -40,7 +40,7 @@ _FROM_NONSENSE = (
 
 @contextlib.contextmanager
 def parsing(label: str) -> Iterator[None]:
-    """Around a parser, which may then take the structure of its input on trust."""
+    """Turn errors from malformed input into `BadFileError`, so parsers need not check each step."""
     try:
         yield
     except RefusedError as error:
@@ -76,7 +76,7 @@ def count_tensors(count: int) -> None:
 
 
 def inside(name: Any) -> str:
-    """A file that another file names. Links are followed, as the hub's cache is made of them."""
+    """Check that a file name stays in its folder. Symlinks may leave it, as in the hub's cache."""
     if not isinstance(name, str):
         raise ValueError("a file's name is not text")
     path = PurePosixPath(name.replace("\\", "/"))
@@ -99,5 +99,5 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def some(names: list[str]) -> str:
-    """For a message."""
+    """List the first few names, for an error message."""
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -15,11 +15,11 @@ from shardwise._files.folder import Folder, InMemory, Window
 from shardwise._files.stored import Stored
 
 UNCHECKED = -1
-"""In place of a checksum."""
+"""The checksum of a chunk that has none, as in torch's own checkpoints."""
 
 
 class Place(NamedTuple):
-    """Where some bytes are. `file` counts in the checkpoint's list of files."""
+    """A range of bytes. `file` is an index into the checkpoint's list of files."""
 
     file: int
     offset: int
@@ -51,7 +51,7 @@ class Files(NamedTuple):
 
 
 class Chunked(Stored):
-    """`table` has a row for each chunk: its `Place`, its starts and its lengths.
+    """A tensor in chunks. `table` has a row for each: its `Place`, its starts and its lengths.
 
     With thousands of ranks there are millions of rows, so they stay in NumPy.
     """
@@ -74,8 +74,8 @@ class Chunked(Stored):
     def _tiles(self) -> bool:
         """Whether the chunks cover each element once.
 
-        Their volumes then add up to the whole however the dims are stretched, and in no other
-        case. So this compares volumes under one scrambled stretching, modulo 2**64.
+        Only then do their volumes add up to the tensor's under every remapping of the coordinates.
+        So this compares the volumes under one pseudo-random remapping, modulo 2**64.
         """
 
         def volume(starts: numpy.ndarray, lengths: numpy.ndarray) -> int:
@@ -90,7 +90,7 @@ class Chunked(Stored):
         return volume(self._starts, self._lengths) == volume(full * 0, full)
 
     def chunks(self, box: Box | None = None) -> Iterator[tuple[Place, Box]]:
-        """All, or those that overlap a box."""
+        """Yield all chunks, or only those that overlap `box`."""
         rows = self.table
         if box:
             starts, lengths = numpy.array(box).T

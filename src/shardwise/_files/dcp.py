@@ -1,7 +1,7 @@
-"""The `.metadata` file of torch's distributed checkpoints, which is a pickle of its classes.
+"""The `.metadata` file of `torch.distributed.checkpoint` (DCP), a pickle of its classes.
 
-Neither direction imports those classes. Their package imports torch's FSDP, and at millions of
-chunks it would take minutes and gigabytes to build the objects only to pickle them.
+Neither the reader nor the writer imports those classes. Their package imports torch's FSDP, and at
+millions of chunks it would take minutes and gigabytes to build the objects only to pickle them.
 """
 
 import pickle
@@ -39,7 +39,7 @@ _ALLOWED = {
     **dict.fromkeys(("pathlib.PosixPath", "pathlib._local.PosixPath"), Record),
     **dict.fromkeys(("pathlib.WindowsPath", "pathlib._local.WindowsPath"), Record),
     "torch.serialization._get_layout": Record,
-    # Python 3.11.2 spells an enum's member so. As a `Record`, it looks nothing up.
+    # Python 3.11.2 pickles enum members as a `getattr` call. A `Record` looks nothing up.
     "builtins.getattr": Record,
 }
 
@@ -48,7 +48,7 @@ _ALLOWED = {
 
 
 class Pickled:
-    """An entry that is no tensor. It is read only if somebody needs it."""
+    """A non-tensor entry, which is only read on demand."""
 
     def __init__(self, window: Window) -> None:
         self._window = window
@@ -59,7 +59,7 @@ class Pickled:
 
 
 def read(folder: Folder) -> dict[str, Any]:
-    """The nested state dict, with a `Stored` or a `Pickled` for each entry."""
+    """Return the nested state dict, with a `Stored` or a `Pickled` for each entry."""
     window = Window(folder, METADATA, 0, folder.size(METADATA))
     window.limit = checks.MAX_MANIFEST_BYTES
     with checks.parsing(folder.label(METADATA)):
@@ -114,7 +114,7 @@ def _insert(root: dict[Any, Any], path: KeyPath, value: Any) -> None:
 
 
 def _with_lists(value: Any) -> Any:
-    """Only a list has numbers for keys: torch makes text of a dict's."""
+    """Turn dicts with integer keys back into lists. DCP saves a real dict's keys as strings."""
     if not isinstance(value, dict):
         return value
     if value and all(type(key) is int for key in value):
@@ -122,7 +122,7 @@ def _with_lists(value: Any) -> Any:
     return {key: _with_lists(each) for key, each in value.items()}
 
 
-# Writing, in the instructions of protocol 2
+# Writing, as opcodes of pickle protocol 2
 
 
 def _int(value: int) -> bytes:
@@ -149,7 +149,7 @@ class _Emitter:
         self._memo: dict[bytes, bytes] = {}
 
     def once(self, code: bytes) -> bytes:
-        """The same object each time. Calls must come in the order of the output."""
+        """Memoize `code`, or refer to its first use. Calls must come in the order of the output."""
         if code in self._memo:
             return self._memo[code]
         index = len(self._memo)
@@ -179,7 +179,7 @@ _END = pickle.SETITEMS + pickle.BUILD
 def write(
     entries: Mapping[str, tuple[KeyPath, Chunked | Place]], files: Sequence[str]
 ) -> Iterator[bytes]:
-    """A pickle of torch's `Metadata`, without the two bytes that name the protocol."""
+    """Yield a pickle of DCP's `Metadata`, without the two bytes that name the protocol."""
     emit = _Emitter()
     key = emit.key
     yield emit.begin("Metadata") + key("version") + text("1.0.0")
@@ -222,7 +222,7 @@ def write(
 
 
 def _properties(emit: _Emitter, dtype: torch.dtype) -> bytes:
-    """Strided, without a gradient, contiguous, and not pinned."""
+    """DCP's `TensorProperties`: strided, no `requires_grad`, contiguous, and not pinned."""
     start = emit.kind("TensorProperties") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
     state = _tuple(
         _global("torch", checks.dtype_name(dtype)),

@@ -1,8 +1,8 @@
-"""Tensors that only record what is done to them.
+"""Lazy tensors over `Stored` values, which record operations instead of running them.
 
 Other libraries' code can then rename, cast, stack and split a whole model's weights while none is
 in memory. Afterwards each result is a `Stored`, whose boxes are read straight from the origins
-where the operations only moved elements, and computed from whole operands otherwise.
+where the operations only moved elements, and computed from full operands otherwise.
 """
 
 import threading
@@ -22,6 +22,8 @@ _UNCHANGED = (_aten.detach.default, _aten.alias.default)
 
 
 class _Derived(Stored):
+    """A `Stored` that is computed from others, its `origins`."""
+
     def __init__(self, like: Any, origins: Sequence[Stored]) -> None:
         self.shape, self.dtype, self.origins = tuple(like.shape), like.dtype, origins
         self.label = origins[0].label
@@ -29,7 +31,7 @@ class _Derived(Stored):
     def read(self, box: Box, out: Tensor) -> None:
         if out.dtype == self.dtype:
             return self._read(box, out)
-        # Through its own dtype, which may round.
+        # Go through `self.dtype`, so that the values are rounded as the recorded cast would.
         for piece in boxes.pieces(box, self.dtype.itemsize):
             boxes.view(out, box, piece).copy_(self.get(piece))
 
@@ -51,6 +53,8 @@ class Cast(_Derived):
 
 
 class _Joined(_Derived):
+    """The result of `torch.cat` or `torch.stack`."""
+
     def __init__(self, like: Tensor, origins: Sequence[Stored], dim: int) -> None:
         super().__init__(like, origins)
         self._dim = dim % like.dim()
@@ -73,7 +77,7 @@ class _Joined(_Derived):
 
 
 class _Cutout(_Derived):
-    """A box of the origin with its dims in any order: a slice, a selection, a transposition."""
+    """A slice, selection or transposition: a box of the origin, with its dims in any order."""
 
     def __init__(self, like: Tensor, origin: Stored, starts: list[int], dims: dict[int, int]):
         super().__init__(like, [origin])
@@ -81,7 +85,7 @@ class _Cutout(_Derived):
 
     @classmethod
     def of(cls, view: Tensor, origin: Stored) -> "_Cutout | None":
-        """`view` is a view of a contiguous meta tensor that stands for the origin."""
+        """`view` is a view of a contiguous meta copy of the origin. `None` if it is no box."""
         if view.dtype != origin.dtype or not view.numel():
             return None
         pairs = list(zip(origin.shape, row_major(origin.shape), strict=True))
@@ -105,7 +109,7 @@ class _Cutout(_Derived):
 
 
 class _Computed(_Derived):
-    """The latest result is kept, since it is usually read in several pieces."""
+    """Any other operation. The latest result is cached, since it is usually read in pieces."""
 
     _lock = threading.RLock()
     latest: "tuple[_Computed, Tensor] | None" = None
@@ -127,13 +131,14 @@ def forget() -> None:
 
 
 def origins_of(stored: Stored) -> list[Stored]:
+    """The tensors in files or in memory that `stored` is computed from."""
     if not isinstance(stored, _Derived):
         return [stored]
     return [leaf for origin in stored.origins for leaf in origins_of(origin)]
 
 
 class Deferred(Tensor):
-    """It claims to be a contiguous CPU tensor."""
+    """A tensor that owns a `Stored` instead of memory, and poses as contiguous on the CPU."""
 
     __torch_function__ = _private.NO_TORCH_FUNCTION
     stored: Stored
@@ -164,7 +169,7 @@ class Deferred(Tensor):
         return self.stored.get().tolist()
 
     def pin(self) -> Tensor:
-        """From now on it is a tensor in memory, as is what it is a view of: an edit needs that."""
+        """Load this tensor and its base into memory for good, so that it can be edited in place."""
         if not isinstance(self.stored, Held):
             self.stored = Held(self._as_view() if self._as_view else self.stored.get())
         return self.stored.tensor

@@ -1,4 +1,4 @@
-"""Writing files that are on the disk before anything points to them."""
+"""Durable writes: a file is fsynced before anything refers to it."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ Put = Callable[[bytes | memoryview], object]
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write does not say which file it was."""
+    """Add `path` to an `OSError`, since a failed write does not name its file."""
     try:
         yield
     except OSError as error:
@@ -26,7 +26,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Put]:
-    """A new file, which is flushed to the disk at the end."""
+    """Create a file, yield a function that appends to it, and fsync it at the end."""
     with naming(path):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
 
@@ -52,7 +52,7 @@ def write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
 
 
 def flush(path: Path) -> None:
-    """A file, or the names in a folder, which some file systems cannot be asked to flush."""
+    """Fsync a file or a folder. Some file systems cannot fsync folders, which is tolerated."""
     with naming(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -76,7 +76,7 @@ def make_folder(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Two jobs in one folder would take each other's files for leftovers, and remove them.
+    """Lock `folder`. Otherwise two jobs would remove each other's files as leftovers.
 
     The lock ends with the process. A file system without locks gives no protection.
     """

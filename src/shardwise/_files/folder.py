@@ -15,8 +15,10 @@ _READ_AHEAD = 16 << 10
 
 
 class Folder:
+    """Owns the open descriptors of one folder's files, and caches its listing and their sizes."""
+
     threads = 4
-    """How many reads may run at once. A network file system needs several to be fast."""
+    """The number of concurrent reads. A network file system needs several to be fast."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -136,12 +138,12 @@ class InMemory(Folder):
 
 
 class Window:
-    """A stretch of a file, as the file object that `zipfile` and `pickletools` read."""
+    """A byte range of a file, as a file object for `zipfile` and `pickletools`."""
 
     def __init__(self, folder: Folder, name: str, start: int, length: int) -> None:
         self.folder, self.name, self.start, self.length = folder, name, start, length
         self.limit = checks.MAX_HEADER_BYTES
-        """On the bytes that are read through this object."""
+        """The most bytes that may be read through this object."""
         self._position = self._cache_start = self._used = 0
         self._cache = b""
 
@@ -171,7 +173,7 @@ class Window:
         return self._cache[at : at + count]
 
     def readline(self) -> bytes:
-        """Only the names of classes come in lines."""
+        """Lines are short: a pickle uses them only for the names of classes."""
         data = self.read(256)
         line = data[: data.find(b"\n") + 1]
         self._position -= len(data) - len(line)

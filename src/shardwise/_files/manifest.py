@@ -17,18 +17,18 @@ from shardwise._files.stored import Stored
 VERSION = 1
 
 OWN_FILE = re.compile(r"shardwise-([0-9a-f]{16})(?:-\d+)?\.(json|distcp|tmp)")
-"""Each save has an id of its own, so that it overwrites nothing."""
+"""The files of a save. Each save has a new id, so that it overwrites nothing."""
 
 _STAMP = re.compile(rb"shardwise ([0-9a-f]{16}) ([0-9a-f]{8}) ([0-9a-f]{8})")
 
 
 class Stamp(NamedTuple):
-    """The start of `.metadata`: a text that names the manifest, and that unpickling drops."""
+    """The start of `.metadata`: a string that names the manifest, and that unpickling discards."""
 
     id: str
     manifest_checksum: int
     metadata_checksum: int
-    """Of all that follows the stamp."""
+    """The checksum of everything after the stamp."""
 
     def encode(self) -> bytes:
         text = f"shardwise {self.id} {self.manifest_checksum:08x} {self.metadata_checksum:08x}"
@@ -77,6 +77,8 @@ def tensor_from(files: Files, name: str, entry: dict[str, Any]) -> Chunked:
 
 
 class Manifest:
+    """The validated index of a shardwise checkpoint: where each tensor and state is stored."""
+
     def __init__(self, folder: Folder, stamp: Stamp) -> None:
         self.folder, self.stamp = folder, stamp
         name = file_name(stamp.id, "json")
@@ -135,7 +137,7 @@ class Manifest:
         return len(self.states[key]) > 1 or 0 not in self.states[key]
 
     def state(self, key: str, rank: int) -> Any:
-        """As that rank had it, with a `Stored` for each tensor."""
+        """Return a state as `rank` saved it, with a `Stored` in place of each tensor."""
         places = self.states[key]
         place = places.get(rank) or places[min(places)]
         data = self.files.checked(place, key)
@@ -147,7 +149,7 @@ class Manifest:
             return trees.decode(json.loads(data), tensor)
 
     def verify_for_torch(self) -> None:
-        """What only torch's own tools read: the rest of `.metadata`, and their copies of values."""
+        """Verify the parts that only DCP reads: the rest of `.metadata`, and non-tensor values."""
         checksum, size = 0, self.folder.size(dcp.METADATA)
         for start in range(STAMP_BYTES, size, boxes.PIECE_BYTES):
             data = self.folder.read(dcp.METADATA, start, min(boxes.PIECE_BYTES, size - start))

@@ -25,7 +25,7 @@ _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 class Record:
-    """Stands for an instance of a class, with what it would have been built from."""
+    """An inert placeholder for a pickled object: its constructor's arguments and its state."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -36,7 +36,7 @@ class Record:
 
 
 def _key(value: Any) -> Any:
-    """Hashing nested tuples can overflow the stack, or take for ever."""
+    """Refuse nested tuples as keys: hashing them can overflow the stack, or never end."""
     if isinstance(value, tuple) and any(isinstance(each, tuple) for each in value):
         raise ValueError("a key is nested")
     return value
@@ -51,7 +51,7 @@ def _mapping(kind: type) -> Callable[..., Any]:
 
 
 def _encode(text: str, encoding: str) -> bytes:
-    """How protocol 2 spells bytes."""
+    """Pickle protocol 2 stores bytes as a call of `codecs.encode`."""
     return text.encode({"latin1": "latin1"}[encoding])
 
 
@@ -66,7 +66,7 @@ _PLAIN: dict[str, Any] = {
 
 
 def load(file: Any, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] = str) -> Any:
-    """One pickle, from the file's position on. `allowed` says what each global stands for."""
+    """Read one pickle from the file's position. `allowed` maps its globals to what to use."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -111,7 +111,7 @@ def load(file: Any, allowed: Mapping[str, Any], persistent: Callable[[Any], Any]
             stack.append(make(*_of(tuple, arguments)))
         elif name == "BUILD":
             state = stack.pop()
-            if isinstance(stack[-1], Record):  # Others have only attributes that nobody needs.
+            if isinstance(stack[-1], Record):  # Other objects' attributes are not needed.
                 stack[-1].state = state
         elif name == "BINPERSID":
             stack.append(persistent(stack.pop()))

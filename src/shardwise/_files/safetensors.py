@@ -1,4 +1,4 @@
-"""The safetensors format. Its library maps whole files, and writes only tensors that are whole."""
+"""The safetensors format. The library itself maps entire files, and writes only full tensors."""
 
 import json
 import math
@@ -54,7 +54,7 @@ def read(folder: Folder, file: str) -> dict[str, Stored]:
 
 
 def write(put: Put, tensors: Mapping[str, Stored]) -> None:
-    # The widest first, so that all are aligned.
+    # The widest dtypes come first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -1,4 +1,4 @@
-"""Telling what kind of weights a path has, and opening them. Only headers are read."""
+"""Detecting the format of the weights at a path, and opening them. Only headers are read."""
 
 import errno
 import os
@@ -29,26 +29,28 @@ _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module
 
 @dataclass
 class Source:
+    """An opened checkpoint or weight file. Ours have a `manifest`, and all others `contents`."""
+
     label: str
     format: str
     contents: dict[str, Any]
     """Another program's nested state dict, with a `Stored` for each tensor."""
     manifest: Manifest | None = None
     has_config: bool = False
-    """Whether a transformers config lies beside it."""
+    """Whether its folder has a transformers config."""
     is_named: bool = False
     """Whether the path named this file, and not only its folder."""
     export: "tuple[str, Source] | None" = None
-    """For a checkpoint, the path and contents of an export in its folder, if those were wanted."""
+    """The path and contents of an export in a checkpoint's folder. Set by `open_both`."""
 
     def top(self) -> dict[str, Any]:
-        """Without a wrapper such as the {"app": ...} of torch's tutorials."""
+        """Return `contents` without a wrapper such as the {"app": ...} of torch's tutorials."""
         inner = next(iter(self.contents.values()), None) if len(self.contents) == 1 else None
         is_wrapper = isinstance(inner, dict) and isinstance(inner.get("model"), dict)
         return inner if is_wrapper else self.contents  # type: ignore[return-value]
 
     def weights(self, rank: int = 0) -> dict[str, Any]:
-        """The model's state dict."""
+        """Return the model's state dict, as `rank` saved it."""
         if self.manifest is not None:
             return dict(self.manifest.state("model", rank))
         top = self.top()
@@ -62,7 +64,7 @@ class Source:
 
 
 def resolved(value: Any, label: str, *, reads: bool = True) -> Any:
-    """Another program's value, with nothing left unread but tensors."""
+    """Check the size of a value from another program, and with `reads`, load its `Pickled`s."""
     visits = iter(range(checks.MAX_VALUES))
 
     def visit(value: Any, depth: int) -> Any:
@@ -76,7 +78,7 @@ def resolved(value: Any, label: str, *, reads: bool = True) -> Any:
 
 
 def split_path(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """A folder, and the file in it if the path is one."""
+    """Return the folder, and the file's name if `path` names a weight file."""
     path = Path(path).expanduser()
     if path.is_dir():
         return path, None
@@ -91,7 +93,7 @@ def _not_found(text: str) -> FileNotFoundError:
 
 def open_any(folder: Folder, file: str | None) -> Source:
     if file is None and not folder.has(dcp.METADATA):
-        _refuse_remains(folder)
+        _check_metadata_not_lost(folder)
     if file is not None or not folder.has(dcp.METADATA):
         source = open_files(folder, [file] if file else find_weights(folder))
         source.has_config, source.is_named = folder.has("config.json"), file is not None
@@ -102,8 +104,8 @@ def open_any(folder: Folder, file: str | None) -> Source:
     return Source(str(folder.path), "shardwise checkpoint", {}, Manifest(folder, stamp))
 
 
-def _refuse_remains(folder: Folder) -> None:
-    # A save makes its future `.metadata` first, so these are from no save that was killed.
+def _check_metadata_not_lost(folder: Folder) -> None:
+    # A killed save leaves a `.tmp` file. Data files without one have lost their `.metadata`.
     names = folder.listing()
     own = [found for found in map(manifest.OWN_FILE.fullmatch, names) if found]
     ids = {each[1] for each in own} - {each[1] for each in own if each[2] == "tmp"}
@@ -128,7 +130,7 @@ def find_weights(folder: Folder) -> list[str]:
 
 
 def _all_parts(folder: Folder, names: list[str]) -> list[str]:
-    """Without an index, the files' numbers tell whether one is missing."""
+    """Return `names`, after checking that no numbered file (`-00002-of-00003`) is missing."""
     for part in filter(None, map(_PART.fullmatch, names)):
         stem, number, count, suffix = part.groups()
         found = [each for each in map(_PART.fullmatch, names) if each and each[1] == stem]
@@ -140,7 +142,7 @@ def _all_parts(folder: Folder, names: list[str]) -> list[str]:
 
 
 def files_in(folder: Folder, index: str) -> dict[str, list[str]]:
-    """The files that an index names, each with its tensors."""
+    """Map each file that an index names to the names of its tensors."""
     files: dict[str, list[str]] = {}
     weight_map = folder.read_json(index).get("weight_map")
     with checks.parsing(folder.label(index)):

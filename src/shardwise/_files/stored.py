@@ -1,4 +1,4 @@
-"""A tensor whose values are elsewhere, and of which any box can be read."""
+"""Lazy tensors whose values are in a file or in memory, and running reads from them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +16,14 @@ _GAP_WORTH_A_SEEK = 32 << 10
 
 
 class Stored:
+    """A tensor's shape and dtype, and a way to read any box of its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     label: str = ""
-    """The file or folder, for messages."""
+    """The file or folder, for error messages."""
     cut: tuple[int | None, ...] | None = None
-    """If it was a DTensor: the dim that each axis of its mesh cut."""
+    """If it was saved as a DTensor: for each mesh axis, the dim that it was sharded along."""
 
     @property
     def box(self) -> Box:
@@ -32,7 +34,7 @@ class Stored:
         return boxes.numel(self.box) * self.dtype.itemsize
 
     def read(self, box: Box, out: Tensor) -> None:
-        """Fill `out`, of any dtype, device and strides, with a box that is not empty."""
+        """Copy a non-empty box into `out`, which may have any dtype, device and strides."""
         raise NotImplementedError
 
     def verify(self, box: Box) -> None:
@@ -61,7 +63,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from the first to the last, gaps included."""
+    """Count the elements from a strided tensor's first to its last, gaps included."""
     reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return 0 if 0 in shape else reach + 1
 
@@ -77,7 +79,7 @@ class Held(Stored):
 
 
 class InFile(Stored):
-    """Raw elements, from a byte offset on."""
+    """A tensor whose raw elements start at a byte offset in a file."""
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class InFile(Stored):
                 target.copy_(raw.as_strided(shape, self.strides))
 
     def _runs(self, box: Box) -> Iterator[Box]:
-        """Parts that are each worth one read: not too long, and without wide gaps."""
+        """Split a box into parts for one read each: not too long, and without wide gaps."""
         shape, itemsize = boxes.shape_of(box), self.dtype.itemsize
         long = [dim for dim, size in enumerate(shape) if size > 1]
         if long:
@@ -130,7 +132,7 @@ class Read(NamedTuple):
     stored: Stored
     box: Box
     out: Tensor | None
-    """`None` only verifies."""
+    """`None` only verifies the checksums."""
 
 
 def run(

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, zipped or in its older format, with the tensors left in the file."""
+"""Reading `torch.save` files, in the zip or the legacy format, without loading their tensors."""
 
 import functools
 import struct
@@ -26,7 +26,7 @@ _STORAGES = {
 
 
 def _number(kind: Record, data: bytes) -> Any:
-    """A NumPy scalar, which is what some schedulers make of a learning rate."""
+    """Rebuild a NumPy scalar. Some schedulers store the learning rate as one."""
     dtype = numpy.dtype(str(kind.arguments[0])[:3])
     if dtype.kind not in "biuf":
         raise ValueError("a NumPy scalar is not a number")
@@ -46,7 +46,7 @@ _ALLOWED: dict[str, Any] = {
     "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, __: make(*arguments),
     "torch.torch_version.TorchVersion": lambda text: str.strip(text),
     **{f"numpy.{core}.multiarray.scalar": _number for core in ("core", "_core")},
-    # These often lie beside the weights. They are read past, and cannot be restored.
+    # These are often saved with the weights. They are skipped, and cannot be restored.
     **{f"numpy.{core}.multiarray._reconstruct": Record for core in ("core", "_core")},
     **dict.fromkeys(("numpy.dtype", "numpy.ndarray", "torch.device", "torch.Tensor"), Record),
     **dict.fromkeys(("argparse.Namespace", "pathlib.PosixPath"), Record),
@@ -61,7 +61,7 @@ class _Storage:
 
 
 def read(window: Window) -> Any:
-    """The saved value, with a `Stored` for each tensor."""
+    """Return the saved value, with a `Stored` in place of each tensor."""
     with checks.parsing(window.folder.label(window.name)):
         is_zip = window.read(4) == ZIP_START
         window.seek(0)
@@ -103,7 +103,7 @@ class _Reader:
         return value
 
     def legacy(self) -> Any:
-        """Five pickles, and then each storage after its length."""
+        """The legacy format is five pickles, followed by each storage's length and bytes."""
         window = self._window
         if pickles.load(window, {}) != _LEGACY_MAGIC:
             raise RefusedError("is a pickle that torch.save did not write. Save it with that.")
@@ -121,6 +121,7 @@ class _Reader:
 
     def _unpickle(self) -> Any:
         rebuilders = {
+            # `requires_grad` and the hooks are dropped. In v3, the dtype comes before the flags.
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": lambda *given: self._tensor(*given[:4], *given[6:]),
             "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(

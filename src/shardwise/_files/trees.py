@@ -25,7 +25,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class StateOf(NamedTuple):
-    """What an object's `state_dict` returned, as opposed to a dict that is a value itself."""
+    """Marks the result of an object's `state_dict()`, to tell it from a plain dict."""
 
     state: Any
 
@@ -79,7 +79,7 @@ _KINDS: dict[Any, str] = {
 
 
 def encode(value: Any, path: KeyPath, name_of: Callable[[Tensor, KeyPath], str]) -> Any:
-    """`name_of` is given each tensor, which the tree then only refers to."""
+    """Return `value` as JSON. A tensor is replaced by the name that `name_of` gives it."""
     if len(path) > checks.MAX_DEPTH:
         raise ValueError(
             f"{dotted(path[:4])} contains itself, or is nested more than {checks.MAX_DEPTH} deep."
@@ -152,7 +152,7 @@ def decode(tree: Any, tensor: Callable[[str], Stored]) -> Any:
 
 
 def mapped(value: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A container of the same kind, with `change(key, item)` for each item. Others as they are."""
+    """Copy a container with `change(key, item)` for each item. Return other values unchanged."""
     if isinstance(value, dict):
         new = copy.copy(value)
         for key, item in value.items():

@@ -32,14 +32,17 @@ _CASTS = {"to", "cpu", "float", "double", "half", "bfloat16", "clone"}
 
 @dataclass(eq=False)
 class _Values:
-    """A tensor shares them with its aliases, so that an edit through one reaches all."""
+    """The state that a tensor shares with its aliases, so that an edit through one reaches all."""
 
     stored: Stored
     tensor: Tensor | None = None
 
 
 class Unread(Tensor):
-    """Its own memory is one NaN, so code that gets around `__torch_function__` does not pass."""
+    """A weight that is still in its file. It becomes a plain tensor when its values are used.
+
+    Its own memory is a single NaN, so code that bypasses `__torch_function__` fails visibly.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # For `type(parameter)(values)`.
@@ -103,13 +106,13 @@ def parameter(stored: Stored, *, requires_grad: bool) -> Tensor:
 
 
 def stored_of(tensor: Tensor) -> Stored | None:
-    """Where its values are, if nobody has asked for them."""
+    """Return where the tensor's values are stored, or `None` if they have been read."""
     values = vars(tensor)[_VALUES] if type(tensor) is Unread else None
     return values.stored if values is not None and values.tensor is None else None
 
 
 def settled(tensor: Any) -> Any:
-    """The same object, which is a plain tensor or parameter now."""
+    """Read an `Unread`, which becomes a plain tensor or parameter in place, and return it."""
     if type(tensor) is Unread:
         values = vars(tensor)[_VALUES]
         with _private.hidden():

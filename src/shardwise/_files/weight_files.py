@@ -1,4 +1,4 @@
-"""Writing a model's folder of safetensors, in place of what an earlier export left there."""
+"""Writing a folder of safetensors files, replacing any earlier export in it."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from shardwise._files.sources import INDEX
 from shardwise._files.stored import Stored
 
 MAX_FILE_BYTES = 50_000_000_000
-"""As in `save_pretrained`."""
+"""The default `max_shard_size` of transformers' `save_pretrained`."""
 
 _SINGLE = "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -29,7 +29,7 @@ def is_one_file(path: Path) -> bool:
 
 
 class _CheckedCast(Cast):
-    """A cast that refuses to turn a number into infinity."""
+    """A cast that raises if a finite value overflows."""
 
     def __init__(self, name: str, origin: Stored, dtype: torch.dtype) -> None:
         super().__init__(origin, dtype)
@@ -51,7 +51,7 @@ class _CheckedCast(Cast):
 def as_dtype(
     tensors: Mapping[str, Stored], dtype: torch.dtype | None, kept: Container[str]
 ) -> dict[str, Stored]:
-    """Integers, 8-bit floats and the `kept` names stay as they are."""
+    """Cast lazily to `dtype`, except for integers, 8-bit floats and the `kept` names."""
 
     def cast(name: str, stored: Stored) -> Stored:
         is_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
@@ -64,7 +64,7 @@ def as_dtype(
 
 @contextlib.contextmanager
 def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
-    """A folder to write into. Its files take their places only once all are on the disk."""
+    """Yield a staging folder, whose files move to `path` once all of them are on disk."""
     folder = path.parent if is_one_file(path) else path
     others = (_SINGLE, f"{_SINGLE}{INDEX}") if is_adapter else ("adapter_config.json",)
     for name in others:

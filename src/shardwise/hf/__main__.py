@@ -18,7 +18,7 @@ Runs the script with shardwise's Accelerator and Trainer in place of the stock o
 
 
 def _replace_class(stock: Any, ours: Any) -> None:
-    """Under all its names, and as the base of the subclasses that exist."""
+    """Replace a class in every module that imported it, and as the base of its subclasses."""
     for each in stock.__subclasses__():
         if not each.__module__.startswith("shardwise."):
             each.__bases__ = tuple(ours if base is stock else base for base in each.__bases__)

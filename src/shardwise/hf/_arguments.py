@@ -1,4 +1,4 @@
-"""`TrainingArguments(fsdp=..., fsdp_config=...)`, which are read when they are made."""
+"""Parsing `fsdp` and `fsdp_config` when `TrainingArguments` are constructed."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from shardwise.hf._keys import Said
 from shardwise.hf._loading import SWITCH
 
 _GIVEN = "_shardwise_fsdp"
-"""The two arguments before transformers rewrites them. Plain values, since Trainer pickles it."""
+"""The attribute with both arguments as the user gave them. Trainer pickles it: keep it plain."""
 
 
 def said_in(arguments: Any) -> list[Said]:
@@ -22,7 +22,7 @@ def said_in(arguments: Any) -> list[Said]:
 
 @functools.cache
 def install() -> None:
-    """Transformers refuses some spellings, and drops misspelt keys, before any Trainer exists."""
+    """Parse the keys before transformers does: it refuses some spellings, and drops typos."""
     stock: Any = TrainingArguments._process_fsdp_args
 
     @functools.wraps(stock)

@@ -31,7 +31,7 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
         "_load_best_model": (),
     },
 }
-"""For each method, the parameters that we rely on."""
+"""For each class, the methods and their parameters that shardwise.hf relies on."""
 _TESTED = {"transformers": "5.6 and 5.27", "accelerate": "1.11 and 1.16"}
 
 

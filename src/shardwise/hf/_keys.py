@@ -1,7 +1,8 @@
-"""The keys of FSDP's configs, in all their spellings, and what each one says.
+"""Parsing the keys of Accelerate's and Trainer's FSDP configs, in all their spellings.
 
-A key says one or two *facts*. `sharding_strategy: SHARD_GRAD_OP` and `reshard_after_forward: false`
-share one, which is how contradictions between keys, files and arguments are found.
+Each key is parsed into *facts*, such as {"reshard": False}. Different keys can set the same fact,
+as `sharding_strategy: SHARD_GRAD_OP` and `reshard_after_forward: false` do. That is how
+contradictions between keys, files and arguments are found.
 """
 
 import difflib
@@ -16,12 +17,12 @@ Facts = dict[str, Any]
 
 @dataclass(frozen=True)
 class Said:
-    """One key with its value."""
+    """One parsed key of a config."""
 
     key: str
     facts: Facts
     quote: str
-    """As the user wrote it, and where."""
+    """The key and value as the user wrote them, and where, for error messages."""
 
 
 def _normalized(value: Any) -> str:
@@ -55,7 +56,7 @@ def _size(value: Any) -> int:
 
 
 def _one_of(*names: str) -> Callable[[Any], str]:
-    """Torch's enums number these from 1."""
+    """Make a parser of these names, or of their numbers in torch's enums, which start at 1."""
 
     def read(value: Any) -> str:
         numbered = {str(number): name for number, name in enumerate(names, 1)}
@@ -75,7 +76,7 @@ def _did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def _class_names(value: Any) -> tuple[str, ...]:
-    """The launcher passes a list on as its `repr`."""
+    """Parse a list, "A, B", or a list's `repr`, which is what the launcher passes on."""
     items = value if isinstance(value, (list, tuple, set)) else [value]
     names = [each for item in items for each in re.split(r"[\s,;'\"\[\]]+", str(item)) if each]
     if not all(isinstance(each, str) for each in items) or not all(map(str.isidentifier, names)):
@@ -143,7 +144,7 @@ def _unless_empty(name: str, read: Callable[[Any], Any]) -> Callable[[Any], Fact
 
 
 def _checked(read: Callable[[Any], Any]) -> Callable[[Any], Facts]:
-    """For a key that changes neither results nor memory here."""
+    """Make a parser for a key that is validated, but has no effect in shardwise."""
 
     def check(value: Any) -> Facts:
         read(value)
@@ -203,7 +204,7 @@ TUNING = (
     *("backward_prefetch", "forward_prefetch", "limit_all_gathers"),
     *("sync_module_states", "use_orig_params"),
 )
-"""The engine does these in its own way, whatever they say."""
+"""Keys without effect: the engine does these things in its own way."""
 
 _ALIASES = {
     "cpu_offload": "offload_params",
@@ -234,7 +235,7 @@ def suggestion(key: Any, prefix: str, cutoff: float = 0.6) -> str | None:
 
 
 def read(given: Mapping[Any, Any], where: str, prefix: str = "fsdp_") -> list[Said]:
-    """A key that starts with `_`, `#` or `//` is a comment. One without a value says nothing."""
+    """Parse a config. Keys that start with `_`, `#` or `//`, and empty values, are skipped."""
     said = []
     for key, value in given.items():
         if re.match(r"\s*(_|#|//|\$|comments?$)", str(key), re.IGNORECASE):
@@ -255,7 +256,7 @@ def read(given: Mapping[Any, Any], where: str, prefix: str = "fsdp_") -> list[Sa
 
 
 def read_options(given: Any, where: str) -> list[Said]:
-    """The older form of `TrainingArguments.fsdp`: a list, or "full_shard auto_wrap offload"."""
+    """Parse the older form of `TrainingArguments.fsdp`: a list, or "full_shard offload"."""
     items = given if isinstance(given, (list, tuple)) else [given]
     texts = (str(getattr(each, "value", each)) for each in items if each is not None)
     said = []
@@ -275,7 +276,7 @@ def read_options(given: Any, where: str) -> list[Said]:
 
 
 def agreed(said: Iterable[Said]) -> dict[str, Said]:
-    """For each fact, a key that says it."""
+    """Map each fact to the first key that sets it, and raise if two keys contradict each other."""
     found: dict[str, Said] = {}
     for each in said:
         for fact, value in each.facts.items():

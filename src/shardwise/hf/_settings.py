@@ -1,4 +1,4 @@
-"""From all that was said to one set of settings."""
+"""Merging the parsed FSDP keys from all sources into one `Settings`."""
 
 import math
 import os
@@ -15,23 +15,23 @@ from shardwise.hf import _keys
 from shardwise.hf._keys import Said
 
 _MIN_PARAMS = 100_000_000
-"""Parameters in a unit, as in torch's policy."""
+"""The default number of parameters in a unit, as in torch's size-based policy."""
 _AXES = ("replicate", "shard", "tensor")
 
 
 @dataclass(frozen=True)
 class Settings:
     sizes: tuple[int, int, int]
-    """Of the mesh's axes."""
+    """The sizes of the mesh's replicate, shard and tensor axes."""
     is_mesh_chosen: bool
     reshard: bool
     units: str | int | tuple[str, ...] | Callable[..., bool]
-    """As `shard` takes it. No names at all leave the whole model one unit."""
+    """The `units` argument of `shard`. An empty tuple makes the entire model one unit."""
     offload: bool
     recompute: bool
     ignored: re.Pattern[str] | tuple[nn.Module, ...]
     exports: bool
-    """Whether Trainer's checkpoints hold the whole model in safetensors too."""
+    """Whether Trainer's checkpoints also hold the full model as safetensors."""
     idle: tuple[str, ...]
     """The keys that were given and have no effect here."""
 

@@ -25,7 +25,7 @@ _LAUNCHERS_DEFAULTS = {
     "sharding_strategy": "full_shard",
     "min_num_params": "100000000",
 }
-"""It sets every variable, so these do not show that anyone chose them."""
+"""The launcher sets every variable, so these values do not mean that the user chose them."""
 
 
 # Files
@@ -120,7 +120,7 @@ def of_launcher() -> list[Said]:
 
 
 def of_file_and_variables(path: Path | None, flags: Iterable[str] = ()) -> list[Said]:
-    """A variable that differs from the file comes from a flag or from the script, and wins."""
+    """Merge both. A variable that differs from the file is from a flag or the script, and wins."""
     config = {} if path is None else read_file(path, "Accelerate's config")
     said = []
     for block, prefix in _BLOCKS.items():
@@ -166,7 +166,7 @@ _PLUGINS_FIELDS = {
     "activation_checkpointing_offload": "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD",
     "ignored_modules": "FSDP_IGNORED_MODULES",
 }
-"""Each with the variable that it defaults to."""
+"""Maps each field of Accelerate's FSDP plugin to the variable that it defaults to."""
 _POLICIES = {
     "transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
     "size_based_auto_wrap_policy": "SIZE_BASED_WRAP",
@@ -174,7 +174,7 @@ _POLICIES = {
 
 
 def of_plugin(plugin: Any) -> list[Said]:
-    """Without the values that it took from the environment, or from its defaults."""
+    """Parse a plugin's fields, except those that it took from the environment or its defaults."""
     given = {name: getattr(plugin, name, None) for name in _PLUGINS_FIELDS}
     policy, offload = given["auto_wrap_policy"], given["cpu_offload"]
     given["auto_wrap_policy"] = _POLICIES.get(getattr(policy, "__name__", ""), policy)
@@ -199,7 +199,7 @@ def of_parallelism(config: Any) -> list[Said]:
 
 
 def loaded(config: Any) -> dict[Any, Any]:
-    """`TrainingArguments.fsdp_config` is a dict, its JSON, or the path of a file."""
+    """Load `TrainingArguments.fsdp_config`, which is a dict, its JSON, or the path of a file."""
     if isinstance(config, str) and config.lstrip().startswith("{"):
         try:
             config = json.loads(config, object_pairs_hook=_without_repeats)

@@ -1,4 +1,4 @@
-"""Saving and loading a run, in our format or in what Accelerate and Trainer have left."""
+"""Saving a run in shardwise's format, and loading that or Accelerate's and Trainer's own."""
 
 import contextlib
 import shutil
@@ -20,7 +20,7 @@ from shardwise._files.sources import ADAPTER
 
 
 def is_ours(folder: Path) -> bool:
-    """Even if it is damaged, which `load` then says."""
+    """Whether `folder` has a shardwise checkpoint, even a damaged one, which `load` reports."""
     names = [each.name for each in folder.iterdir()] if folder.is_dir() else []
     return dcp.METADATA in names or any(map(manifest.OWN_FILE.fullmatch, names))
 
@@ -32,7 +32,7 @@ def numbered(folder: Path, prefix: str) -> list[Path]:
 
 
 def inner(optimizer: Any) -> Any:
-    """Without Accelerate's wrappers."""
+    """Unwrap Accelerate's optimizer wrappers."""
     while type(optimizer).__module__.startswith("accelerate."):
         optimizer = optimizer.optimizer
     return optimizer
@@ -64,7 +64,7 @@ def load_stock_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: 
 
 @contextlib.contextmanager
 def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
-    """A checkpoint of adapters leaves out the frozen weights, which the script loads again.
+    """Omit an adapter model's frozen weights from its state dict: the script loads them again.
 
     It keeps those that PEFT has put in the adapter's file there, such as resized embeddings.
     """
@@ -95,7 +95,7 @@ def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
 
 
 def _parts(accelerator: Any) -> tuple[nn.Module, Any, dict[str, Any]]:
-    """The arguments of `save` and `load`. These names are in the files."""
+    """Return the model, optimizer and `extra` for `save` and `load`. The keys end up in files."""
     groups = {
         "model": accelerator._models,
         "optimizer": [inner(each) for each in accelerator._optimizers],
@@ -120,7 +120,7 @@ def _complete(accelerator: Any) -> list[Path]:
 
 
 def save_state(accelerator: Any, given: Any) -> Path:
-    """One checkpoint has it all, and older ones go only once it is whole."""
+    """Save everything in one checkpoint, and remove older ones only once it is complete."""
     project = accelerator.project_configuration
     is_numbered = project.automatic_checkpoint_naming
     if is_numbered:

@@ -25,11 +25,11 @@ from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_traine
 
 _Stock: Any = transformers.Trainer
 _STATE = "trainer_state.json"
-"""The last file of a checkpoint."""
+"""The file that Trainer writes last, which marks a checkpoint as complete."""
 
 
 class _Sharded(_Stock):
-    """Apart from its two public names, so that a class may have both among its bases."""
+    """The shared base of `Trainer` and `TrainerMixin`, so that a class may inherit from both."""
 
     _is_checkpointing = False
 
@@ -68,16 +68,16 @@ class _Sharded(_Stock):
         _saving.attach(model)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
-        """Evaluation would skip this model if a reference model is prepared already."""
+        """Always prepare the model. Evaluation would skip it if a reference model is prepared."""
         return self.accelerator.prepare_model(model, evaluation_mode=not training)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
-        return False  # Our clipping takes any.
+        return False  # shardwise's clipping handles gradients on any meshes.
 
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank calls this. It writes the whole model, whatever the state dict type."""
+        """Write the full model, whatever the state dict type. Every rank calls this."""
         folder = self.args.output_dir if output_dir is None else output_dir
         refuse_url(folder, "save_model()")
         state = None
@@ -98,7 +98,7 @@ class _Sharded(_Stock):
             super().save_model(output_dir, _internal_call=_internal_call)
 
     def _clear(self, folder: Path) -> None:
-        """An earlier run's files, which this checkpoint will not replace, must not pass for its."""
+        """Remove an earlier run's files that this checkpoint will not overwrite."""
         patterns = [_STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
         patterns += [] if self._needs_export() else ["model*.safetensors*"]
         patterns += [".metadata", "shardwise-*"] if self.args.save_only_model else []
@@ -132,7 +132,7 @@ class _Sharded(_Stock):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # The next file says that the checkpoint is whole.
+        self.accelerator.wait_for_everyone()  # The next file marks the checkpoint complete.
 
     # Resuming
 
@@ -151,7 +151,7 @@ class _Sharded(_Stock):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
         model = self.accelerator.prepare_model(self.model if model is None else model)
-        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours comes with the optimizer.
+        if not _states.is_ours(Path(resume_from_checkpoint)):  # Else loaded with the optimizer.
             _load_weights(Path(resume_from_checkpoint), model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
@@ -204,7 +204,7 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _last_complete(folder: Path, *, warns: bool = True) -> str | bool:
-    """`True`, if there is none, leaves the error to transformers."""
+    """Return the newest complete checkpoint, or `True`, which leaves the error to transformers."""
     for each in reversed(_states.numbered(folder, "checkpoint-")):
         if _is_complete(each):
             return str(each)
