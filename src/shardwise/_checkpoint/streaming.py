@@ -15,7 +15,7 @@ from shardwise._files.folder import Folder
 
 T = TypeVar("T")
 
-_REQUEST_BYTES = 16 << 10
+_HEADER_BYTES = 16 << 10
 _SAMPLES, _SAMPLE_BYTES = 4096, 256
 
 
@@ -65,10 +65,10 @@ class _Follower(Folder):
             return super().read_into(name, offset, out)
         control, what = self._group.control, f"the first rank to send {name}"
         for start in range(0, out.nbytes, boxes.PIECE_BYTES):
-            piece, message = out[start : start + boxes.PIECE_BYTES], bytearray(_REQUEST_BYTES)
+            piece, header = out[start : start + boxes.PIECE_BYTES], bytearray(_HEADER_BYTES)
             control.send(_encode((name, offset + start, piece.nbytes)), 0, what)
-            control.receive(message, 0, what)
-            if (problem := marshal.loads(message)) is not None:
+            control.receive(header, 0, what)
+            if (problem := marshal.loads(header)) is not None:
                 raise BadFileError(problem)
             control.receive(piece, 0, what)
 
@@ -143,13 +143,13 @@ class Shared(Generic[T]):
 
     def _serve(self) -> None:
         """On rank 0, answer the other ranks' read requests in turn, until all are done."""
-        waiting, message = list(self._clients), bytearray(_REQUEST_BYTES)
+        waiting, header = list(self._clients), bytearray(_HEADER_BYTES)
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:
             for rank in list(waiting):
                 control, what = self._group.control, f"rank {self._group.members[rank]} to read"
-                control.receive(message, rank, what)
-                if (request := marshal.loads(message)) is None:
+                control.receive(header, rank, what)
+                if (request := marshal.loads(header)) is None:
                     waiting.remove(rank)
                     continue
                 name, offset, length = request

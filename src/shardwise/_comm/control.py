@@ -45,7 +45,7 @@ class ControlGroup:
     @functools.cached_property
     def _control(self) -> Any:
         """The gloo group. It connects lazily, since an agreement needs only 2 log2(ranks) peers."""
-        store = dist.PrefixStore("rounds", self._store)
+        store = dist.PrefixStore("agreements", self._store)
         gloo.meet(store, self.ranks, self.watchdog.patience.total_seconds())
         with gloo.connecting(lazy=True):
             return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watchdog.patience)

@@ -1,6 +1,6 @@
 """Lazy tensors over `Stored` values, which record operations instead of running them.
 
-Other libraries' code can then rename, cast, stack and split a whole model's weights while none is
+Other libraries' code can then rename, cast, stack and split all of a model's weights while none is
 in memory. Afterwards each result is a `Stored`, whose boxes are read straight from the origins
 where the operations only moved elements, and computed from full operands otherwise.
 """

@@ -120,13 +120,15 @@ class _Reader:
         return value
 
     def _unpickle(self) -> Any:
+        # After four arguments come `requires_grad` and the hooks, which are not needed.
+        def rebuild_v3(*given: Any) -> InFile:
+            dtype, flags = given[6], given[7:]
+            return self._tensor(*given[:4], *flags, dtype=dtype)  # type: ignore[misc]
+
         rebuilders = {
-            # `requires_grad` and the hooks are dropped. In v3, the dtype comes before the flags.
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": lambda *given: self._tensor(*given[:4], *given[6:]),
-            "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(
-                *given[:4], *(*given[7:], None)[:1], *given[6:7]
-            ),
+            "torch._utils._rebuild_tensor_v3": rebuild_v3,
         }
         return pickles.load(self._window, _ALLOWED | rebuilders, self._storage)
 

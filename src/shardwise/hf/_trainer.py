@@ -144,14 +144,14 @@ class _Sharded(_Stock):
         elif resume_from_checkpoint and not _is_complete(Path(resume_from_checkpoint)):
             last = _last_complete(Path(resume_from_checkpoint).parent, warns=False)
             raise ValueError(
-                f"{resume_from_checkpoint} is an incomplete checkpoint: it lacks a readable {_STATE}."
+                f"{resume_from_checkpoint} is no complete checkpoint: it lacks a readable {_STATE}."
                 + (f" The last complete one is {last}." if last is not True else "")
             )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
         model = self.accelerator.prepare_model(self.model if model is None else model)
-        if not _states.is_ours(Path(resume_from_checkpoint)):  # Else loaded with the optimizer.
+        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours loads with the optimizer.
             _load_weights(Path(resume_from_checkpoint), model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
