@@ -176,7 +176,7 @@ def test_the_stock_trainer_does_not_run_without_settings_that_only_we_read():
 
 
 def test_the_docs_have_every_key():
-    text = (Path(__file__).parents[2] / "docs/hugging-face.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/hugging-face.md").read_text()
     keys = [*_keys.FSDP, *(each for each in _keys.PARALLELISM if each.endswith("size"))]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
