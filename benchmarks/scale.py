@@ -71,7 +71,7 @@ def idle_kernels():
     for name in ("all_gather_single", "reduce_scatter_single"):
         setattr(dist.ProcessGroup, name, lambda *given: None)
     packing.CPU_CHUNK_CAT_BYTES = math.inf  # As on a GPU.
-    transport.Collective._coalesces = lambda self: False
+    transport.CollectiveTransport._coalesces = lambda self: False
     return library
 
 

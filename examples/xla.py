@@ -1,4 +1,4 @@
-"""python examples/xla.py: one process drives all of XLA's devices. See docs/xla.md."""
+"""python examples/xla.py: one process drives all of XLA's devices. See docs/guides/xla.md."""
 
 import torch
 import torch_xla

@@ -19,9 +19,11 @@ from tests.harness.devices import DEVICE
 from tests.harness.models import llama
 from tests.harness.oracle import built
 
-LAYERS = ["__main__", "_command", "hf", "xla", "fsdp", "_plan", "_checkpoint", "_api", "_hooks"]
-LAYERS += ["_eager", "_engine", "_wire", "_deferred", "_files", "_options", "_layout", "_text"]
-LAYERS += ["_private", "_torch_check"]
+LAYERS = """
+    __main__ _cli hf xla fsdp _planner _checkpoint _api _setup _hooks _parallel _transforms _eager
+    _modules _engine _weights _comm _spec _deferred _files _generators _hf_conventions _options
+    _patching _text _private _torch_check
+""".split()  # noqa: SIM905
 
 
 def falling_losses(output):
@@ -71,7 +73,7 @@ tokens = torch.randint(30, (2, 8), generator=torch.Generator().manual_seed(0))
 loader = [{"input_ids": tokens, "labels": tokens}] * 10
 torch.manual_seed(0)
 """
-    (tmp_path / "train.py").write_text(f"{setup}{example}print('on', model.device.type)")
+    (tmp_path / "train.py").write_text(f"{setup}{example}print(f'on {{model.device.type}}')")
     path = f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
     assert f"on {DEVICE}" in run([*TORCHRUN, "train.py"], tmp_path, PYTHONPATH=path)
     assert (tmp_path / "runs/last/.metadata").exists()
@@ -123,7 +125,7 @@ lines = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0
 
 @given(
     lines,
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path_factory, lines, encoding, end):
@@ -132,9 +134,12 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path_factory, lines, enc
     assert corpus.read_text(path) == "\n".join(lines)
 
 
-@pytest.mark.parametrize("data", ["café".encode("latin-1"), "text".encode("utf-16-le")])
-def test_a_text_in_another_encoding_is_refused(data, tmp_path):
-    (tmp_path / "text").write_bytes(data)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café", "latin-1"), *(("text", e) for e in ("utf-16", "utf-16-le", "utf-16-be", "utf-32"))],
+)
+def test_a_text_in_another_encoding_is_refused(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         corpus.read_text(tmp_path / "text")
 
@@ -155,3 +160,46 @@ def test_imports_run_downward_and_never_to_torchs_fsdp():
             assert not name.startswith("torch.distributed.fsdp"), path
             if name.startswith("shardwise."):
                 assert LAYERS.index(name.split(".")[1]) >= own, (path, name)
+
+
+def test_the_engine_reads_in_one_direction():
+    folder = ROOT / "src" / "shardwise" / "_engine"
+    order = re.findall(r"^    (\w+)  ", (folder / "__init__.py").read_text(), re.MULTILINE)
+    assert {*order, "__init__"} == {path.stem for path in folder.glob("*.py")}
+    for index, own in enumerate(order):
+        for name in imports_of(folder / f"{own}.py"):
+            if name.startswith("shardwise._engine."):
+                assert order.index(name.split(".")[2]) > index, (own, name)
+
+
+def test_no_folder_below_the_parallelisms_knows_of_one():
+    for folder in LAYERS[LAYERS.index("_setup") : LAYERS.index("_spec") + 1]:
+        paths = (ROOT / "src" / "shardwise" / folder).rglob("*.py")
+        for path in paths if folder != "_parallel" else ():
+            assert not any(each.startswith("shardwise._parallel") for each in imports_of(path)), (
+                path
+            )
+
+
+def test_importing_changes_nothing_outside_the_package():
+    code = """
+import gc, torch, torch.distributed.tensor.parallel, torch.distributed.checkpoint, torch._dynamo
+from torch.nn.modules import module
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+def state():
+    owners = [torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.autograd, torch.nn.init]
+    owners += [torch.autograd.graph.saved_tensors_hooks, module, optimizer, _foreach_utils]
+    size = lambda value: len(value) if isinstance(value, (list, dict)) else None
+    found = {(id(o), k): (id(v), size(v)) for o in owners for k, v in vars(o).items()}
+    return found, list(gc.callbacks)
+
+before = state()
+import shardwise, shardwise.fsdp
+assert state() == before, set(state()[0].items()) ^ set(before[0].items())
+shardwise.shard(torch.nn.Linear(1, 1))
+assert state() != before
+print("checked")
+"""
+    assert "checked" in run([sys.executable, "-c", code], ROOT)

@@ -7,7 +7,9 @@ model = sw.shard(MyModel(), precision="bf16")
 
 from shardwise import _torch_check  # noqa: F401  (first, before any other module needs torch)
 from shardwise._api.clip import clip_grad_norm_
-from shardwise._api.contexts import gathered, join, no_sync
+from shardwise._api.contexts import join, no_sync
+from shardwise._api.deferred import deferred_init
+from shardwise._api.gathered import gathered
 from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
@@ -15,7 +17,6 @@ from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
-from shardwise._deferred.recording import deferred_init
 from shardwise._options import Precision
 from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh

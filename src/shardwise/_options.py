@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from shardwise._spec.layout import Split
-
 
 @dataclass(frozen=True)
 class Precision:
@@ -18,7 +16,7 @@ class Precision:
         shard(model, precision=Precision(torch.bfloat16, reduce_dtype=torch.bfloat16))
 
     Attributes:
-        param_dtype: Weights are gathered and computed in this.
+        param_dtype: Weights are all-gathered and computed in this.
         reduce_dtype: Gradients are summed over ranks in this. The default is the dtype of the
             computation, and fp32 in place of fp16.
         output_dtype: The model's floating-point outputs are cast to this.
@@ -27,8 +25,8 @@ class Precision:
             are cast where they meet a weight. `True` casts them to `param_dtype` on the way into
             each unit, as FSDP2 does, which also rounds labels and timesteps. `False` casts only
             the inputs of linear, convolutional and recurrent layers.
-        gather_dtype: `torch.int8` gathers matrices in 8 bits, with a scale for each block of a
-            row. The model then computes with rounded weights, which changes its numbers.
+        gather_dtype: `torch.int8` sends matrices in 8 bits, with a scale for each block of a
+            row. The model then computes with quantized weights, which changes its numbers.
         param_dtype_override_fn: Is given each parameter, and returns that parameter's own dtype to
             exempt it from `param_dtype`, or else `None`.
         master_weights: With a `param_dtype`, a bf16 or fp16 weight gets an fp32 shard when it first
@@ -60,10 +58,10 @@ class Precision:
         read_flag("precision: master_weights", self.master_weights)
         for name in ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype"):
             value = getattr(self, name)
-            if value is not None and value not in _FLOATS:
+            if value is not None and value not in FLOAT_DTYPES:
                 raise ValueError(
                     f"precision: {name}={value!r} is not a dtype to compute in. "
-                    f"Use None or one of {', '.join(map(str, _FLOATS))}."
+                    f"Use None or one of {', '.join(map(str, FLOAT_DTYPES))}."
                 )
         if self.gather_dtype not in (None, torch.int8):
             raise ValueError(
@@ -84,7 +82,7 @@ def read_flag(name: str, value: Any) -> bool:
 
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-_FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 _NAMED = {
     "bf16": Precision(torch.bfloat16, torch.float32),
     "fp16": Precision(torch.float16, torch.float32),
@@ -132,31 +130,14 @@ def computed_in(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     return wanted if wanted and stored.is_floating_point and stored.itemsize > 1 else stored
 
 
-def trained_in(stored: torch.dtype, precision: Precision) -> torch.dtype:
-    """The dtype of a shard once it trains."""
-    return torch.float32 if precision.has_master_weights and stored in HALF_DTYPES else stored
-
-
-def is_rounded(split: Split, dtype: torch.dtype, precision: Precision) -> bool:
-    """Whether a weight that is computed in this dtype travels in 8 bits."""
-    return precision.gather_dtype is not None and dtype in _FLOATS and split.block > 0
-
-
-def summed_in(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """For gradients of this dtype. A sum over many ranks would overflow fp16."""
-    if dtype.is_complex:
-        return dtype
-    return wanted or (torch.float32 if dtype == torch.float16 else dtype)
-
-
 def divisors(number: int) -> str:
-    """For a message."""
+    """As text, for an error message."""
     *first, last = (str(each) for each in range(1, number + 1) if number % each == 0)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def read_reshard(value: Any, ranks: int) -> int:
-    """How many of the `ranks` that shard a unit share it after its forward. 0: it stays whole."""
+    """How many of the `ranks` that shard a unit share it after its forward. 0: no reshard."""
     if isinstance(value, bool):
         return ranks if value else 0
     if type(value) is not int or value < 1 or ranks % value:
@@ -210,7 +191,7 @@ def timeout_seconds() -> float | None:
 
 
 def pack_below() -> int:
-    """Bytes for each rank under which a message of its own costs a weight more than a copy."""
+    """Bytes for each rank under which a collective of its own costs a weight more than a copy."""
     value = _number("SHARDWISE_PACK_BELOW", "a number of bytes, such as 131072", 0)
     return 128 * 1024 if value is None else int(value)
 

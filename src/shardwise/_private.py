@@ -17,6 +17,7 @@ from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import _random as dtensor_random
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -178,6 +179,10 @@ def is_view(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, outside autograd."""
     return tensor._local_tensor
+
+
+def local_or_self(tensor: Tensor) -> Tensor:
+    return local(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def like(template: Any, part: Tensor) -> DTensor:
@@ -456,8 +461,9 @@ def _push_guarded_hooks(hooks: Any) -> None:
     _C._autograd._push_saved_tensors_default_hooks(hooks.pack_hook, guarded)
 
 
-if not _SAVED_SHOW_DATA:
-    torch.autograd.graph.saved_tensors_hooks.__enter__ = _push_guarded_hooks  # type: ignore[method-assign, assignment]
+def guard_unpack_hooks() -> None:
+    if not _SAVED_SHOW_DATA:
+        torch.autograd.graph.saved_tensors_hooks.__enter__ = _push_guarded_hooks  # type: ignore[method-assign, assignment]
 
 
 # The compiler
@@ -546,10 +552,11 @@ def backward_under_modes(loss: Tensor) -> None:
 _UNPROFILED = contextlib.nullcontext()
 
 
-def profiled(label: str) -> contextlib.AbstractContextManager[Any]:
+def profiled(kind: str, name: str) -> contextlib.AbstractContextManager[Any]:
     """A range in torch's profiler. It costs microseconds, so there is none while that is off."""
-    is_on = torch.autograd.profiler._is_profiler_enabled
-    return torch.profiler.record_function(label) if is_on else _UNPROFILED
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return _UNPROFILED
+    return torch.profiler.record_function(f"shardwise::{kind} ({name})")
 
 
 def wrap_backward(wrap: Callable[[Any], Any]) -> None:
@@ -592,6 +599,16 @@ def all_gather_together(
 def flattened(mesh: Any, names: tuple[str, ...]) -> Any:
     """These axes of a `DeviceMesh`, as one."""
     return mesh[names]._flatten() if len(names) > 1 else mesh[names[0]]
+
+
+def mesh_without_groups(size: int) -> DeviceMesh:
+    """One axis as its rank 0 sees it. It has no process group, and can place meta tensors."""
+    options: dict[str, Any] = {"_init_backend": False}
+    if "_rank" in inspect.signature(DeviceMesh).parameters:
+        return DeviceMesh("cpu", list(range(size)), _rank=0, **options)
+    mesh: Any = DeviceMesh("xla", list(range(size)), **options)  # Only that type asks for no rank.
+    mesh.device_type, mesh._coordinate_on_dim = "cpu", [0]
+    return mesh
 
 
 def default_store() -> dist.Store:

@@ -264,7 +264,7 @@ def test_a_rank_holds_its_shards_and_a_few_weights():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(replay, "_tensor", tracked)
         sw.shard(deferred(lambda: nn.Sequential(*(nn.Linear(64, 64) for _ in range(12)))))
-    assert most[0] <= 2 * 64 * 64 * 4
+    assert most[0] <= 3 * 64 * 64 * 4  # Gloo's thread may still hold the last one that it sent.
 
 
 @on_ranks

@@ -187,8 +187,8 @@ def test_a_failure_that_nobody_asks_for_fails_the_program(tmp_path):
 @pytest.mark.ranks(2, alone=True, **ONE_TRANSPORT)
 def test_a_save_outlives_the_process_group(tmp_path):
     model = marked(3)
-    destroyed, write = threading.Event(), commit._saved
-    commit._saved = lambda tensor: destroyed.wait(60) and write(tensor)
+    destroyed, write = threading.Event(), commit.serialized
+    commit.serialized = lambda tensor: destroyed.wait(60) and write(tensor)
     future = save(tmp_path, 3, model, wait=False)
     dist.destroy_process_group()
     destroyed.set()

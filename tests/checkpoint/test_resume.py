@@ -279,15 +279,15 @@ def test_what_all_ranks_share_is_written_once(tmp_path):
 def test_training_goes_on_while_a_save_is_written(tmp_path):
     model, optimizer = start()
     train(model, optimizer)
-    expected, gate, write = state(model, optimizer), threading.Event(), commit._saved
-    commit._saved = lambda tensor: gate.wait(60) and write(tensor)
+    expected, gate, write = state(model, optimizer), threading.Event(), commit.serialized
+    commit.serialized = lambda tensor: gate.wait(60) and write(tensor)
     try:
         future = sw.save(tmp_path, model, optimizer, wait=False)
         train(model, optimizer)
         assert not future.done()
     finally:
         gate.set()
-        commit._saved = write
+        commit.serialized = write
     sw.load(tmp_path, model, optimizer)  # It waits.
     assert future.done()
     assert_equal(state(model, optimizer), expected)

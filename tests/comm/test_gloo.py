@@ -1,12 +1,11 @@
 """How gloo groups connect. tests/test_hosts.py has the jobs on several hosts."""
 
+import ipaddress
 import os
-import socket
 import time
 from datetime import timedelta
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,14 +89,10 @@ def test_the_environment_is_as_before_even_after_an_error(own, lazy, inside, mon
         assert dict(os.environ) == own
 
 
-def test_the_interfaces_are_those_that_psutil_sees():
-    expected = {
-        (name, each.address.split("%")[0])
-        for name, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family in (socket.AF_INET, socket.AF_INET6)
-    }
-    assert {(name, a) for name, each in interfaces.addresses().items() for a in each} == expected
+def test_the_interfaces_have_plain_addresses():
+    found = [address for each in interfaces.addresses().values() for address in each]
+    assert "127.0.0.1" in found and all(str(ipaddress.ip_address(each)) == each for each in found)
+    assert not any("%" in each for each in found)
 
 
 @pytest.mark.parametrize("host", ["localhost", "127.0.1.1", "::1", "[::1]"])

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.transport import Collective
+from shardwise._comm.transport import CollectiveTransport
 from tests.harness.models import Net, net_with
 from tests.harness.oracle import check, plain_step, rank
 
@@ -105,7 +105,7 @@ def test_a_rank_that_is_stuck_inside_forward(tmp_path):
     model = warmed_up()
     if rank() == 2:
         model.blocks[1].register_forward_hook(lambda *_: stay_away(tmp_path / "done") or 1 / 0)
-    message = r"Rank 2 did not arrive: .*waited for the gather of unit blocks\.[23]"
+    message = r"Rank 2 did not arrive: .*waited for the all-gather of unit blocks\.[23]"
     with pytest.raises(Exception, match=None if rank() == 2 else message):
         model(torch.randn(3, 6))
     (tmp_path / "done").touch()
@@ -144,7 +144,7 @@ def test_the_users_collective_on_one_rank_only(tmp_path):
     (tmp_path / "done").touch()
 
 
-@pytest.mark.parametrize("operation", ["gather", "reduce"])
+@pytest.mark.parametrize("operation", ["all_gather", "reduce_scatter"])
 @pytest.mark.ranks(2, transports=("collective",), alone=True)
 @in_a_collective
 def test_a_rank_whose_collective_runs_out_of_memory(operation, tmp_path):
@@ -153,7 +153,9 @@ def test_a_rank_whose_collective_runs_out_of_memory(operation, tmp_path):
         with pytest.raises(RuntimeError, match="Rank 1 did not arrive"):
             plain_step(model, 0, 0)
         return (tmp_path / "done").touch()
-    failing = mock.patch.object(Collective, operation, side_effect=torch.OutOfMemoryError("Full."))
+    failing = mock.patch.object(
+        CollectiveTransport, operation, side_effect=torch.OutOfMemoryError("Full.")
+    )
     with failing, pytest.raises(torch.OutOfMemoryError, match=r"^Full\."):
         plain_step(model, 0, 0)
     with pytest.raises(RuntimeError, match=r"must be restarted.*OutOfMemoryError on rank 1"):

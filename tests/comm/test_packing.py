@@ -4,7 +4,6 @@ They must write what plain copies would, with launches that do not grow with the
 """
 
 import os
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -15,10 +14,16 @@ from hypothesis import strategies as st
 import shardwise as sw
 from benchmarks.launches import counting
 from shardwise._comm import packing
+from shardwise._comm.all_gather_buffers import AllGatherBuffers
 from shardwise._comm.pool import Pool
-from shardwise._engine.all_gather_buffers import AllGatherBuffers
 from shardwise._spec import pieces
-from shardwise._spec.layout import reduce_scatter_layout, split
+from shardwise._spec.bucket_layouts import (
+    Gradient,
+    Region,
+    all_gather_layout,
+    reduce_scatter_layouts,
+)
+from shardwise._spec.layout import split
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 shapes = st.lists(st.sampled_from([0, *range(1, 10), 16, 33]), max_size=3).map(tuple)
@@ -35,9 +40,11 @@ def garbage(nbytes):
 
 
 def reduce_buffer(cuts, wire):
-    layout = reduce_scatter_layout(tuple(cuts))
+    (layout,) = reduce_scatter_layouts(
+        tuple(Gradient(cut, wire, wire, wire) for cut in cuts), owner_sums=False
+    )
     data = garbage(cuts[0].ranks * layout.row * wire.itemsize)
-    return layout, packing.ReduceScatterInput(data, layout, wire)
+    return layout, packing.ReduceScatterInput(data, layout)
 
 
 gradients = st.tuples(
@@ -74,18 +81,22 @@ def test_each_row_has_its_ranks_shards_and_zeros(weights, ranks, wire, limit):
         assert torch.equal(buffer.block[rank], expected)
 
 
-def homes_of(fulls, cuts, dtypes, rank, pack_below):
-    """The buffers of one rank's all-gather. Of a weight, they need only these attributes."""
-    unit = SimpleNamespace(settings=SimpleNamespace(pack_below=pack_below, neighbours=None))
-    grid, cpu = SimpleNamespace(shard=SimpleNamespace(rank=rank)), torch.device("cpu")
-    shared = {"unit": unit, "grid": grid, "is_rounded": False}
-    weights = [
-        SimpleNamespace(local=pieces.cut(full, cut, rank, cpu), split=cut, dtype=dtype, **shared)
-        for full, cut, dtype in zip(fulls, cuts, dtypes, strict=True)
-    ]
-    homes = AllGatherBuffers(weights, Pool(cpu, garbage), exact=False)
-    homes.stage()
-    return homes
+class OneRank:
+    """The buffers of one rank's all-gather."""
+
+    def __init__(self, fulls, cuts, dtypes, rank, pack_below):
+        layout = all_gather_layout(tuple(map(Region, cuts, dtypes)), pack_below)
+        self.buffers = AllGatherBuffers(layout, Pool(torch.device("cpu"), garbage), rank, slices=1)
+        self.buffers.take_staging()
+        pairs = zip(fulls, cuts, strict=True)
+        self.shards = [pieces.own_part(full, cut, rank).contiguous() for full, cut in pairs]
+
+    def copy_in(self):
+        return self.buffers.copy_in(self.shards, non_blocking=False)
+
+    def copy_out(self):
+        with self.buffers.copying_out():
+            return self.buffers.outputs()
 
 
 @given(
@@ -100,14 +111,13 @@ def homes_of(fulls, cuts, dtypes, rank, pack_below):
 def test_a_gather_gives_every_rank_the_full_weights(weights, ranks, pack_below):
     cuts, dtypes = [split(shape, ranks, dim) for shape, dim, _ in weights], [w[2] for w in weights]
     fulls = [values(cut.shape, FP32, seed).clamp(-99, 99) for seed, cut in enumerate(cuts)]
-    everyone = [homes_of(fulls, cuts, dtypes, rank, pack_below) for rank in range(ranks)]
-    for blocks in zip(*(each.from_shards(non_blocking=False) for each in everyone), strict=True):
+    everyone = [OneRank(fulls, cuts, dtypes, rank, pack_below) for rank in range(ranks)]
+    for blocks in zip(*(each.copy_in() for each in everyone), strict=True):
         gathered = torch.stack([block[rank] for rank, block in enumerate(blocks)])
         for block in blocks:
             block.copy_(gathered)
-    for homes in everyone:
-        homes.unpack()
-        found = homes.fulls(range(len(fulls)), [0] * len(fulls))
+    for own in everyone:
+        found = own.copy_out()
         for one, full, dtype in zip(found, fulls, dtypes, strict=True):
             assert one.is_contiguous() and torch.equal(one, full.to(dtype))
 
@@ -124,9 +134,9 @@ def test_launches_do_not_grow_with_the_weights(ranks, count, monkeypatch):
     monkeypatch.setattr(packing, "CPU_CHUNK_CAT_BYTES", 2**40)
     sizes = [(1024, 8), (13, 3), (5,)] * (count // 3)  # Even, uneven, and with empty shards.
     cuts, fulls = [split(each, ranks, 0) for each in sizes], [torch.ones(each) for each in sizes]
-    homes = homes_of(fulls, cuts, [BF16] * count, ranks - 1, 2**17)
-    assert launches_of(lambda: homes.from_shards(non_blocking=False)) == 1
-    assert launches_of(homes.unpack) == 2
+    own = OneRank(fulls, cuts, [BF16] * count, ranks - 1, 2**17)
+    assert launches_of(own.copy_in) == 1
+    assert launches_of(own.copy_out) == 2
 
     _, buffer = reduce_buffer(cuts, FP32)
 
@@ -151,7 +161,7 @@ class Biases(torch.nn.Module):
 
 @pytest.mark.ranks(2, transports=("collective",))
 @pytest.mark.parametrize("precision", ["bf16", "fp16", None])
-def test_nor_do_they_grow_where_units_share_a_message(precision):
+def test_nor_do_they_grow_where_units_share_a_bucket(precision):
     os.environ["SHARDWISE_PACK_BELOW"] = str(2**17)
     found = []
     for count in (4, 12):

@@ -55,11 +55,13 @@ def test_a_failed_backward_is_closed_before_the_caller_sees_its_error():
     def watch(module, args, output):
         output.register_hook(fail)
 
-    runtime.passes.observers.append(note := lambda _: threads.add(threading.current_thread()))
+    runtime.passes.collectives.observers.append(
+        note := lambda _: threads.add(threading.current_thread())
+    )
     with model.blocks[1].register_forward_hook(watch), pytest.raises(torch.OutOfMemoryError):
         plain_step(model, 0, 0)
     assert runtime.passes.current is None and threads == {threading.current_thread()}
-    runtime.passes.observers.remove(note)
+    runtime.passes.collectives.observers.remove(note)
     model.zero_grad()
     plain_step(model, 0, 0)
 

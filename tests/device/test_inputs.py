@@ -10,7 +10,7 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._engine import passes
+from shardwise._weights import edit_tracker
 from tests.harness.devices import DEVICE
 from tests.harness.models import Block, Net, llama, net_with
 from tests.harness.oracle import BF16, assert_same, built, check, is_sharded, plain_step
@@ -123,8 +123,8 @@ class Recurrent(nn.Module):
     "options", [{}, {"recompute": True}, {"compile": {"backend": "eager"}}], ids=str
 )
 def test_flattening_an_rnn_is_no_edit(kind, options):
-    write_back, edited = passes.write_back, []
-    passes.write_back = lambda weight, *rest: (
+    write_back, edited = edit_tracker.write_back, []
+    edit_tracker.write_back = lambda weight, *rest: (
         edited.append(weight.name),
         write_back(weight, *rest),
     )
@@ -132,7 +132,7 @@ def test_flattening_an_rnn_is_no_edit(kind, options):
         model = check(lambda: Net(2, lambda: Recurrent(kind)), **options)
         plain_step(copy.deepcopy(model), 0, 0)
     finally:
-        passes.write_back = write_back
+        edit_tracker.write_back = write_back
     assert edited == []
 
 

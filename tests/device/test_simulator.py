@@ -15,7 +15,7 @@ from tests.harness.models import Net
 pytestmark = pytest.mark.skipif(not IS_SIMULATED, reason="these test the simulator itself")
 
 
-@pytest.mark.parametrize("left_out", ["the gather of", "the gradients of"])
+@pytest.mark.parametrize("left_out", ["the all-gather of", "the gradients of"])
 @pytest.mark.ranks(2, alone=True)
 def test_without_one_of_the_engines_waits_the_detector_fires(left_out):
     model, wait = sw.shard(Net()), Watchdog.wait

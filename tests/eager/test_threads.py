@@ -68,7 +68,7 @@ def test_a_second_thread_on_one_rank_is_refused_and_training_goes_on(when, use):
 
         if at == when and is_sharded(model) and rank() == 0:
             intruders.append(pool.submit(work))
-            while not (intruders[-1].done() or model._shardwise.runtime.owner.is_other):
+            while not (intruders[-1].done() or model._shardwise.runtime.comm.thread.is_other):
                 pass
 
     def program(model, rank, step):

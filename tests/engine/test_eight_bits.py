@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise as sw
-from shardwise._spec import rounding
+from shardwise._spec.codecs import Encoding, Int8Codec
 from shardwise._spec.layout import split
 from tests.harness.oracle import assert_same, built, check, is_sharded
 
@@ -52,7 +52,7 @@ def test_the_model_computes_with_rounded_weights_and_keeps_exact_ones(offload):
 @pytest.mark.ranks(2)
 def test_an_edit_in_the_forward_is_refused():
     model = sw.shard(built(lambda: nn.Embedding(8, 64, max_norm=1.0)), precision=EIGHT_BITS)
-    with pytest.raises(RuntimeError, match="would store its 8-bit values"):
+    with pytest.raises(RuntimeError, match="modified in place during forward, which gather_dtype"):
         model(torch.arange(3))
     assert_same(model.weight, built(lambda: nn.Embedding(8, 64)).weight, rtol=0, atol=0)
 
@@ -64,9 +64,11 @@ def test_other_dtypes_are_refused():
 
 @given(st.integers(32, 300), st.sampled_from([0.0, 1e-30, 1.0, 1e30]))
 def test_the_error_is_at_most_half_a_step(row, size):
-    block = split((3, row), 1).block
-    weight = (torch.randn(3, row, generator=torch.manual_seed(row)) * size).view(-1, block)
-    codes, scales = weight.new_empty(weight.shape, dtype=torch.int8), weight[:, :1].clone()
-    rounding.encode(weight, codes, scales)
-    rounding.decode(codes, scales, out := torch.empty_like(weight))
+    rows = split((3, row), 1)
+    codec = Int8Codec(block=Int8Codec.block_for(rows, torch.float32))
+    weight = torch.randn(3, row, generator=torch.manual_seed(row)) * size
+    sent = codec.encode([weight], Encoding(codec.regions(rows, weight.dtype)), weight.device)
+    out = torch.empty_like(weight)
+    codec.expand([each.view(1, -1) for each in (out, *sent)])
+    weight, out = weight.view(-1, codec.block), out.view(-1, codec.block)
     assert ((out - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()

@@ -53,8 +53,8 @@ def test_frozen_weights_are_never_reduced_or_upcast():
 
     model = check(build)
     assert model.table.dtype == torch.bfloat16
-    plans = runtime_of(model).passes.schedule._plans.values()
-    reduced = {(op.unit, op.mask) for plan in plans for op in plan if op.verb == 1}
+    plans = runtime_of(model).passes.collectives.schedule._expected.values()
+    reduced = {(op.unit, op.mask) for plan in plans for op in plan if op.kind == 1}
     for unit in model._shardwise.units:
         masks = {mask for id, mask in reduced if id == unit.id}
         carried = {weight for mask in masks for weight in unit.selected(mask)}

@@ -3,13 +3,14 @@
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise._comm.votes import Vote
-from shardwise._engine.schedule import Schedule
+from shardwise._engine.executor import Executor
 from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, BucketRule, Op
 
 _SECONDS = 10
@@ -25,12 +26,22 @@ class Wire:
         self.changed = threading.Condition()
 
 
-class Rank:
+class Share(NamedTuple):
+    rank: "Rank"
+    position: int
+    op: Op
+
+    def abandon(self):
+        self.rank.unfinished.remove(self)
+        self.rank.wait(self.position)
+
+
+class Rank(Executor):
     def __init__(self, wire, index, rules):
-        self.bucket_rule = rules.__getitem__
+        super().__init__()
+        self.rules = dict(enumerate(rules))
         self.wire, self.index, self.log = wire, index, wire.issued[index]
-        self.unfinished, self.control, self.given = set(), [], []
-        self.changed, self.schedule = {}, Schedule(self)
+        self.unfinished, self.control, self.given, self.changed = set(), [], [], {}
 
     def issue(self, ops):
         with self.wire.changed:
@@ -38,18 +49,18 @@ class Rank:
             self.wire.changed.notify_all()
         return len(self.log) - 1
 
-    def gather(self, ops):
+    def start_all_gather(self, ops):
         position = self.issue(ops)
-        self.unfinished.update(shares := [(position, op) for op in ops])
+        self.unfinished.update(shares := [Share(self, position, op) for op in ops])
         return shares
 
-    def pack(self, ops, parcel, payload):
-        assert payload in ops
-        return [*(parcel or ()), payload]
+    def add_gradients(self, ops, bucket, gradients):
+        assert gradients in ops
+        return [*(bucket or ()), gradients]
 
-    def reduce(self, ops, parcel, payload):
-        assert payload in (ops[-1], None) and set(parcel or ()) <= set(ops[:-1])
-        self.given += filter(None, [*(parcel or ()), payload])
+    def start_reduce_scatter(self, ops, bucket, gradients):
+        assert gradients in (ops[-1], None) and set(bucket or ()) <= set(ops[:-1])
+        self.given += filter(None, [*(bucket or ()), gradients])
         self.wait(self.issue(ops))
 
     def wait(self, position):
@@ -59,10 +70,6 @@ class Rank:
         with self.wire.changed:
             assert self.wire.changed.wait_for(all_have_issued, _SECONDS), "deadlock"
 
-    def abandon(self, share):
-        self.unfinished.remove(share)
-        self.wait(share[0])
-
     def agree(self, vote, op):
         self.control[-1] += 1
         self.wire.votes[self.index] = vote
@@ -71,46 +78,52 @@ class Rank:
         self.wire.barrier.wait()
         return verdict
 
-    def run(self, passes, depth):
+    def play(self, passes, depth):
         for kind, programs in passes:
             self.control.append(0)
-            self.schedule.begin(kind, reverse=kind % 2 == 1)
+            self.schedule.begin(kind, self.rules, reverse=kind % 2 == 1)
             for action in programs[self.index]:
                 self.act(action, depth)
-            self.schedule.end(lambda: Vote({}, {}))
+            self.end(lambda: Vote({}, {}))
             assert not self.unfinished
 
     def act(self, action, depth):
         if action == "restart":
-            self.schedule.restart(9)
+            self.run(self.schedule.restart(9))
         elif not isinstance(action, Op):
             self.changed[action] = len(self.log)
-            self.schedule.discard(action)
-        elif action.verb == REDUCE_SCATTER:
-            self.schedule.need(action, action)
+            self.run(self.schedule.discard(action))
+        elif action.kind == REDUCE_SCATTER:
+            self.run(self.schedule.need(action), action)
         else:
-            share = self.schedule.need(action)
-            assert share[1] == action and share[0] >= self.changed.get(action.unit, 0), "stale"
-            self.schedule.prefetch(depth)
-            self.abandon(share)
+            share = self.all_gather(action.unit)
+            assert share.op == action and share.position >= self.changed.get(action.unit, 0), (
+                "stale"
+            )
+            self.run(self.schedule.prefetch(depth))
+            share.abandon()
 
 
 def simulate(passes, depth, rules):
     wire = Wire(len(passes[0][1]))
     ranks = [Rank(wire, index, rules) for index in range(len(wire.issued))]
     with ThreadPoolExecutor(len(ranks)) as threads:
-        list(threads.map(lambda rank: rank.run(passes, depth), ranks))
+        list(threads.map(lambda rank: rank.play(passes, depth), ranks))
     return ranks
 
 
 unit_ids = st.integers(0, 4)
-ops = st.builds(Op, st.just(ALL_GATHER), unit_ids) | st.builds(
+ops = unit_ids.map(functools.partial(Op, ALL_GATHER)) | st.builds(
     Op, st.just(REDUCE_SCATTER), unit_ids, st.integers(1, 2)
 )
 actions = st.one_of(ops, ops, ops, unit_ids, st.just("restart"))
 depths = st.integers(0, 3)
 bucket_rule = st.builds(
-    BucketRule, st.sampled_from([0, 1, 2, 40]), st.just(5), st.sampled_from("aab")
+    BucketRule,
+    st.sampled_from([0, 1, 2, 40]),
+    st.just(5),
+    st.sampled_from("aab"),
+    st.integers(1, 3),
 )
 rules = st.lists(bucket_rule, min_size=5, max_size=5)
 
@@ -123,22 +136,24 @@ def jobs(draw):
 
 
 @given(jobs(), depths, rules)
-def test_ranks_issue_the_same_messages_and_lose_no_gradient(passes, depth, rules):
-    passes = [each for each in passes for _ in range(2)]  # So that plans are also followed.
+def test_ranks_issue_the_same_buckets_and_lose_no_gradient(passes, depth, rules):
+    passes = [
+        each for each in passes for _ in range(2)
+    ]  # So that expected orders are also followed.
     ranks = simulate(passes, depth, rules)
     for rank in ranks:
         assert rank.log == ranks[0].log
         wanted = [each for _, programs in passes for each in programs[rank.index]]
-        reduces = [each for each in wanted if isinstance(each, Op) and each.verb == REDUCE_SCATTER]
+        reduces = [each for each in wanted if isinstance(each, Op) and each.kind == REDUCE_SCATTER]
         assert sorted(rank.given) == sorted(reduces)
-    for message in (each for each in ranks[0].log if len(each) > 1):
-        assert len({op.unit for op in message}) == len(message)
-        assert len({(op.verb, rules[op.unit].route) for op in message}) == 1
-        assert sum(rules[op.unit].nbytes for op in message) <= 5
+    for bucket in (each for each in ranks[0].log if len(each) > 1):
+        assert len({op.unit for op in bucket}) == len(bucket)
+        assert len({(op.kind, rules[op.unit].route) for op in bucket}) == 1
+        assert sum(rules[op.unit].nbytes for op in bucket) <= 5
 
 
 @given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths, rules)
-def test_a_repeated_pass_takes_one_round_and_nothing_extra(earlier, program, depth, rules):
+def test_a_repeated_pass_takes_one_agreement_and_nothing_extra(earlier, program, depth, rules):
     passes = [(0, [each] * 2) for each in (earlier, program, program)]
     (rank, _), (before, _) = simulate(passes, depth, rules), simulate(passes[:2], depth, rules)
     assert rank.control[-1] == 1
@@ -153,7 +168,7 @@ def test_in_backward_the_next_gather_goes_before_the_reduce(limit, expected):
         op for unit in (4, 3, 2, 1) for op in (Op(ALL_GATHER, unit), Op(REDUCE_SCATTER, unit, 1))
     ]
     (rank,) = simulate([(1, [backward])] * 2, 1, [BucketRule(1, limit)] * 5)
-    names = ("GR"[ops[0].verb] + "".join(str(op.unit) for op in ops) for ops in rank.log[8:])
+    names = ("GR"[ops[0].kind] + "".join(str(op.unit) for op in ops) for ops in rank.log[8:])
     assert " ".join(names) == expected
 
 
@@ -161,7 +176,7 @@ def test_in_backward_the_next_gather_goes_before_the_reduce(limit, expected):
 def test_prefetch_goes_by_bytes(sizes, issued):
     forward = [Op(ALL_GATHER, unit) for unit in range(len(sizes))]
     (rank,) = simulate([(0, [forward])], 1, list(map(BucketRule, sizes)))
-    rank.schedule.begin(0, reverse=False)
+    rank.schedule.begin(0, rank.rules, reverse=False)
     rank.act(forward[0], 1)
     assert len(rank.log) - len(forward) == issued
 
@@ -170,7 +185,7 @@ def test_prefetch_goes_by_bytes(sizes, issued):
 def test_idle_buffers_are_not_kept_for_a_small_gather(last, kept):
     backward = [Op(ALL_GATHER, unit) for unit in range(3)]
     (rank,) = simulate([(1, [backward])], 0, list(map(BucketRule, [99, 99, last])))
-    rank.schedule.begin(1, reverse=True)
+    rank.schedule.begin(1, rank.rules, reverse=True)
     for op in backward[:2]:
         rank.act(op, 0)
-    assert rank.schedule.has_large_gathers_left == kept
+    assert rank.schedule.has_large_all_gathers_left == kept

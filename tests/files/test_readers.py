@@ -21,7 +21,7 @@ import shardwise as sw
 from shardwise._files import boxes, checks, manifest, pickles, safetensors, sources, stored, trees
 from shardwise._files.chunked import Chunked, Files
 from shardwise._files.folder import Folder
-from shardwise._files.stored import Held, Stored
+from shardwise._files.stored import InMemoryTensor, Stored
 from tests.harness.runs import assert_equal
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float8_e4m3fn, torch.uint16]
@@ -52,7 +52,7 @@ def test_any_box_reads_as_torch_has_it(tmp_path_factory, shape, dtype, kind, dat
         save_file({"a": torch.ones(3), "x": tensor}, path)
     else:
         tensor = tensor.permute(data.draw(st.permutations(range(len(shape)))))
-        tensor = boxes.view(tensor, boxes.whole(tensor.shape), data.draw(box_in(tensor.shape)))
+        tensor = boxes.view(tensor, boxes.full(tensor.shape), data.draw(box_in(tensor.shape)))
         torch.save(
             {"a": torch.ones(3), "x": tensor}, path, _use_new_zipfile_serialization=kind == "zip"
         )
@@ -70,7 +70,9 @@ def test_the_library_reads_what_we_write(kinds):
     tensors = {f"é{i}": numbered(*kind) for i, kind in enumerate(kinds)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(boxes, "PIECE_BYTES", 24)
-        safetensors.write((file := io.BytesIO()).write, {k: Held(v) for k, v in tensors.items()})
+        safetensors.write(
+            (file := io.BytesIO()).write, {k: InMemoryTensor(v) for k, v in tensors.items()}
+        )
     found = load_safetensors(file.getvalue())
     assert_equal(*({k: (v.dtype, v.float()) for k, v in each.items()} for each in (found, tensors)))
 
@@ -79,12 +81,12 @@ def test_the_library_reads_what_we_write(kinds):
 def test_chunks_must_cover_each_element_once(shape, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(boxes, "PIECE_BYTES", data.draw(st.integers(1, 50)))
-        chunks = list(boxes.pieces(boxes.whole(shape), 1))
+        chunks = list(boxes.pieces(boxes.full(shape), 1))
     if chunks and data.draw(st.booleans()):
         chunks[data.draw(st.integers(0, len(chunks) - 1))] = data.draw(box_in(shape))
     covered = torch.zeros(shape)
     for chunk in chunks:
-        boxes.view(covered, boxes.whole(shape), chunk).add_(1)
+        boxes.view(covered, boxes.full(shape), chunk).add_(1)
     rows = [[0, 0, 0, 0, *(start for start, _ in each), *boxes.shape_of(each)] for each in chunks]
     with contextlib.nullcontext() if (covered == 1).all() else pytest.raises(ValueError):
         Chunked(Files(Folder("."), []), "x", shape, torch.int8, numpy.array(rows, dtype="int64"))

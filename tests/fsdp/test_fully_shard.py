@@ -74,9 +74,9 @@ def test_the_usual_loop(reshard):
     assert isinstance(model, fsdp.FSDPModule)
     assert isinstance(model, Net)
     assert type(model).__name__ == "FSDPNet"
-    root, block = (each._shardwise.owned[0].settings for each in (model, model.blocks[0]))
-    assert root.reshard_after_forward == (reshard is True)
-    assert block.reshard_after_forward == (reshard is None or reshard is True)
+    root, block = (each._shardwise.owned[0].reshard for each in (model, model.blocks[0]))
+    assert root.after_forward == (reshard is True)
+    assert block.after_forward == (reshard is None or reshard is True)
 
 
 @on_two

@@ -1,5 +1,7 @@
 """The methods of `FSDPModule`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -31,21 +33,21 @@ def check_with(prepare, program=plain_step):
 
 def issued(model, action):
     """The operations that an action puts on the wire."""
-    passes, ops = runtime_of(model).passes, []
-    gather, reduce = passes.gather, passes.reduce
-    passes.gather = lambda own: ops.extend(own) or gather(own)
-    passes.reduce = lambda own, *rest: ops.extend(own) or reduce(own, *rest)
+    collectives, ops = runtime_of(model).passes.collectives, []
+    gather, reduce = collectives.start_all_gather, collectives.start_reduce_scatter
+    collectives.start_all_gather = lambda own: ops.extend(own) or gather(own)
+    collectives.start_reduce_scatter = lambda own, *rest: ops.extend(own) or reduce(own, *rest)
     try:
         action()
     finally:
-        del passes.gather, passes.reduce
+        del collectives.start_all_gather, collectives.start_reduce_scatter
     return ops
 
 
 def gathers_in_a_steady_step(model):
     for _ in range(3):
         ops = issued(model, lambda: plain_step(model, 0, 0))
-    return sum(op.verb == ALL_GATHER for op in ops)
+    return sum(op.kind == ALL_GATHER for op in ops)
 
 
 @pytest.mark.parametrize("async_op", [False, True])
@@ -129,14 +131,16 @@ def test_deeper_prefetch():
     model, seen = by_blocks(Net(depth=6)), []
     plain_step(model, 0, 0)
     plain_step(model, 0, 0)
-    ahead = runtime_of(model).passes.schedule
-    model.blocks[0].register_forward_hook(lambda *_: seen.append(len(ahead._ahead)))
-    model.blocks[2].up.register_full_backward_hook(lambda *_: seen.append(len(ahead._ahead)))
+    ahead = runtime_of(model).passes.collectives.schedule
+    model.blocks[0].register_forward_hook(lambda *_: seen.append(len(ahead._unclaimed)))
+    model.blocks[2].up.register_full_backward_hook(lambda *_: seen.append(len(ahead._unclaimed)))
     plain_step(model, 0, 0)
     model.blocks[0].set_modules_to_forward_prefetch(list(model.blocks[1:4]))
     model.blocks[2].set_modules_to_backward_prefetch([model.blocks[2]])
     plain_step(model, 0, 0)
-    assert seen == [1, 1, 3, 0]
+    model.blocks[2].set_modules_to_backward_prefetch([model.blocks[1], model.blocks[0]])
+    plain_step(model, 0, 0)
+    assert seen == [1, 1, 3, 0, 3, 2]
     with pytest.raises(ValueError, match="modules from fully_shard"):
         model.set_modules_to_forward_prefetch([model.head])
 
@@ -242,6 +246,73 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_settings_that_change_no_result(name):
     check_with(SETTINGS[name])
+
+
+class Recorder(Comm):
+    """Records its process groups, and how many of its collectives were unawaited at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.groups, self.unawaited, self.most_unawaited = set(), set(), 0
+
+    def __call__(self, output_tensor, input_tensor, group, op=None, async_op=False):
+        if (work := super().__call__(output_tensor, input_tensor, group, op)) is not None:
+            work.wait()
+        call = self.calls
+        self.groups.add(group)
+        self.unawaited.add(call)
+        self.most_unawaited = max(self.most_unawaited, len(self.unawaited))
+        return mock.Mock(wait=lambda *_: self.unawaited.discard(call), is_completed=lambda: False)
+
+
+def recorded_with(setting):
+    """The all-gathers and the reduce-scatters of a run with this setting."""
+    all_gather, reduce_scatter = Recorder(), Recorder()
+
+    def prepare(model):
+        for block in model.blocks:
+            block.set_custom_all_gather(all_gather)
+            block.set_custom_reduce_scatter(reduce_scatter)
+        setting(model)
+
+    check_with(prepare)
+    return all_gather, reduce_scatter
+
+
+@pytest.mark.parametrize("buffers", [1, 3])
+def test_max_input_buffers_is_the_number_of_reduce_scatters_in_flight(buffers):
+    _, reduce_scatter = recorded_with(lambda m: m.set_reduce_scatter_max_input_buffers(buffers))
+    assert reduce_scatter.most_unawaited == (buffers if ranks() > 1 else 0)
+
+
+@pytest.mark.parametrize("enable", [False, True])
+def test_reduce_scatters_run_on_a_separate_group_on_request(enable):
+    all_gather, reduce_scatter = recorded_with(
+        lambda m: m.set_separate_reduce_scatter_group(enable)
+    )
+    if ranks() > 1:
+        assert len(all_gather.groups) == len(reduce_scatter.groups) == 1
+        assert (all_gather.groups != reduce_scatter.groups) == enable
+
+
+@pytest.mark.parametrize("enable", [False, True])
+def test_buffers_come_from_the_backends_allocator_on_request(enable):
+    backend = mock.Mock()  # Gloo has no allocator of its own.
+    backend.allocate_tensor.side_effect = torch.empty
+
+    def prepare(model):
+        with mock.patch.object(_private, "backend_of", return_value=backend):
+            model.set_allocate_memory_from_process_group_for_comm(enable)
+
+    check_with(prepare)
+    assert backend.allocate_tensor.called == enable or ranks() == 1
+
+
+def test_the_post_optim_event_is_waited_for():
+    model, event = by_blocks(Net()), mock.Mock()
+    model.set_post_optim_event(event)
+    model(torch.ones(2, 6))
+    event.wait.assert_called_once_with()
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="NCCL has symmetric memory")

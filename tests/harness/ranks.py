@@ -45,13 +45,13 @@ def _serve(rank, size, folder, pipe):
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
     )
     gc.freeze()
-    pieces = buckets._SHARED_PIECES
+    pieces = buckets._BUCKET_PIECES
     while True:
         module, name, kwargs, variables = pipe.recv()
         before = dict(os.environ)
         os.environ.update(variables)
         # So that a few of the test models' blocks share a message on one transport, and not on all.
-        buckets._SHARED_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
+        buckets._BUCKET_PIECES = 16 if variables.get("SHARDWISE_TRANSPORT") == "strict" else pieces
         try:
             torch.manual_seed(0)
             devices.before_test(module)

@@ -33,32 +33,32 @@ class _Work:
 
 
 class Strict(AllToAll):
-    @property
-    def owner_sums(self):
+    @classmethod
+    def owner_sums(cls, ranks):
         """An even number of ranks reduce-scatters, as `collective` does. An odd number sends
         bf16 and fp16 gradients by all-to-all, so a test on two and three ranks covers both."""
-        return self.ranks % 2 == 1
+        return ranks % 2 == 1
 
     def _coalesces(self):
         """As on NCCL. It is safe on gloo here, since each operation ends before the next."""
         return True
 
-    def gather(self, blocks):
+    def all_gather(self, blocks):
         shadows = [block.clone() for block in blocks]
         pairs = list(zip(blocks, shadows, strict=True))
         inputs = [(block[self.rank], block[self.rank].clone()) for block in blocks]
         others = [rank for rank in range(self.ranks) if rank != self.rank]
         outputs = [(block[rank], shadow[rank]) for block, shadow in pairs for rank in others]
-        return [_Work(super().gather(shadows), inputs, outputs)]
+        return [_Work(super().all_gather(shadows), inputs, outputs)]
 
-    def reduce(self, block, inbox):
+    def reduce_scatter(self, block, inbox):
         before, shadow = block.clone(), torch.empty_like(inbox)
-        works, _ = super().reduce(before, shadow)
+        works, _ = super().reduce_scatter(before, shadow)
         return [_Work(works, [(block, before)], [(inbox, shadow)])], list(inbox)
 
-    def sum(self, tensor):
+    def all_reduce(self, tensor):
         shadow = tensor.clone()
-        return [_Work(super().sum(shadow), [], [(tensor, shadow)])]
+        return [_Work(super().all_reduce(shadow), [], [(tensor, shadow)])]
 
 
 TRANSPORTS["strict"] = Strict

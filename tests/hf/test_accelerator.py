@@ -171,7 +171,7 @@ def test_numbered_checkpoints_rotate_and_a_broken_one_is_passed_over(tmp_path):
     with first_rank_only() as is_first:
         if is_first:
             shutil.rmtree(folder)
-    with pytest.raises(FileNotFoundError, match="no whole checkpoint"):
+    with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         job.accelerator.load_state()
 
 
@@ -220,10 +220,10 @@ def test_the_settings_reach_the_engine():
         Accelerator(fsdp_plugin=plugin).prepare(model)
     model.stem.requires_grad_(False)
     Accelerator(fsdp_plugin=plugin, dynamo_backend="eager").prepare(model)
-    site = module_state.of(model.blocks[0])
-    settings = site.units[0].settings
-    assert settings.host and not settings.reshard_after_forward and site.recomputes
-    assert settings.precision.reduce_dtype == torch.bfloat16 and site.compiled
+    state = module_state.of(model.blocks[0])
+    (unit,) = state.units
+    assert unit.mesh.offloader and not unit.reshard.after_forward and state.block.recomputes
+    assert unit.precision.reduce_dtype == torch.bfloat16 and state.block.compiled
     assert type(model.stem.weight) is nn.Parameter
 
 
@@ -246,7 +246,7 @@ def test_tensor_ranks_share_a_batch_which_counts_once():
     accelerator, plain = Accelerator(), tiny("llama")
     tokens = torch.stack([each["input_ids"] for each in rows(5)])
     model, loader = accelerator.prepare(tiny("llama"), torch.utils.data.DataLoader(tokens, 2))
-    assert module_state.units_under(model)[0].grid.tensor.ranks == 2
+    assert module_state.units_under(model)[0].mesh.dims["tensor"].size == 2
     logits, lists = [], []
     for batch in loader:
         logits.append(accelerator.gather_for_metrics(model(batch).logits.detach()))

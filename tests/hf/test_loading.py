@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise._files import unread
 from shardwise._files.folder import Folder
-from shardwise._files.stored import Held
+from shardwise._files.stored import InMemoryTensor
 from shardwise.hf import Accelerator
 from tests.harness.jobs import FSDP, launched, shared_tiny
 from tests.harness.oracle import assert_same, rank, ranks
@@ -132,6 +132,6 @@ def test_the_first_rank_wins(case, tmp_path):
 )
 def test_an_unread_weight_behaves_as_a_plain_one(use):
     values = torch.randn(2, 3) * 4
-    lazy = unread.parameter(Held(values.clone()), requires_grad=True)
+    lazy = unread.parameter(InMemoryTensor(values.clone()), requires_grad=True)
     assert_same(use(lazy), use(nn.Parameter(values)), rtol=0, atol=0)
     assert isinstance(lazy, nn.Parameter)

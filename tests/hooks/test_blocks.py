@@ -134,8 +134,8 @@ def test_recomputing_frees_activations_and_gathers_no_more(share, freed):
         block.down.register_forward_pre_hook(
             lambda _, args: seen.append(weakref.ref(args[0].untyped_storage()))
         )
-    gatherer = model._shardwise.units[0].settings.gatherer
-    with mock.patch.object(gatherer, "gather", wraps=gatherer.gather) as gathers:
+    gatherer = model._shardwise.units[0].transports.all_gather
+    with mock.patch.object(gatherer, "all_gather", wraps=gatherer.all_gather) as gathers:
         loss = model(torch.randn(3, 6)).sum()
         assert sum(each() is None for each in seen) == freed
         loss.backward()
@@ -213,7 +213,7 @@ def test_inner_choices_are_kept_and_new_blocks_get_the_outer_ones():
     sw.shard(model.stem, recompute=True), sw.shard(model.blocks[0], units=[])
     sw.shard(model, recompute=True).blocks.append(Block())
     plain_step(model, 0, 0)
-    chosen = [each._shardwise for each in (model.stem, *model.blocks)]
+    chosen = [each._shardwise.block for each in (model.stem, *model.blocks)]
     assert [each.recomputes and each.is_block for each in chosen] == [True, False, *[True] * 4]
 
 

@@ -6,7 +6,7 @@ from tests.harness.commands import ROOT, run
 
 SCRIPT = """
 import os, torch, shardwise as sw
-from shardwise._hooks import weak_methods
+from shardwise._modules import weak_methods
 os.dup2(1, 2)
 model = sw.shard(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
 model(torch.ones(2)).sum().backward()

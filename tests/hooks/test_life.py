@@ -350,11 +350,11 @@ def test_running_out_of_memory_at_the_very_end_of_backward():
         if step == 0:
             model.blocks[3].up.weight.register_hook(lambda grad: grad * 2)
         if is_sharded(model):
-            settings = model._shardwise.owned[0].settings
-            settings.after_reduce = (lambda _: Explode.backward(None, None)) if rank == 0 else None
+            policy = model._shardwise.owned[0].grad_policy
+            policy.hook = (lambda _: Explode.backward(None, None)) if rank == 0 else None
             with pytest.raises(torch.OutOfMemoryError):
                 model(torch.ones(3, 6)).sum().backward()
-            settings.after_reduce = None
+            policy.hook = None
             model.zero_grad()
         plain_step(model, rank, step)
 

@@ -39,8 +39,8 @@ def counting(transport, method):
     return mock.patch.object(transport, method, wraps=getattr(transport, method))
 
 
-def settings_of(model):
-    return model._shardwise.units[0].settings
+def transports_of(model):
+    return model._shardwise.units[0].transports
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_replicas_start_from_the_first_rank():
 def test_replicas_are_summed_once_for_each_step_and_beside_compute():
     model = sw.shard(Net(), mesh=mesh(*HYBRID))
     started = []
-    with counting(settings_of(model).replicas, "sum") as sums:
+    with counting(transports_of(model).all_reduce, "all_reduce") as sums:
         with sw.no_sync(model):
             plain_step(model, rank(), 0)
         assert sums.call_count == 0
@@ -107,7 +107,7 @@ def test_leaving_out_the_all_reduce(last):
     def program(model, rank, step):
         if not is_sharded(model):
             return [routed(model, rank, step + index) for index in range(3)]
-        with counting(settings_of(model).replicas, "sum") as sums:
+        with counting(transports_of(model).all_reduce, "all_reduce") as sums:
             model.set_requires_all_reduce(False)
             model(torch.ones(1, 6)).sum().backward()
             model.zero_grad()
@@ -133,13 +133,13 @@ def test_naming_the_data_axes():
 
 def test_backward_gathers_only_from_the_neighbours():
     model = sw.shard(Net(), reshard_after_forward=2)
-    settings = settings_of(model)
-    assert dist.get_process_group_ranks(settings.neighbours.group) == [rank() & 2, rank() | 1]
+    transports = transports_of(model)
+    assert dist.get_process_group_ranks(transports.reshard.group) == [rank() & 2, rank() | 1]
     for _ in range(3):
         loss = model(torch.randn(3, 6)).sum()
         with (
-            counting(settings.gatherer, "gather") as far,
-            counting(settings.neighbours, "gather") as near,
+            counting(transports.all_gather, "all_gather") as far,
+            counting(transports.reshard, "all_gather") as near,
         ):
             loss.backward()
         assert far.call_count == 0 and near.call_count > 0
@@ -163,3 +163,19 @@ def test_an_edit_by_one_replica_reaches_the_others():
     with sw.gathered(model.head, writeback=True), torch.no_grad():
         model.head.bias[rank()] = rank()
     assert model.head.bias.full_tensor()[:4].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("setter", ["set_requires_all_reduce", "set_requires_gradient_sync"])
+def test_a_hook_on_one_rank_sees_the_mean_while_reductions_are_put_off(setter):
+    plain, model, seen = built(Net), fsdp.fully_shard(built(Net), mesh=mesh(*HYBRID)), []
+    if rank() == 0:
+        model.head.weight.register_hook(seen.append)
+    for sync in (False, True):
+        getattr(model, setter)(sync)
+        model(torch.full((3, 6), rank() + 1.0)).sum().backward()
+    for each in range(4):
+        (plain(torch.full((3, 6), each + 1.0)).sum() / 4).backward()
+    assert len(seen) == (2 if rank() == 0 else 0)
+    for grad in seen:
+        assert_same(grad.to_local(), plain.head.weight.grad[:3])
+    assert_same(model.head.weight.grad, plain.head.weight.grad * 2)

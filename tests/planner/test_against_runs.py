@@ -95,7 +95,7 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
         module_state.of(model).runtime,
         transport.TRANSPORTS[os.environ["SHARDWISE_TRANSPORT"]],
     )
-    sent, pooled, before = {"gathers": 0, "reduces": 0}, [], (kind.gather, kind.reduce)
+    sent, pooled, before = {"gathers": 0, "reduces": 0}, [], (kind.all_gather, kind.reduce_scatter)
 
     def counting(lane, function, self, blocks, *rest):
         own = blocks if lane == "gathers" else [blocks]
@@ -105,14 +105,14 @@ def test_buffers_and_traffic_are_the_engines(sizes, options):
     pool = runtime.comm.pool
     kept, take = pool.nbytes, pool.take
     pool.take = lambda *args: (take(*args), pooled.append(pool.nbytes - kept))[0]
-    kind.gather, kind.reduce = (
+    kind.all_gather, kind.reduce_scatter = (
         functools.partialmethod(lambda self, *a, pair=pair: counting(*pair, self, *a))
         for pair in zip(sent, before, strict=True)
     )
     try:
         model(**batch).loss.backward()
     finally:
-        kind.gather, kind.reduce = before
+        kind.all_gather, kind.reduce_scatter = before
         del pool.take
     if rank():  # It may have a smaller part of the vocabulary.
         return
@@ -171,4 +171,11 @@ def test_the_profiler_shows_units():
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         plain_step(model, 0, 0)
     names = {each.name for each in profiler.events()}
-    assert {f"shardwise: {verb} unit blocks.1" for verb in ("gather", "reduce")} <= names
+    kinds = [
+        "all_gather",
+        "all_gather_wait",
+        "reduce_scatter_copy_in",
+        "reduce_scatter",
+        "reduce_scatter_wait",
+    ]
+    assert {f"shardwise::{kind} (unit blocks.1)" for kind in kinds} <= names

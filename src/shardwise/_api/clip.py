@@ -10,11 +10,11 @@ from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
-from shardwise._engine.runtime import Runtime
-from shardwise._engine.stand_in import StandIn, own_grad
-from shardwise._modules.parameter_table import at_rest
+from shardwise._eager.user_holds import GatheredParameter, own_grad
+from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._weights.shard_tensor import describe
 from shardwise._weights.unit import weight_of
+from shardwise._weights.unsharded import at_rest
 
 _PHASE = "clip_grad_norm_()"
 
@@ -47,12 +47,12 @@ def clip_grad_norm_(
     runtimes = runtimes_of(weight.unit for weight in weights if weight is not None)
     for runtime in runtimes:
         gradients = runtime.passes.gradients
-        waiting = bool(gradients.deferring_units() or gradients.unshared())
-        ids = tuple(each.id for each in weights if each and each.unit.runtime is runtime)
+        waiting = bool(gradients.units_with_unreduced() or gradients.with_replica_gradient())
+        ids = tuple(each.id for each in weights if each and runtime_of(each) is runtime)
         asked = hash((describe([max_norm, order]), ids))
-        vote = Vote({"least clip": asked, "most clip": -asked}, {"waiting": waiting})
+        vote = Vote({}, {"waiting": waiting}).compare("clip", asked)
         verdict = runtime.passes.agree_on(_PHASE, vote)
-        if verdict.lowest["least clip"] != -verdict.lowest["most clip"]:
+        if verdict.differs("clip"):
             raise RuntimeError(
                 f"The ranks called {_PHASE} with different parameters, max_norm or norm_type. "
                 "Each scales only its part of a gradient, so pass the same on all."
@@ -62,31 +62,33 @@ def clip_grad_norm_(
 
     with _private.hidden():
         sharded: dict[Runtime, list[Tensor]] = {runtime: [] for runtime in runtimes}
-        whole, every = [], []
+        full, every = [], []
         for parameter, weight in zip(parameters, weights, strict=True):
             grad = parameter.grad
             if grad is None:
                 continue
-            every.append(_private.local(grad) if isinstance(grad, DTensor) else grad)
-            # The user may have assigned a whole gradient to a shard.
-            is_cut = isinstance(grad, DTensor) and any(each.is_shard() for each in grad.placements)
-            if weight is not None and is_cut:
+            every.append(_private.local_or_self(grad))
+            # The user may have assigned a full gradient to a shard.
+            is_sharded = isinstance(grad, DTensor) and any(
+                each.is_shard() for each in grad.placements
+            )
+            if weight is not None and is_sharded:
                 if not is_copy(grad):
-                    sharded[weight.unit.runtime].append(every[-1])
+                    sharded[runtime_of(weight)].append(every[-1])
             elif weight is None and isinstance(grad, DTensor):
-                whole.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
+                full.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
             else:
-                whole.append(every[-1])
+                full.append(every[-1])
         wide = any(each.dtype in (torch.float64, torch.complex128) for each in parameters)
         device = runtimes[0].comm.device if runtimes else every[0].device if every else "cpu"
         zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
-        total = _norm(whole, order, zero)
+        total = _norm(full, order, zero)
         for runtime, grads in sharded.items():
             # Gathered, not reduced: a maximum over ranks may drop a NaN.
             own = torch.stack([total, _norm(grads, order, zero)])
-            mesh = next(each.mesh for each in weights if each and each.unit.runtime is runtime)
+            mesh = next(each.mesh for each in weights if each and runtime_of(each) is runtime)
             norms = mesh.stacked(own, "the norm of the gradients")
-            # Whole tensors count once, as the first rank has them.
+            # Full tensors count once, as the first rank has them.
             total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for place in {each.device for each in every}:
@@ -95,7 +97,7 @@ def clip_grad_norm_(
 
 
 def _shard_behind(parameter: Tensor) -> Tensor:
-    if not isinstance(parameter, StandIn):
+    if not isinstance(parameter, GatheredParameter):
         return at_rest(parameter)
     if own_grad(parameter) is not None:
         raise RuntimeError(

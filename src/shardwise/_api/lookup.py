@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from shardwise._engine.runtime import Runtime
-from shardwise._modules import late_parameters, module_state
+from shardwise._engine.runtime import Runtime, runtime_of
+from shardwise._modules import late_parameters, module_state, parameter_table
 from shardwise._weights.unit import ShardedWeight, Unit
 
 
 def catch_up(model: nn.Module) -> None:
     """Shard what the model has gained, unless that has to wait."""
     state = module_state.find(model)
-    if state is not None and not state.runtime.scopes:
+    if state is not None and not state.runtime.calls:
         late_parameters.adopt_new_parameters(model)
 
 
@@ -32,10 +32,10 @@ def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
 def weights_under(model: nn.Module, caller: str) -> list[ShardedWeight]:
     sharded_units(model, caller)
     weights = (
-        each for module in model.modules() for each in module_state.weights_of(module).values()
+        each for module in model.modules() for each in parameter_table.weights_of(module).values()
     )
     return list(dict.fromkeys(weights))
 
 
 def runtimes_of(units: Iterable[Unit]) -> list[Runtime]:
-    return list(dict.fromkeys(unit.runtime for unit in units))
+    return list(dict.fromkeys(runtime_of(unit) for unit in units))

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from shardwise._engine.runtime import runtime_of
 from shardwise._modules import module_state
 from shardwise._text import size, table
 from shardwise._weights import memory_usage
@@ -21,7 +22,7 @@ class Memory:
                 f"memory() needs a sharded model, and this {type(model).__name__} is not one. "
                 "Call shardwise.shard(model) first, or shardwise.plan to look ahead."
             )
-        self._runtime = units[0].runtime
+        self._runtime = runtime_of(units[0])
         self._device = self._runtime.comm.device
         self._parts = memory_usage.with_rest(self._counted(), memory_usage.in_use(self._device))
         self._title, self._others = "In use now", 0
@@ -39,7 +40,9 @@ class Memory:
         return memory_usage.counted(self._runtime.comm, self._runtime.registry.alive().values())
 
     def __enter__(self) -> "Memory":
-        observers = (getattr(each, "__self__", None) for each in self._runtime.passes.observers)
+        observers = (
+            getattr(each, "__self__", None) for each in self._runtime.passes.collectives.observers
+        )
         if any(isinstance(each, Memory) for each in observers):
             raise RuntimeError(
                 "`with shardwise.memory(...)` cannot be nested, since each resets the record of "
@@ -50,7 +53,7 @@ class Memory:
             self._others = max(memory_usage.in_use(self._device) - sum(counted), 0)
         self._parts, self._title = counted, "Peak, at the start"
         memory_usage.take_peak(self._device)
-        self._runtime.passes.observers.append(self._look)
+        self._runtime.passes.collectives.observers.append(self._look)
         return self
 
     def _look(self, when: str) -> None:
@@ -63,7 +66,7 @@ class Memory:
             )
 
     def __exit__(self, *error: Any) -> None:
-        self._runtime.passes.observers.remove(self._look)
+        self._runtime.passes.collectives.observers.remove(self._look)
         self._look("what followed the last pass")
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """`shard`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -9,16 +10,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
-from shardwise._comm.offload import Offloader
+from shardwise._hooks import patches
 from shardwise._modules import outer_modules
 from shardwise._options import Precision
-from shardwise._parallel.tensor import styles
-from shardwise._parallel.tensor.group import TensorGroup
+from shardwise._parallel.tensor.parallelism import TensorParallelism
+from shardwise._parallel.tensor.state import TENSOR
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
-from shardwise._setup.inventory import ShardOptions
 from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
-from shardwise._setup.outer_modules import before_forward
+from shardwise._setup.options import ShardOptions
+from shardwise._setup.outer_modules import on_registration
+from shardwise._spec.dims import SHARD
 from shardwise._spec.units import read_units
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,8 +45,8 @@ def shard(
         model = shardwise.shard(MyModel(), precision="bf16")
         optimizer = torch.optim.AdamW(model.parameters())
 
-    Parameters become DTensors, and their gradients are the mean over ranks. The first rank's
-    weights and buffers win. If no process group exists, this starts one.
+    Parameters become DTensors, and their gradients are the mean over ranks. Initial weights
+    and buffers are broadcast from rank 0. If no process group exists, this starts one.
 
     A module that is built around the result, such as a head, has its own trainable parameters
     sharded at its first call with gradients. Any other plain parameter that would train with the
@@ -53,13 +55,13 @@ def shard(
     Args:
         mesh: `shardwise.mesh(...)`, a `DeviceMesh` or a `ProcessGroup`. Default: all ranks shard.
             Two axes are (replicate, shard). For a model that is split already, the other axes.
-        units: Which modules are gathered together. "auto" finds repeated blocks and large
+        units: Which modules are all-gathered together. "auto" finds repeated blocks and large
             leftovers. Or a predicate on a module, classes or class names, a least number of
             parameters, or a wrap policy of FSDP1.
         precision: "bf16" or "fp16" computes in that dtype, sums gradients in fp32, and gives
             each weight that trains an fp32 shard. A `Precision` sets each dtype separately.
-        reshard_after_forward: `False` keeps gathered weights until backward. A number shares them
-            among that many ranks, so that backward gathers only from those.
+        reshard_after_forward: `False` keeps unsharded weights until backward. A number shares them
+            among that many ranks, so that backward all-gathers only from those.
         init: For a model on the meta device, initialises one module. The default is the
             module's `reset_parameters`, followed by the model's own initialiser.
         ignore: Modules or parameters to leave untouched. Their gradients are not averaged.
@@ -112,27 +114,27 @@ def shard_over(
         parallel_mesh = given.parallel_mesh(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
         )
-        group = None if parallel_mesh.tensor_mesh is None else TensorGroup(parallel_mesh)
         options = ShardOptions(
             parallel_mesh,
             _options.read_precision(precision),
-            _options.read_reshard(reshard_after_forward, parallel_mesh.shard.ranks),
+            _options.read_reshard(reshard_after_forward, parallel_mesh.dims[SHARD].size),
             read_units(units, model),
             init=init,
             read=read,
-            host=Offloader(parallel_mesh.comm.device, pinned=True) if offload else None,
-            group=group,
             recompute=_options.read_recompute(recompute),
             compile=_options.read_compile(compile),
-            cuts=styles.apply(model, tensor_plan, group, ignored, undo) if group else {},
         )
+        if TENSOR in parallel_mesh.axes:
+            tensor = TensorParallelism(parallel_mesh)
+            splits = tensor.apply_plan(model, tensor_plan, ignored, undo)
+            options = dataclasses.replace(options, parallelism=tensor, model_splits=splits)
         return [model], options, ignored
 
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)
         undo.pop_all()
     outer_modules.forget(model)
-    outer_modules.watch(before_forward)
+    patches.for_new_submodules(on_registration)
 
 
 def check_init(init: Any) -> None:

@@ -49,6 +49,8 @@ _pending: list[_Pending] = []
 def start(work: Callable[[], None], *, reports: bool) -> Future[None]:
     """The rank that `reports` logs a failure, and fails its process if nobody has asked."""
     _pending.append(future := _Pending(work, reports=reports))
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
     future.thread.start()
     return future
 
@@ -61,7 +63,6 @@ def finish() -> BaseException | None:
     return _pending.pop().unseen
 
 
-@atexit.register
 def _at_exit() -> None:
     is_ours = _pending and _pending[0].reports and _pending[0].process == os.getpid()
     if is_ours and (error := finish()) is not None:

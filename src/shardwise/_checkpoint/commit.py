@@ -1,8 +1,7 @@
-"""Writing a snapshot. The old checkpoint stays whole until one rename makes the new one current."""
+"""Writing a snapshot atomically: the old checkpoint is valid until one rename replaces it."""
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 import secrets
@@ -11,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardwise import _private
 from shardwise._checkpoint.group import CheckpointGroup
-from shardwise._checkpoint.snapshot import Item, Snapshot
+from shardwise._checkpoint.parts import on_host
+from shardwise._checkpoint.snapshot import Item, Snapshot, serialized
 from shardwise._files import boxes, checks, dcp, durable, manifest
 from shardwise._files.boxes import Box
 from shardwise._files.chunked import Chunked, Files, Place
@@ -26,7 +25,10 @@ from shardwise._files.stored import bytes_of
 
 
 class Commit:
-    """All ranks call `begin`, and then `finish`, perhaps in another thread."""
+    """One save. On rank 0 it owns the folder's lock, and removes the save's files on failure.
+
+    All ranks call `begin`, and then `finish`, which may run in another thread.
+    """
 
     def __init__(self, group: CheckpointGroup, folder: Path) -> None:
         self._group, self._folder = group, folder.absolute()
@@ -43,9 +45,9 @@ class Commit:
                 if group.is_first:
                     durable.make_folder(folder)
                     undo.enter_context(durable.locked(folder))
-                    self._sweep()
+                    self._remove_stale()
                     self._id = secrets.token_hex(8)
-                    undo.callback(self._sweep)
+                    undo.callback(self._remove_stale)
                     durable.write(self._path("tmp"), [])
             self._id, theirs = group.share((self._id, str(folder)))
             with group.together():
@@ -65,7 +67,7 @@ class Commit:
                 "Pass the same path on all ranks, on a file system that all hosts share."
             )
 
-    def _sweep(self) -> None:
+    def _remove_stale(self) -> None:
         """Remove the files of every save but the current one: earlier, failed or killed."""
         folder, keep = Folder(self._folder), None
         with contextlib.suppress(OSError), contextlib.closing(folder):
@@ -73,10 +75,10 @@ class Commit:
             unfinished = {each[1] for each in own if each[2] == "tmp"}
             with contextlib.suppress(OSError):
                 keep = manifest.read_stamp(folder)
-            durable.flush(self._folder)  # Else a crash could undo the rename, and not this.
+            durable.flush(self._folder)  # The rename must be on disk before the removals are.
             # If `.metadata` is not ours, a finished save here may be all that somebody has left.
-            doomed = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
-            for each in sorted(doomed, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
+            stale = [e for e in own if (e[1] != keep.id if keep else e[1] in unfinished)]
+            for each in sorted(stale, key=lambda each: ("json", "distcp", "tmp").index(each[2])):
                 (self._folder / each[0]).unlink(missing_ok=True)
 
     def finish(self, snapshot: Snapshot, transformers: Any) -> None:
@@ -94,7 +96,7 @@ class Commit:
                     self._undo.close()
 
     def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
-        """What is the `same` as on the first rank is left to that rank."""
+        """Write this rank's data file and its report, except what is the `same` as on rank 0."""
         rank, end = self._group.rank, 0
         report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
         differing = {key for key in snapshot.trees if ("tree", key) not in same}
@@ -109,17 +111,17 @@ class Commit:
             for name, item in snapshot.tensors.items():
                 if item.part.is_copy or ("tensor", name) in same:
                     continue
-                if item.cut is None and rank:
+                if item.shard_dims is None and rank:
                     name = manifest.of_rank(rank, name)
                     differing.add(item.state)
                 rows = [
-                    (*add(_saved(piece)), *(start for start, _ in box), *boxes.shape_of(box))
+                    (*add(serialized(piece)), *(start for start, _ in box), *boxes.shape_of(box))
                     for box, piece in _pieces(item)
                 ]
                 report["tensors"][name] = {
                     "dtype": checks.dtype_name(item.part.local.dtype),
                     "shape": item.shape,
-                    "cut": item.cut,
+                    "cut": item.shard_dims,
                     "chunks": ",".join(" ".join(map(str, row)) for row in rows),
                 }
             report["states"] = {k: add(v) for k, v in snapshot.trees.items() if k in differing}
@@ -163,13 +165,10 @@ class Commit:
                 f"The state has {len(tensors):,} tensors in a manifest of {len(text):,} bytes, "
                 "more than load() accepts. Stack small tensors, or save them apart."
             )
-        entries: dict[str, tuple[Any, Chunked | Place]] = {
-            name: (
-                path,
-                tensors[entry] if isinstance(entry, str) else Place(*found["values"][name]),
-            )
-            for name, (path, entry) in snapshot.entries.items()
-        }
+        entries: dict[str, tuple[Any, Chunked | Place]] = {}
+        for name, (path, entry) in snapshot.entries.items():
+            where = tensors[entry] if isinstance(entry, str) else Place(*found["values"][name])
+            entries[name] = path, where
         body = bytearray()
         for part in dcp.write(entries, files.names):
             body += part
@@ -185,24 +184,17 @@ class Commit:
 
 
 def _pieces(item: Item) -> Iterator[tuple[Box, Tensor]]:
-    """Each in host memory of its own, since `torch.save` writes a view's whole storage."""
+    """Copy each piece to its own host memory, since `torch.save` writes a view's entire storage."""
     local, box, _ = item.part
     for piece in boxes.pieces(box, local.dtype.itemsize):
-        out = torch.empty(boxes.shape_of(piece), dtype=local.dtype, device="cpu")
-        out.copy_(boxes.view(local, box, piece))
-        yield piece, out
-
-
-def _saved(tensor: Tensor) -> memoryview:
-    torch.save(tensor, buffer := io.BytesIO())
-    return buffer.getbuffer()
+        yield piece, on_host(boxes.view(local, box, piece))
 
 
 def _digests(snapshot: Snapshot) -> dict[tuple[str, str], bytes]:
-    """Of all that each rank has a version of. Mostly they are equal, and one is enough."""
+    """Hash the states and unsharded tensors, so that copies equal to rank 0's are not written."""
     digests = {("tree", key): hashlib.sha256(tree) for key, tree in snapshot.trees.items()}
     for name, item in snapshot.tensors.items():
-        if item.cut is None:
+        if item.shard_dims is None:
             digest = hashlib.sha256(repr((item.shape, item.part.local.dtype)).encode())
             for _, piece in _pieces(item):
                 digest.update(bytes_of(piece))

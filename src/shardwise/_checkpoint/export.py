@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._api.contexts import gathered
+from shardwise._api.gathered import gathered
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
+from shardwise._comm import errors
 from shardwise._comm.votes import Vote
-from shardwise._engine import agreement
 from shardwise._files import boxes, checks, deferred, weight_files
 from shardwise._files.boxes import Box
-from shardwise._files.stored import Held, Stored, bytes_of
+from shardwise._files.stored import InMemoryTensor, Stored, bytes_of
 from shardwise._modules import module_state
 
 _PHASE = "export()"
@@ -101,7 +101,7 @@ def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any)
         weight_files.write(stage, tensors, one_file=one_file)
 
 
-# The first rank asks for a box in one round, and hears in the next who holds which part of it.
+# The first rank asks for a box in one agreement, and hears in the next who holds which part of it.
 
 
 class _Shards(Stored):
@@ -119,7 +119,7 @@ class _Shards(Stored):
                 incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
                 group.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
                 boxes.view(out, box, held).copy_(incoming)
-            agreement.raise_failure(offers, _PHASE)
+            errors.raise_failure(offers, _PHASE)
             if (own := _own_piece(group, self._tensor, piece)) is not None:
                 holders[0] = own[0]
                 boxes.view(out, box, own[0]).copy_(own[1])
@@ -130,7 +130,7 @@ class _Shards(Stored):
 def _stored(group: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
     if isinstance(tensor, DTensor) and group.ranks > 1:
         return _Shards(group, name, tensor)
-    return Held(parts.part_of(tensor).local)
+    return InMemoryTensor(parts.part_of(tensor).local)
 
 
 def _own_piece(group: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
@@ -139,12 +139,7 @@ def _own_piece(group: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box
     mesh = tensor.device_mesh
     is_apart = mesh.size() != group.ranks and parts.first_rank_of(tensor) != group.members[0]
     common = None if is_copy or is_apart else boxes.overlap(box, wanted)
-    if common is None:
-        return None
-    with _private.hidden():
-        out = torch.empty(boxes.shape_of(common), dtype=local.dtype, device="cpu")
-        out.copy_(boxes.view(local, box, common))
-    return common, out
+    return None if common is None else (common, parts.on_host(boxes.view(local, box, common)))
 
 
 def _serve(group: CheckpointGroup, shards: dict[str, Tensor]) -> None:
@@ -153,7 +148,7 @@ def _serve(group: CheckpointGroup, shards: dict[str, Tensor]) -> None:
         try:
             own = _own_piece(group, shards[name], box)
         except Exception as error:
-            group.agree(Vote(agreement.failure(error), {}))
+            group.agree(Vote(errors.failure(error), {}))
             continue
         group.agree(Vote({} if own is None else {group.rank: own[0]}, {}))
         if own is not None:

@@ -4,7 +4,7 @@ The times of files do not survive a copy, so the values decide.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise._checkpoint import hf_loading
 from shardwise._checkpoint.group import CheckpointGroup
@@ -12,13 +12,13 @@ from shardwise._files import boxes, dcp, sources
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
-from shardwise._files.stored import Stored
+from shardwise._files.stored import Stored, bytes_of
 
 _EXPORTS = (*sources.WEIGHT_FILES, sources.ADAPTER)
 
 
 def open_both(folder: Folder, file: str | None) -> Source:
-    """As `open_any`, with the export that lies beside a checkpoint."""
+    """Like `open_any`, but also open an export that is in a checkpoint's folder."""
     source = sources.open_any(folder, file)
     if file is None and folder.has(dcp.METADATA):
         name = next(filter(folder.has, _EXPORTS), None)
@@ -28,7 +28,7 @@ def open_both(folder: Folder, file: str | None) -> Source:
 
 
 def check_same(group: CheckpointGroup, model: nn.Module, source: Source) -> None:
-    """The ranks share the reading out among them."""
+    """Raise if the checkpoint and the export differ. Each rank compares a share of the tensors."""
     if source.export is None:
         return
     label, export = source.export
@@ -52,19 +52,15 @@ def check_same(group: CheckpointGroup, model: nn.Module, source: Source) -> None
 
 
 def _is_same(saved: Stored, exported: Stored) -> bool:
-    """Apart from the rounding of `export(dtype=...)`."""
+    """Whether the two are bitwise equal, apart from the cast of `export(dtype=...)`."""
     if saved.shape != exported.shape:
         return False
     # Transformers' conversions may have widened the export's tensors again.
     dtypes = [exported.dtype]
     dtypes += [torch.bfloat16, torch.float16] if exported.dtype.is_floating_point else []
     for piece in boxes.pieces(saved.box, max(saved.dtype.itemsize, exported.dtype.itemsize)):
-        ours, theirs = saved.get(piece), exported.get(piece)
-        dtypes = [each for each in dtypes if _same_bits(ours.to(each).to(theirs.dtype), theirs)]
+        ours, theirs = saved.get(piece), bytes_of(exported.get(piece)).tobytes()
+        dtypes = [e for e in dtypes if bytes_of(ours.to(e).to(exported.dtype)).tobytes() == theirs]
         if not dtypes:
             return False
     return True
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

@@ -13,9 +13,10 @@ from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._checkpoint import background, on_xla
+from shardwise._comm import errors
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
-from shardwise._engine import agreement
+from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime
 from shardwise._modules import module_state
 from shardwise._setup import world
@@ -66,10 +67,10 @@ class CheckpointGroup:
             yield vote
         except Exception as error:
             if self.ranks > 1 and not self.control.watchdog.broken:
-                self.agree(Vote(agreement.failure(error, self.members[self.rank]), {}))
+                self.agree(Vote(errors.failure(error, self.members[self.rank]), {}))
             raise
         verdict = self.agree(vote)
-        agreement.raise_failure(verdict, self.phase)
+        errors.raise_failure(verdict, self.phase)
         vote.lowest.update(verdict.lowest)
         vote.union.update(verdict.union)
 
@@ -104,14 +105,14 @@ def group_of(
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     catch_up(model)
     on_xla.settle(model, phase)
-    if writes and (state := module_state.find(model)) is not None and state.check is not None:
-        state.check(model)  # What a forward would refuse must not reach a file either.
+    if writes and (state := module_state.find(model)) is not None and state.calls.check is not None:
+        state.calls.check(model)  # What a forward would refuse must not reach a file either.
     units = module_state.units_under(model)
     runtimes = runtimes_of(units)
     if any(runtime.computing for runtime in runtimes):
         raise RuntimeError(f"{phase} cannot be called inside the model's forward. Call it after.")
     for unit in units:
-        unit.runtime.unsharded.end(unit)
+        user_holds.reshard(unit)
         for weight in unit.weights if writes else ():
             weight.check_drift()
     if not allows_gathered and any(w.unsharded_param is not None for u in units for w in u.weights):

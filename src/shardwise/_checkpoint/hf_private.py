@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shardwise import _patching
+
 
 def has_adapters(model: Any) -> bool:
     """Whether it has adapters from its own `add_adapter`."""
@@ -23,7 +25,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> str | None:
 
 
 def not_saved(model: Any, identities: Mapping[str, int]) -> set[str]:
-    """The names that loading ties to others, and those that the model never saves."""
+    """The names that `save_pretrained` omits: tied copies, and those that the model ignores."""
     from transformers.modeling_utils import _get_tied_weight_keys
 
     dropped = set(model._keys_to_ignore_on_save or ())
@@ -72,17 +74,17 @@ def chosen_by(auto: Any, config: Any) -> tuple[Any, Any]:
 
 
 def from_config(kind: Any, config: Any) -> Any:
-    """In fp32, with the attention that `from_pretrained` would choose."""
+    """Build the model in fp32, with the attention that `from_pretrained` would choose."""
     return kind._from_config(config, dtype=torch.float32)
 
 
 def mark_as_loaded(tensor: Any) -> None:
-    """Transformers' initialisers then leave it alone."""
+    """Keep transformers' initialisers from overwriting the tensor."""
     tensor._is_hf_initialized = True
 
 
 def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]:
-    """The file of weights that a config's JSON names, and further ones that its class may have."""
+    """Return the weight file that a config names, if any, and its class's extra files."""
     from transformers import CONFIG_MAPPING
 
     name = config.get("model_type")
@@ -90,22 +92,14 @@ def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]
     return config.get("transformers_weights"), getattr(kind, "extra_files", ())
 
 
-@contextlib.contextmanager
-def saving_here(model: Any) -> Iterator[None]:
-    """Transformers saves only on the job's rank 0, which a model's mesh need not have."""
-    name = "should_save_on_this_rank"
-    before = {name: vars(model)[name]} if name in vars(model) else {}
-    vars(model)[name] = bool
-    try:
-        yield
-    finally:
-        del vars(model)[name]
-        vars(model).update(before)
+def saving_here(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Let this rank save. Transformers saves only on global rank 0, which a mesh may not have."""
+    return _patching.attributes(model, should_save_on_this_rank=bool)
 
 
 @contextlib.contextmanager
 def quiet(*, reports: bool = True) -> Iterator[None]:
-    """Without the progress bars of steps that move no weights, and perhaps without warnings."""
+    """Turn off transformers' progress bars, and with `reports=False` its warnings too."""
     from transformers.utils import logging as settings
 
     logger = logging.getLogger("transformers")

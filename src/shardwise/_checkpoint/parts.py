@@ -10,7 +10,7 @@ from shardwise import _private
 from shardwise._comm.mesh import is_copy, is_partial
 from shardwise._files import boxes
 from shardwise._files.boxes import Box
-from shardwise._modules.parameter_table import at_rest
+from shardwise._weights.unsharded import at_rest
 
 
 class Part(NamedTuple):
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 def part_of(tensor: Tensor) -> Part:
     with _private.hidden():
         if not isinstance(tensor, DTensor):
-            return Part(tensor.detach(), boxes.whole(tensor.shape), False)
+            return Part(tensor.detach(), boxes.full(tensor.shape), False)
         return Part(_private.local(tensor).detach(), _private.box_of(tensor), is_copy(tensor))
 
 

@@ -17,13 +17,15 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.paths import read_path
-from shardwise._checkpoint.streaming import Shared
+from shardwise._checkpoint.streaming import SharedFolder
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
-from shardwise._files.stored import Held, Stored
+from shardwise._files.stored import InMemoryTensor, Stored
 from shardwise._setup import reading, world
-from shardwise._setup.inventory import Entry, ShardOptions
 from shardwise._setup.mesh_roles import UserMesh
+from shardwise._spec.inventory import Entry
+from shardwise._spec.plan import ShardingPlan
 from shardwise._weights.unit import weight_of
 
 _PHASE = "from_pretrained()"
@@ -81,7 +83,7 @@ def from_pretrained(
     folder = _find(group, os.fspath(path), own, fetching)
     code = {"pretrained_model_name_or_path": os.fspath(path), **fetching} if trusts else None
     with hf_private.quiet(reports=group.is_first):
-        shared = Shared(
+        shared = SharedFolder(
             group,
             lambda: (folder, None),
             lambda _: folder,
@@ -113,8 +115,9 @@ def exempt_fp32_modules(model: nn.Module) -> None:
     for inner in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
         for name, parameter in inner.named_parameters(remove_duplicate=False):
             if (weight := weight_of(parameter)) is not None:
-                kept = hf_private.kept_in_fp32(inner, weight.unit.settings.precision.param_dtype)
-                weight.keeps_dtype |= bool(kept and re.search(kept, name))
+                kept = hf_private.kept_in_fp32(inner, weight.unit.precision.param_dtype)
+                if kept and re.search(kept, name):
+                    weight.keep_dtype()
 
 
 def _kept_as_saved(model: nn.Module, computed: torch.dtype) -> set[int]:
@@ -197,14 +200,14 @@ def _named(model: nn.Module, names: list[str]) -> list[Any]:
 
 def _to_meta(model: nn.Module, ignored: list[str], as_saved: set[int]) -> dict[int, Stored]:
     """Put a meta tensor in each deferred one's place, and return their origins by id."""
-    whole: set[int] = set()
+    read_now: set[int] = set()
     for each in _named(model, ignored):
         own = [each] if isinstance(each, Tensor) else each.state_dict(keep_vars=True).values()
-        whole.update(map(id, own))
+        read_now.update(map(id, own))
     origins: dict[int, Stored] = {}
 
     def in_place_of(old: Deferred) -> Tensor:
-        if id(old) in whole or isinstance(old.stored, Held):
+        if id(old) in read_now or isinstance(old.stored, InMemoryTensor):
             new = old.stored.get()
         else:
             dtype = _saved_dtype(old) if id(old) in as_saved else old.dtype
@@ -221,19 +224,20 @@ def _to_meta(model: nn.Module, ignored: list[str], as_saved: set[int]) -> dict[i
 
 
 def _read_parts(
-    shared: Shared[Published],
+    shared: SharedFolder[Published],
     origins: dict[int, Stored],
     entries: list[Entry],
-    options: ShardOptions,
+    plan: ShardingPlan,
+    mesh: ParallelMesh,
 ) -> dict[Entry, Tensor]:
     from transformers.utils.logging import tqdm
 
-    comm = options.mesh.comm
+    comm = mesh.comm
     with shared.reading(), _private.hidden():
         for entry in entries:
             if id(entry.tensor) not in origins:
                 raise ValueError(f"transformers leaves {entry.name} without values.")
-        reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, options)
+        reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, plan, mesh)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())
         looks = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "disable": comm.rank > 0}

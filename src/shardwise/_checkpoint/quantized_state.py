@@ -1,7 +1,7 @@
 """Optimizer state that is a quantized tensor subclass, as torchao's 8-bit moments are.
 
 Each rank quantizes its own shard in blocks. A checkpoint has the values, which resume on any number
-of ranks by being quantized again. That rounds once more, so it also has each rank's codes and
+of ranks by being quantized again. That loses precision, so it also has each rank's codes and
 scales, which a rank that has the same shard takes as they are.
 """
 
@@ -25,14 +25,14 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 def is_quantized(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return False
-    local = _private.local(value) if isinstance(value, DTensor) else value
+    local = _private.local_or_self(value)
     if not _private.is_wrapper_subclass(local):
         return False
     return any(each.dtype != local.dtype for each in leaves(local))
 
 
 def for_saving(optimizer: Optimizer, name: str, state: Any) -> Any:
-    """One parameter's state, with only plain tensors in it."""
+    """Return one parameter's state with its quantized moments replaced by plain tensors."""
     keys = [k for k, v in state.items() if is_quantized(v)] if isinstance(state, dict) else []
     if not keys:
         return state
@@ -64,7 +64,7 @@ def restore(optimizer: Optimizer, parameter: Tensor, codes: dict[str, Any]) -> N
         with torch.no_grad():
             moment = _private.new_moment(optimizer, parameter, key)
         values, box, _ = parts.part_of(state[key])
-        local = _private.local(moment) if isinstance(moment, DTensor) else moment
+        local = _private.local_or_self(moment)
         with _private.hidden():
             targets, saved = list(leaves(local)), codes.get(key, {})
             is_same = saved.get("box") == _listed(box)

@@ -59,13 +59,17 @@ class Plan:
         mesh = like.device_mesh if isinstance(like, DTensor) else None
         with _private.hidden():
             # A wrapper's parameter is plain until the first call, which shards its state too.
-            is_whole = mesh is None and isinstance(like, nn.Parameter)
-            if mesh is not None and like.shape == stored.shape and (stored.shape or stored.cut):
+            is_plain = mesh is None and isinstance(like, nn.Parameter)
+            if (
+                mesh is not None
+                and like.shape == stored.shape
+                and (stored.shape or stored.shard_dims)
+            ):
                 local = _private.local(like)
                 empty = torch.empty(local.shape, dtype=stored.dtype, device=local.device)
                 tensor: Tensor = _private.like(like, empty)
-            elif stored.cut is not None and not is_whole and (mesh := mesh or self._mesh):
-                tensor = _cut_as_saved(stored, mesh)
+            elif stored.shard_dims is not None and not is_plain and (mesh := mesh or self._mesh):
+                tensor = _sharded_as_saved(stored, mesh)
             else:
                 beside = isinstance(like, Tensor) and stored.shape and like.shape == stored.shape
                 device = like.device if beside else "cpu"
@@ -225,7 +229,7 @@ def has_shards(saved: Any) -> bool:
     found: list[bool] = []
     inner = saved.state if isinstance(saved, StateOf) else saved
     trees.mapped(inner, lambda _, item: found.append(has_shards(item)))
-    return any(found) or (isinstance(inner, Stored) and inner.cut is not None)
+    return any(found) or (isinstance(inner, Stored) and inner.shard_dims is not None)
 
 
 def _at(container: Any, key: Any) -> Any:
@@ -276,8 +280,12 @@ def _in_place(tensor: Tensor, stored: Stored) -> bool:
     return same or tensor.requires_grad or isinstance(tensor, DTensor)
 
 
-def _cut_as_saved(stored: Stored, mesh: DeviceMesh) -> DTensor:
-    dims = stored.cut if stored.cut and len(stored.cut) == mesh.ndim else [None] * mesh.ndim
+def _sharded_as_saved(stored: Stored, mesh: DeviceMesh) -> DTensor:
+    dims = (
+        stored.shard_dims
+        if stored.shard_dims and len(stored.shard_dims) == mesh.ndim
+        else [None] * mesh.ndim
+    )
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     box = _private.box_in(stored.shape, mesh, tuple(placements))
     local = torch.empty([length for _, length in box], dtype=stored.dtype, device=mesh.device_type)

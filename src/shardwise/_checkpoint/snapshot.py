@@ -30,7 +30,7 @@ class Item:
     """The key of the state that has it."""
     shape: tuple[int, ...]
     part: Part
-    cut: list[int | None] | None
+    shard_dims: list[int | None] | None
     """`None` for a plain tensor, which is each rank's own."""
 
 
@@ -82,7 +82,7 @@ def _state_of(value: Any, names: optimizers.Names, depth: int = 0) -> Any:
 
 def devices_of(model: nn.Module) -> set[torch.device]:
     """With the one that it computes on, where its shards are offloaded."""
-    computing = {unit.runtime.comm.device for unit in module_state.units_under(model)}
+    computing = {unit.mesh.comm.device for unit in module_state.units_under(model)}
     return computing | {each.device for each in model.parameters()}
 
 
@@ -118,7 +118,7 @@ def _add_state(snapshot: Snapshot, group: CheckpointGroup, start: KeyPath, state
     snapshot.trees[key] = json.dumps(trees.encode(state, start, name_of)).encode()
     if group.is_first and start[0] != "rng":
         for path, leaf in _flattened(state, start):
-            entry = name_of(leaf, path) if isinstance(leaf, Tensor) else _saved(leaf)
+            entry = name_of(leaf, path) if isinstance(leaf, Tensor) else serialized(leaf)
             snapshot.entries[_unused(trees.dotted(path), snapshot.entries)] = (path, entry)
 
 
@@ -126,9 +126,9 @@ def _add_tensor(
     snapshot: Snapshot, group: CheckpointGroup, key: str, name: str, tensor: Tensor
 ) -> str:
     parts.check_values(tensor, name, group.phase)
-    cut, tensor = None, parts.settled(tensor)
+    shard_dims, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):
-        cut = [getattr(each, "dim", None) for each in tensor.placements]
+        shard_dims = [getattr(each, "dim", None) for each in tensor.placements]
         mesh = tensor.device_mesh
         if mesh.size() > math.prod(snapshot.mesh.values()) or not snapshot.mesh:
             axes = mesh.mesh_dim_names or [f"axis {index}" for index in range(mesh.ndim)]
@@ -144,7 +144,7 @@ def _add_tensor(
                 else name
             )
     name = _unused(name, snapshot.tensors)
-    snapshot.tensors[name] = Item(key, tuple(tensor.shape), parts.part_of(tensor), cut)
+    snapshot.tensors[name] = Item(key, tuple(tensor.shape), parts.part_of(tensor), shard_dims)
     return name
 
 
@@ -177,7 +177,7 @@ def _flattened(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
-def _saved(value: Any) -> bytes:
+def serialized(value: Any) -> bytes:
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 

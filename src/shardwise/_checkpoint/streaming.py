@@ -1,4 +1,4 @@
-"""A folder as the first rank has it. Ranks that lack its files ask that rank for the bytes."""
+"""Reading a folder as rank 0 sees it. Ranks that lack its files get the bytes from rank 0."""
 
 import contextlib
 import marshal
@@ -15,12 +15,16 @@ from shardwise._files.folder import Folder
 
 T = TypeVar("T")
 
-_NOTE_BYTES = 16 << 10
+_HEADER_BYTES = 16 << 10
 _SAMPLES, _SAMPLE_BYTES = 4096, 256
 
 
+def _encode(value: Any) -> bytearray:
+    return bytearray(marshal.dumps(value))
+
+
 def _sample(folder: Folder, name: str) -> int:
-    """Tells one version of a file from another, without reading much of it."""
+    """Checksum samples of a file, to tell versions apart without reading all of it."""
     size, checksum = folder.size(name), 0
     for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
         checksum = zlib.crc32(folder.read(name, start, min(size - start, _SAMPLE_BYTES)), checksum)
@@ -28,13 +32,13 @@ def _sample(folder: Folder, name: str) -> int:
 
 
 def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
-    """Equal for one file that hosts share."""
+    """Identify a file. Hosts that share one file get the same result."""
     found = os.stat(folder.path / name)
     return found.st_size, found.st_mtime_ns, found.st_ino
 
 
 class _Follower(Folder):
-    """It believes the first rank about which files there are: a listing costs one request."""
+    """Another rank's view of rank 0's folder. It reuses rank 0's listing and file sizes."""
 
     def __init__(self, path: Path, group: CheckpointGroup, seen: dict[str, Any]) -> None:
         super().__init__(path)
@@ -61,16 +65,19 @@ class _Follower(Folder):
             return super().read_into(name, offset, out)
         control, what = self._group.control, f"the first rank to send {name}"
         for start in range(0, out.nbytes, boxes.PIECE_BYTES):
-            piece, note = out[start : start + boxes.PIECE_BYTES], bytearray(_NOTE_BYTES)
-            control.send(bytearray(marshal.dumps((name, offset + start, piece.nbytes))), 0, what)
-            control.receive(note, 0, what)
-            if (problem := marshal.loads(note)) is not None:
+            piece, header = out[start : start + boxes.PIECE_BYTES], bytearray(_HEADER_BYTES)
+            control.send(_encode((name, offset + start, piece.nbytes)), 0, what)
+            control.receive(header, 0, what)
+            if (problem := marshal.loads(header)) is not None:
                 raise BadFileError(problem)
             control.receive(piece, 0, what)
 
 
-class Shared(Generic[T]):
-    """What `parse` finds in a folder. The first rank goes first, so its errors are everyone's."""
+class SharedFolder(Generic[T]):
+    """Owns each rank's `Folder`, and in `found` the result of parsing it.
+
+    Rank 0 parses first, so that all ranks raise its errors.
+    """
 
     def __init__(
         self,
@@ -79,7 +86,7 @@ class Shared(Generic[T]):
         own_folder: Callable[[Any], Path],
         parse: Callable[[Folder, Any], T],
     ) -> None:
-        """`locate` gives the first rank's folder, and a hint for `own_folder` and `parse`."""
+        """`locate` returns rank 0's folder, and a hint that `own_folder` and `parse` take."""
         self._group = group
         self._clients: list[int] = []
         self.folder = Folder(".")
@@ -104,10 +111,9 @@ class Shared(Generic[T]):
             if not group.is_first:
                 self.folder = follower = _Follower(own_folder(seen["hint"]), group, seen)
                 present = seen["stamps"].keys() - follower.absent
-                vote.union["copies"] = any(
-                    _stamp(follower, e) != seen["stamps"][e] for e in present
-                )
-                vote.union["clients"] = bool(follower.absent) << group.rank
+                copies = [e for e in present if _stamp(follower, e) != seen["stamps"][e]]
+                vote.union["copies"] = bool(copies)
+                vote.union["clients"] = 1 << group.rank if follower.absent else 0
         if vote.union.get("copies"):
             self._compare(list(seen["stamps"]))
         clients = vote.union.get("clients", 0)
@@ -133,28 +139,26 @@ class Shared(Generic[T]):
                 yield
             finally:
                 if group.rank in self._clients and not group.control.watchdog.broken:
-                    group.control.send(
-                        bytearray(marshal.dumps(None)), 0, "the first rank to listen"
-                    )
+                    group.control.send(_encode(None), 0, "the first rank to listen")
 
     def _serve(self) -> None:
-        """A piece for each in turn, so that none waits for long, until all have what they need."""
-        waiting, note = list(self._clients), bytearray(_NOTE_BYTES)
+        """On rank 0, answer the other ranks' read requests in turn, until all are done."""
+        waiting, header = list(self._clients), bytearray(_HEADER_BYTES)
         buffer = memoryview(bytearray(boxes.PIECE_BYTES if waiting else 0))
         while waiting:
             for rank in list(waiting):
                 control, what = self._group.control, f"rank {self._group.members[rank]} to read"
-                control.receive(note, rank, what)
-                if (request := marshal.loads(note)) is None:
+                control.receive(header, rank, what)
+                if (request := marshal.loads(header)) is None:
                     waiting.remove(rank)
                     continue
                 name, offset, length = request
                 try:
                     self.folder.read_into(name, offset, buffer[:length])
                 except OSError as error:
-                    control.send(bytearray(marshal.dumps(str(error)[:2000])), rank, what)
+                    control.send(_encode(str(error)[:2000]), rank, what)
                 else:
-                    control.send(bytearray(marshal.dumps(None)), rank, what)
+                    control.send(_encode(None), rank, what)
                     control.send(buffer[:length], rank, what)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`shardwise export`."""
+"""`shardwise export`: convert a checkpoint to safetensors in one process."""
 
 import argparse
 import contextlib
@@ -25,7 +25,7 @@ _PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)(_[a-z0-9_]+)?$")
 
 
 def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
-    """The model, without weights. Importing transformers takes seconds, so only where needed."""
+    """Build the model on meta. Call this only where needed: importing transformers is slow."""
     config, _ = hf_configs.read_configs({CONFIG: config}, label, None, {}, None)
     config.architectures = [*(config.architectures or ()), *([base] if base else [])]
     kind, config = hf_configs.concrete(None, config, label)
@@ -34,13 +34,16 @@ def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
 
 
 def _not_to_cast(source: Source, tensors: dict[str, Stored], config: Any, dtype: Any) -> set[str]:
-    """Buffers, and all that might be one. Not every kind of file tells them from parameters."""
+    """Return the names that are or may be buffers. Not every format tells them from parameters."""
     if dtype is None:
         return set()
     if source.manifest is not None and source.manifest.buffers is not None:
         return set(matched_names(dict.fromkeys(source.manifest.buffers), list(tensors)))
-    if any(each.cut is not None for each in tensors.values()) and source.manifest is not None:
-        return {name for name, each in tensors.items() if each.cut is None}
+    if (
+        any(each.shard_dims is not None for each in tensors.values())
+        and source.manifest is not None
+    ):
+        return {name for name, each in tensors.items() if each.shard_dims is None}
     if config is not None:
         with contextlib.suppress(OSError, ValueError, ImportError):  # It may need its own code.
             model = _skeleton(config, source.label)
@@ -50,7 +53,7 @@ def _not_to_cast(source: Source, tensors: dict[str, Stored], config: Any, dtype:
             return buffers | hf_saving.kept_in_fp32(model, dtype, tensors)
     unknown = {name for name in tensors if not _PARAMETER.search(name)}
     if floats := sorted(name for name in unknown if tensors[name].dtype.is_floating_point):
-        _say(
+        _warn(
             f"{checks.some(floats)} may be buffers, and keep their dtype. shardwise.export has "
             "the model, and casts all of its parameters."
         )
@@ -71,7 +74,7 @@ def _as_published(
     return hf_saving.reverted(model, tensors)
 
 
-def _say(warning: str) -> None:
+def _warn(warning: str) -> None:
     print(f"shardwise export: {warning}", file=sys.stderr)
 
 
@@ -85,23 +88,20 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
     names = (CONFIG, GENERATION_CONFIG)
     if described:
         files = {name: described["files"][name] for name in names if name in described["files"]}
-        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+    else:
+        files = {n: folder.read_json(n) for n in names if source.has_config and folder.has(n)}
+    kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
+    if described:
         tensors = _as_published(tensors, described, dtype, kept, source.label)
     else:
-        files = {
-            name: folder.read_json(name) for name in names if source.has_config and folder.has(name)
-        }
-        kept = _not_to_cast(source, tensors, files.get(CONFIG), dtype)
         tensors = weight_files.as_dtype(tensors, dtype, kept)
     if "auto_map" in files.get(CONFIG, ()):
-        _say("this model has code of its own. Copy its .py files beside the result.")
+        _warn("this model has code of its own. Copy its .py files beside the result.")
     if any(name.startswith("base_model.model.") for name in tensors):
-        _say("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
+        _warn("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
     with weight_files.staged(out) as stage:
         for name, value in files.items():
-            hf_saving.write_json(
-                stage / name, hf_saving.with_dtype(value, dtype) if dtype else value
-            )
+            hf_saving.write_config(stage / name, value, dtype)
         weight_files.write(stage, tensors, one_file=weight_files.is_one_file(out))
     return tensors
 

@@ -1,4 +1,4 @@
-"""`shardwise inspect`."""
+"""`shardwise inspect`: list a checkpoint's tensors, and verify its checksums."""
 
 import argparse
 import contextlib
@@ -62,7 +62,7 @@ def _report(source: Source) -> dict[str, Any]:
                 "shape": each.shape,
                 "dtype": checks.dtype_name(each.dtype),
                 "bytes": each.nbytes,
-                "cut": each.cut,
+                "cut": each.shard_dims,
             }
             for name, each in tensors.items()
         ],
@@ -70,7 +70,7 @@ def _report(source: Source) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    rows = [("tensor", "shape", "dtype", "size", "cut along")]
+    rows = [("tensor", "shape", "dtype", "size", "sharded along")]
     for each in report["tensors"]:
         dims = ", ".join(f"dim {dim}" for dim in each["cut"] or () if dim is not None)
         rows.append(

@@ -1,4 +1,4 @@
-"""From a model's name or folder to the model on the meta device, with example inputs."""
+"""Building a model on the meta device, with example inputs, from its name or folder."""
 
 import contextlib
 import inspect
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise._checkpoint import hf_configs, hf_private, hub
 from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._cli import diffusion
+from shardwise._cli.diffusion import floats
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
 from shardwise._transforms.precision.casts import Cast
@@ -23,7 +24,7 @@ SEQUENCE, LATENTS, TEXT = 2048, 4096, 256
 """The default numbers of tokens."""
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_single_layers", "n_layer", "n_layers")
 _PIPELINE = ("transformer", "unet")
-"""Where a pipeline of diffusers has the model that is trained."""
+"""The subfolders in which a diffusers pipeline keeps the model that is trained."""
 _ONE_LABEL = re.compile(r"For(Sequence|Image|Audio|Video)Classification")
 _LABELS_FOR_TOKENS = re.compile(r"LM|Generation|TokenClassification")
 
@@ -38,7 +39,7 @@ class Shape(NamedTuple):
 class Example(NamedTuple):
     model: nn.Module
     inputs: list[dict[str, Any]]
-    """Forms that the model may take, the likeliest first."""
+    """Candidate inputs, the likeliest first."""
     assumptions: list[str]
     too_long: str | None = None
     """Why the model may refuse the sequence."""
@@ -167,7 +168,7 @@ def _of_transformers(raw: dict[str, Any], label: str, code: dict[str, Any] | Non
 
 
 def _tokens(*shape: int) -> Tensor:
-    """Token 0 often pads."""
+    """Token ids of 1, since 0 is often the padding token."""
     return torch.ones((), dtype=torch.long).expand(shape)
 
 
@@ -180,12 +181,12 @@ def _inputs_for(model: Any, batch: int, sequence: int) -> dict[str, Any]:
     if name == "pixel_values" or (vision is not config and not model.can_generate()):
         side = getattr(vision, "image_size", 224)
         sides = side if isinstance(side, (list, tuple)) else (side, side)
-        inputs["pixel_values"] = _floats(batch, getattr(vision, "num_channels", 3), *sides)
+        inputs["pixel_values"] = floats(batch, getattr(vision, "num_channels", 3), *sides)
     elif name == "input_features":
         frames = 2 * getattr(config, "max_source_positions", sequence)
-        inputs[name] = _floats(batch, getattr(config, "num_mel_bins", 80), frames)
+        inputs[name] = floats(batch, getattr(config, "num_mel_bins", 80), frames)
     elif name == "input_values":
-        inputs[name] = _floats(batch, sequence)
+        inputs[name] = floats(batch, sequence)
     if "start_positions" in takes:
         inputs |= {"start_positions": _tokens(batch), "end_positions": _tokens(batch)}
     elif "labels" in takes and _ONE_LABEL.search(kind) and config.num_labels > 1:
@@ -195,7 +196,3 @@ def _inputs_for(model: Any, batch: int, sequence: int) -> dict[str, Any]:
     elif "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens
     return inputs
-
-
-def _floats(*shape: int) -> Tensor:
-    return torch.empty(shape, device="meta")

@@ -1,1 +1,1 @@
-"""Memory and messages. Nothing here knows about models."""
+"""Process groups, transports and buffers. Nothing here knows about models."""

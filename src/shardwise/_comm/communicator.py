@@ -14,6 +14,7 @@ from shardwise import _private
 from shardwise._comm import attempts, gloo
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.pool import Pool
+from shardwise._comm.threads import ThreadOwner
 from shardwise._spec import layout
 
 
@@ -22,10 +23,10 @@ def _digest(value: object) -> str:
 
 
 class Communicator(ControlGroup):
-    """A CPU group for rounds, and device groups for weights and gradients.
+    """Owns a CPU group for agreements, device groups for weights and gradients, and the buffers.
 
-    None is the user's group. On a shared group, a user's collective on one rank could be
-    paired with a gather on another, and both would get wrong bytes.
+    None of the groups is the user's. On a shared group, a user's collective on one rank could be
+    paired with an all-gather on another, and both would get wrong bytes.
     """
 
     def __init__(self, members: list[int], backend: str, device: torch.device, timeout: float):
@@ -34,6 +35,7 @@ class Communicator(ControlGroup):
         self.backend = backend
         self.device = device
         self.pool = Pool(device)
+        self.thread = ThreadOwner()
         self._pools: dict[str, Pool] = {}
         self._axes: dict[tuple[int, ...], Axis] = {}
 
@@ -48,7 +50,7 @@ class Communicator(ControlGroup):
 
     @property
     def group_timeout(self) -> timedelta:
-        """NCCL's watchdog ends the process, so a round gets the time to name the ranks first."""
+        """NCCL's watchdog ends the process, so ours gets the time to name the ranks first."""
         return (
             self.watchdog.patience
             if self.backend == "gloo"
@@ -75,7 +77,7 @@ class Communicator(ControlGroup):
 
 
 class Axis:
-    """Some of a link's ranks, such as those along one axis of a mesh. This rank is among them."""
+    """This rank and some others of a communicator, such as those along one axis of a mesh."""
 
     def __init__(
         self, comm: Communicator, members: list[int], like: dist.ProcessGroup | None
@@ -138,8 +140,8 @@ class Axis:
         return rows.to(own.device)
 
 
-class TensorAxis(Axis):
-    """The ranks that split layers, on the mesh's own group, which DTensor connects anyway.
+class ModelAxis(Axis):
+    """The ranks of a model-parallel axis, on the mesh's own group, which DTensor connects anyway.
 
     They run the same code, so our collectives fall at the same places among the model's.
     """

@@ -1,4 +1,4 @@
-"""Small exchanges among one set of ranks, on the CPU."""
+"""Agreements and small messages among one set of ranks, on the CPU."""
 
 import functools
 import marshal
@@ -17,14 +17,17 @@ from shardwise._comm.watchdog import Watchdog
 MAX_VOTE_BYTES = 4 << 20
 """A vote takes about 20 bytes for each unit, whatever the number of ranks."""
 
-_ROUND, _MESSAGE = 0, 1
+_AGREEMENT_TAG, _MESSAGE_TAG = 0, 1
 
 
 class ControlGroup:
-    """A gloo group that torch does not know of, so that it outlives `destroy_process_group`."""
+    """Owns a CPU gloo group for agreements and small messages, and the watchdog for its waits.
+
+    The group is not registered with torch, so that it outlives `destroy_process_group`.
+    """
 
     def __init__(self, name: str, members: list[int], watchdog: Watchdog | float) -> None:
-        """`watch` is that of a larger set of ranks, or the timeout for a new one."""
+        """`watchdog` is that of a larger set of ranks, or the timeout for a new one."""
         self.name = name
         self.members = members
         self.rank = members.index(dist.get_rank())
@@ -41,14 +44,14 @@ class ControlGroup:
 
     @functools.cached_property
     def _control(self) -> Any:
-        """Made in the first round. It is lazy, since a round needs only 2 log2(ranks) peers."""
-        store = dist.PrefixStore("rounds", self._store)
-        gloo.meet(store, self.ranks, self.watchdog.patience.total_seconds())
+        """The gloo group. It connects lazily, since an agreement needs only 2 log2(ranks) peers."""
+        store = dist.PrefixStore("agreements", self._store)
+        gloo.rendezvous(store, self.ranks, self.watchdog.patience.total_seconds())
         with gloo.connecting(lazy=True):
             return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watchdog.patience)
 
     def agree(self, vote: Vote, what: str) -> Vote:
-        """One round: every rank gets the merge of all votes. It never waits for the device."""
+        """Return the merge of all ranks' votes. This never waits for the device."""
         if self._is_fake:  # Torch's fake process group has no other processes.
             return vote
         with self.watchdog.waiting(what):
@@ -59,15 +62,15 @@ class ControlGroup:
                 # Gloo accepts a message that is shorter than the buffer, and marshal knows
                 # where its data ends.
                 outbox = torch.frombuffer(encoded, dtype=torch.uint8)
-                received = self._control.recv([self._inbox_tensor], source, _ROUND)
-                sent = self._control.send([outbox], target, _ROUND)
+                received = self._control.recv([self._inbox_tensor], source, _AGREEMENT_TAG)
+                sent = self._control.send([outbox], target, _AGREEMENT_TAG)
                 received.wait(self.watchdog.patience)
                 sent.wait(self.watchdog.patience)
                 vote = vote.merge(Vote(*marshal.loads(self._inbox.data)))
         return vote
 
     def share(self, value: Any, what: str) -> Any:
-        """The first rank's value, which is made of built-in types and may be of any size."""
+        """Broadcast rank 0's value, which is made of built-in types and may be of any size."""
         data = zlib.compress(marshal.dumps(value), 1) if self.rank == 0 else b""
         step, parts = MAX_VOTE_BYTES // 2, list[bytes]()
         while not parts or len(parts[-1]) == step:
@@ -78,10 +81,10 @@ class ControlGroup:
     def send(self, data: memoryview | bytearray, target: int, what: str) -> None:
         with self.watchdog.waiting(what):
             outbox = torch.frombuffer(data, dtype=torch.uint8)
-            self._control.send([outbox], target, _MESSAGE).wait(self.watchdog.patience)
+            self._control.send([outbox], target, _MESSAGE_TAG).wait(self.watchdog.patience)
 
     def receive(self, out: memoryview | bytearray, source: int, what: str) -> None:
-        """The message may be shorter than `out`."""
+        """Receive a message, which may be shorter than `out`."""
         with self.watchdog.waiting(what):
             inbox = torch.frombuffer(out, dtype=torch.uint8)
-            self._control.recv([inbox], source, _MESSAGE).wait(self.watchdog.patience)
+            self._control.recv([inbox], source, _MESSAGE_TAG).wait(self.watchdog.patience)

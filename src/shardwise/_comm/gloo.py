@@ -9,20 +9,20 @@ while it makes a group.
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from shardwise import _patching
 from shardwise._comm import barrier, interfaces
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 _address: str | None = None
-"""This host's address on the job's network, once `meet` has found one."""
+"""This host's address on the job's network, once `rendezvous` has found one."""
 
 
-def meet(store: dist.Store, ranks: int, timeout: float) -> None:
+def rendezvous(store: dist.Store, ranks: int, timeout: float) -> None:
     """Wait for all ranks of a new group, and find the network that links them.
 
     That is the one that leads to the rendezvous. On the rendezvous host itself the route may be
@@ -40,11 +40,10 @@ def meet(store: dist.Store, ranks: int, timeout: float) -> None:
         _address = interfaces.source_address(store.get("address").decode())
 
 
-@contextlib.contextmanager
-def connecting(*, lazy: bool = False) -> Iterator[None]:
-    """Around the creation of any gloo group. The environment is as before afterwards.
+def connecting(*, lazy: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Set gloo's environment variables while a group is created, and restore them afterwards.
 
-    The ranks have called `meet` by then, for this group or for a larger one.
+    The ranks have called `rendezvous` by then, for this group or for a larger one.
 
     With `lazy`, a pair of ranks connects on first use, where gloo's transport can do that. The
     first operation then blocks until the peer starts its own, even with `async_op=True`. So a
@@ -54,21 +53,12 @@ def connecting(*, lazy: bool = False) -> Iterator[None]:
     variables = {_LAZY: str(int(is_lazy))}
     if not os.environ.get(_INTERFACE) and (interface := _interface()) is not None:
         variables[_INTERFACE] = interface
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return _patching.variables(**variables)
 
 
 @functools.cache
 def _can_be_lazy() -> bool:
-    """Only the plain TCP transport of Linux can. That of macOS and Windows refuses, as does TLS."""
+    """Whether gloo can connect lazily. Only plain TCP on Linux can: not macOS, Windows or TLS."""
     try:
         dist.ProcessGroupGloo.create_device(hostname="localhost", lazy_init=True)
     except RuntimeError:
@@ -83,8 +73,8 @@ def _rendezvous_host(store: dist.Store) -> str | None:
 
 
 def _interface() -> str | None:
-    """None leaves the choice to gloo, as on one host, where any interface will do."""
-    # Where the name is right, it is the better guide, since an interface can have many addresses.
+    """Choose the network interface. `None` leaves it to gloo, as on one host, where any will do."""
+    # If the host's name resolves to the address, prefer that: an interface can have several.
     if _address is None or _address == interfaces.address_of_own_name():
         return None
     for name, addresses in interfaces.addresses().items():

@@ -1,24 +1,11 @@
 """Asking the operating system which network interface leads to a host. No torch in here."""
 
 import contextlib
-import ctypes
 import ipaddress
 import socket
-import sys
-from collections.abc import Iterator
 
 _ANY_PORT = 9
-
-
-class _Entry(ctypes.Structure):
-    """The first fields of `struct ifaddrs`, which Linux and macOS share."""
-
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
+_IP = (socket.AF_INET, socket.AF_INET6)
 
 
 def source_address(host: str) -> str | None:
@@ -45,42 +32,17 @@ def _resolve(host: str) -> list[tuple[int, tuple]]:
 
 
 def is_routable(address: str) -> bool:
-    """An IPv6 link-local address is not: it needs a scope, which means nothing on another host."""
+    """Whether other hosts can use the address: not loopback, and not IPv6 link-local."""
     parsed = ipaddress.ip_address(address)
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
     return not (parsed.is_loopback or (parsed.version == 6 and parsed.is_link_local))
 
 
 def addresses() -> dict[str, list[str]]:
-    """Each interface's IP addresses, in the order of `getifaddrs`, which Windows lacks."""
-    found: dict[str, list[str]] = {}
-    if sys.platform != "win32":
-        for name, address in _getifaddrs():
-            found.setdefault(name, []).append(address)
-    return found
+    """Each interface's IP addresses, with IPv4 first."""
+    import psutil  # Only a job on several hosts asks.
 
-
-def _getifaddrs() -> Iterator[tuple[str, str]]:
-    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
-    if libc.getifaddrs(ctypes.byref(first)) != 0:
-        return
-    try:
-        pointer = first.value
-        while pointer:
-            entry = _Entry.from_address(pointer)
-            if entry.address and (address := _read_sockaddr(entry.address)) is not None:
-                yield entry.name.decode(errors="surrogateescape"), address
-            pointer = entry.next
-    finally:
-        libc.freeifaddrs(first)
-
-
-def _read_sockaddr(pointer: int) -> str | None:
-    head = ctypes.string_at(pointer, 2)
-    # Linux has two bytes for the family. macOS has one for the length, and one for the family.
-    family = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
-    if family == socket.AF_INET:
-        return socket.inet_ntop(family, ctypes.string_at(pointer + 4, 4))
-    if family == socket.AF_INET6:
-        return socket.inet_ntop(family, ctypes.string_at(pointer + 8, 16))
-    return None
+    return {
+        name: [each.address.partition("%")[0] for each in found if each.family in _IP]
+        for name, found in psutil.net_if_addrs().items()
+    }

@@ -1,121 +1,73 @@
-"""A mesh as the engine uses it: the ranks along each axis, and how a weight lies on them."""
+"""A mesh with its process groups."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from shardwise._comm.communicator import Axis, Communicator
+from shardwise._comm.offload import Offloader
 from shardwise._files.stored import row_major
-from shardwise._spec.layout import Split
+from shardwise._spec.dims import ParallelDims
 
 
-class Cut(NamedTuple):
-    """How tensor parallelism holds a weight. The model computes with a DTensor of this kind."""
-
-    dim: int | None
-    """`None` if each rank of the tensor axis has all of it."""
-    is_summed: bool = False
-    """The model gets a plain tensor, which each rank applies to its own heads."""
-
-    @classmethod
-    def of(cls, value: DTensor) -> "Cut":
-        """For a DTensor on the tensor axis."""
-        dim = getattr(value.placements[0], "dim", None)
-        return cls(dim if dim is None else dim % value.dim())
-
-
-def _placement(dim: int | None) -> Placement:
-    return Replicate() if dim is None else Shard(dim)
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ParallelMesh:
-    """A weight is cut along the tensor axis first, and that *part* is split into shards.
+    """The live counterpart of `ParallelDims`: how this rank reaches the others along each axis."""
 
-    The shards' mesh has its axes in that order, so that plain `Shard` placements describe them at
-    any size. The other order would need torch's strided placement, which is right only for some.
-    """
-
+    dims: ParallelDims
     comm: Communicator
-    replicate: Axis
-    shard: Axis
-    tensor: Axis
+    axes: dict[str, Axis]
+    """By name, in the order of `dims`. "replicate" is here even if it has only one rank."""
     device_mesh: DeviceMesh
-    """That of the shards. Its axes: replicate if there are several, tensor if any, and shard."""
-    tensor_mesh: DeviceMesh | None = None
+    """The mesh that the shards are DTensors on."""
+    model_mesh: DeviceMesh | None = None
+    """The model-parallel axes alone, if there are any. Split activations are DTensors on it."""
+    offloader: Offloader | None = None
+    """Set if the shards are kept in host memory."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelMesh":
         return self
 
     @property
-    def data_ranks(self) -> int:
-        return self.replicate.ranks * self.shard.ranks
+    def shard_device(self) -> torch.device:
+        return self.comm.device if self.offloader is None else torch.device("cpu")
 
     @property
-    def _axes(self) -> tuple[Axis, ...]:
-        return self.replicate, self.tensor, self.shard
+    def model_axes(self) -> list[Axis]:
+        return [self.axes[name] for name in self.dims.model_axes]
+
+    def for_storage(self, shard: Tensor) -> Tensor:
+        """A new shard, moved to pinned host memory if shards are offloaded."""
+        return shard if self.offloader is None else self.offloader.holding(shard)
 
     def broadcast(self, tensor: Tensor, what: str) -> None:
-        """Overwrite a contiguous tensor with the first rank's.
+        """Overwrite a contiguous tensor with rank 0's.
 
-        Like `stacked`, it goes axis by axis: a group of all ranks would be one more communicator.
+        This and `stacked` go axis by axis: a group of all ranks would be one more communicator.
         """
-        for index, axis in enumerate(self._axes):
-            if not any(later.rank for later in self._axes[index + 1 :]):
+        axes = list(self.axes.values())
+        for index, axis in enumerate(axes):
+            if not any(later.rank for later in axes[index + 1 :]):
                 axis.broadcast(tensor, what)
 
     def stacked(self, own: Tensor, what: str) -> Tensor:
-        """Every rank's tensor, along a new first dim, beginning with the first rank's."""
+        """Every rank's tensor, along a new first dim, beginning with rank 0's."""
         rows = own.to(self.comm.device)
-        for axis in (each for each in self._axes[::-1] if each.communicates):
-            rows = axis.stacked(rows, what)
+        for axis in reversed(self.axes.values()):
+            if axis.communicates:
+                rows = axis.stacked(rows, what)
         return rows.reshape(-1, *own.shape).to(own.device)
-
-    def _along(self, replicate: Placement, cut: Cut | None, shard: Placement) -> tuple[Any, ...]:
-        tensor = [] if self.tensor_mesh is None else [_placement(cut.dim if cut else None)]
-        return (*[replicate] * (self.replicate.ranks > 1), *tensor, shard)
-
-    def placements(self, split: Split, cut: Cut | None) -> tuple[Placement, ...]:
-        return self._along(Replicate(), cut, _placement(split.dim))
-
-    def unreduced_placements(self, cut: Cut | None) -> tuple[Placement, ...]:
-        return self._along(Partial("avg"), cut, Partial("avg"))
-
-    def unshared_placements(self, split: Split, cut: Cut | None) -> tuple[Placement, ...]:
-        return self._along(Partial("avg"), cut, _placement(split.dim))
-
-    def part_of(self, whole: Tensor, cut: Cut | None) -> Tensor:
-        """This rank's view of a whole weight, along the tensor axis."""
-        if cut is None or cut.dim is None:
-            return whole
-        along = Split(tuple(whole.shape), self.tensor.ranks, cut.dim)
-        return whole.narrow(cut.dim, *along.span(self.tensor.rank))
-
-    def spread(self, part: Tensor, cut: Cut, shape: torch.Size) -> DTensor:
-        """The parts of the tensor axis's ranks as one DTensor, differentiably."""
-        return from_local(part, self.tensor_mesh, (_placement(cut.dim),), shape)
-
-    def for_model(self, tensor: Tensor, cut: Cut, shape: torch.Size, *, is_whole: bool) -> Tensor:
-        """What a module that is split along the tensor axis computes with."""
-        spread = self.spread(tensor, Cut(None) if is_whole else cut, shape)
-        if cut.is_summed:
-            return spread.to_local(grad_placements=[Partial()])
-        return spread.redistribute(placements=[_placement(cut.dim)]) if is_whole else spread
 
 
 def from_local(local: Tensor, device_mesh: Any, placements: Any, shape: Any) -> DTensor:
     """`DTensor.from_local` for parts that may be uneven."""
+    shape, stride = torch.Size(shape), row_major(shape)
     return DTensor.from_local(
-        local,
-        device_mesh,
-        placements,
-        run_check=False,
-        shape=torch.Size(shape),
-        stride=row_major(shape),
+        local, device_mesh, placements, run_check=False, shape=shape, stride=stride
     )
 
 

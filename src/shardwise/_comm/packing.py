@@ -12,7 +12,8 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._spec import pieces
-from shardwise._spec.layout import ReduceScatterLayout, Split
+from shardwise._spec.bucket_layouts import ReduceScatterLayout, chunk_cat_dtype
+from shardwise._spec.layout import Split
 
 CPU_CHUNK_CAT_BYTES: float = 1 << 20
 """The largest buffer that `chunk_cat` fills on a CPU. It has no kernel there, and its fallback
@@ -36,22 +37,19 @@ def copy_to_contiguous(
         _private.copy_all(*group, non_blocking=non_blocking)
 
 
-def chunk_cat_dtype(gradients: set[torch.dtype], wire: torch.dtype) -> torch.dtype:
-    """The one dtype in which `chunk_cat` gets gradients. Its kernel casts only bf16 to fp32."""
-    return torch.bfloat16 if wire == torch.float32 and gradients == {torch.bfloat16} else wire
-
-
 class ReduceScatterInput:
     """The input of a reduce-scatter: a [ranks, row] block, whose row r has rank r's shards."""
 
-    def __init__(self, data: Tensor, layout: ReduceScatterLayout, dtype: torch.dtype) -> None:
+    def __init__(self, data: Tensor, layout: ReduceScatterLayout) -> None:
         ranks = layout.splits[0].ranks
-        self.block = data[: ranks * layout.row * dtype.itemsize].view(dtype).view(ranks, layout.row)
+        self.block = (
+            data[: ranks * layout.row_bytes].view(layout.wire_dtype).view(ranks, layout.row)
+        )
         self._layout = layout
         self._views: dict[int, list[Tensor]] = {}
 
     def fill(self, grads: Sequence[Tensor | None], *, zero_padding: bool) -> None:
-        """Write each full gradient, in the layout's order, and zeros for those that are `None`."""
+        """Write each unsharded gradient, in the layout's order, and zeros for each `None`."""
         splits = self._layout.splits
         fused = self._worth_fusing(grads)
         if fused:
@@ -62,7 +60,7 @@ class ReduceScatterInput:
         for index, grad in enumerate(grads):
             if grad is not None and index not in fused:
                 targets += self._targets(index)
-                sources += pieces.full_parts(grad, splits[index])
+                sources += pieces.tensor_parts(grad, splits[index])
         _private.copy_all(targets, sources)
 
     def _worth_fusing(self, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:

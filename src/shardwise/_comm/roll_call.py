@@ -20,8 +20,8 @@ class Attendance(NamedTuple):
 
     missing: str
     """For example "ranks 1, 3". Empty if every rank was waiting."""
-    story: str
-    """For example "rank 0 waited for the gather of unit head"."""
+    summary: str
+    """For example "rank 0 waited for the all-gather of unit head"."""
 
 
 class RollCall:
@@ -33,7 +33,7 @@ class RollCall:
         self._rank = rank
 
     def post(self, what: str) -> None:
-        """Say what this rank is waiting for. With an empty text, it counts as missing."""
+        """Publish what this rank is waiting for. An empty string makes it count as missing."""
         self._store.set(str(self._rank), what)
 
     def call(self, what: str, seconds: float) -> Attendance:
@@ -62,8 +62,8 @@ class RollCall:
         for rank in self._members:
             waits.setdefault(self._read(str(rank)), []).append(rank)
         missing = waits.pop("", [])
-        stories = [f"{name(ranks)} waited for {what}" for what, ranks in waits.items()]
-        attendance = Attendance(name(missing) if missing else "", "; ".join(stories))
+        sentences = [f"{name(ranks)} waited for {what}" for what, ranks in waits.items()]
+        attendance = Attendance(name(missing) if missing else "", "; ".join(sentences))
         # A rank that came too late is present by now. An earlier roll call has its name.
         if not missing and (earlier := self._result(0)) is not None and earlier.missing:
             attendance = earlier
@@ -74,14 +74,14 @@ class RollCall:
         """The latest result, unless it is from before the roll call with the number `first`."""
         if not (text := self._read("result")):
             return None
-        number, missing, story = json.loads(text)
-        return Attendance(missing, story) if number >= first else None
+        number, missing, summary = json.loads(text)
+        return Attendance(missing, summary) if number >= first else None
 
     def _read(self, key: str) -> str:
         return self._store.get(key).decode() if self._store.check([key]) else ""
 
 
 def name(ranks: list[int]) -> str:
-    """For example "rank 3" or "ranks 0, 2". A long list is cut short."""
+    """Format ranks as "rank 3" or "ranks 0, 2", and truncate a long list."""
     more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks[:16]))}{more}"

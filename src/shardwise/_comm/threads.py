@@ -11,9 +11,8 @@ from collections.abc import Iterator
 
 from shardwise import _private
 
-_forks: list[None] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+in_use: set["ThreadOwner"] = set()
+"""Those that some thread holds. While this is empty, no sharded model is running."""
 
 BUSY = (
     "This thread cannot use the sharded model while another is training or running it, since all "
@@ -23,11 +22,13 @@ BUSY = (
 
 
 class ThreadOwner:
+    """A re-entrant lock on the collectives of one set of ranks."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holder: int | None = None
         self._depth = 0
-        self._forks = len(_forks)
+        self._process = os.getpid()
         self.trainer = threading.current_thread()
         """The thread that ran the last backward, or that sharded the model."""
         self.is_in_step = False
@@ -59,7 +60,7 @@ class ThreadOwner:
 
     def acquire(self) -> None:
         """The training thread waits for its turn. Any other is refused at once."""
-        if len(_forks) != self._forks:
+        if os.getpid() != self._process:
             raise RuntimeError(
                 "A sharded model cannot be used in a forked process, such as a DataLoader's "
                 "worker, which has no connection to the other ranks. Call it in the main process."
@@ -69,11 +70,13 @@ class ThreadOwner:
             if (is_guest and self.is_in_step) or not self._lock.acquire(blocking=not is_guest):
                 raise RuntimeError(BUSY)
             self._holder = threading.get_ident()
+            in_use.add(self)
         self._depth += 1
 
     def release(self) -> None:
         self._depth -= 1
         if not self._depth:
+            in_use.discard(self)
             self._holder = None
             self._lock.release()
 

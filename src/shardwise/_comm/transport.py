@@ -1,6 +1,7 @@
-"""The ways to move a unit's bytes. Each call starts work and returns what to wait for.
+"""The ways to move a bucket's bytes. Each call starts work and returns what to wait for.
 
-A block is a [ranks, n] tensor whose row r comes from rank r (gather) or goes to it (reduce).
+A *block* is a [ranks, n] tensor. In an all-gather its row r comes from rank r, and in a
+reduce-scatter it goes to rank r.
 """
 
 import copy
@@ -19,6 +20,8 @@ _OWNER_SUMS_UP_TO = 8
 
 
 class Transport:
+    """Owns a process group, and knows the pool that its buffers come from."""
+
     def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
         self.group = group
         self.pool = pool
@@ -30,29 +33,25 @@ class Transport:
         """Equal for transports that do the same."""
         return type(self), id(self.group), id(self.pool)
 
-    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+    def all_gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         """Fill the other ranks' rows of each block, in place."""
         raise NotImplementedError
 
-    def wire_dtype(self, gradient: torch.dtype, total: torch.dtype) -> torch.dtype:
-        """What gradients travel in, so that their sum is as exact as one made in `total`."""
-        # Where the owner does the sum, nothing is gained by widening before the wire.
-        return gradient if self.owner_sums and gradient.itemsize < total.itemsize else total
-
-    @property
-    def owner_sums(self) -> bool:
-        """Whether gradients can reach their owner as they are."""
+    @classmethod
+    def owner_sums(cls, ranks: int) -> bool:
+        """Whether gradients can reach the rank that owns their shard as they are, unsummed."""
         return True
 
-    def inbox_rows(self, *, narrow: bool) -> int:
-        """`narrow`: whether the gradients travel in fewer bits than their sum needs."""
+    @classmethod
+    def inbox_rows(cls, ranks: int, *, is_narrow: bool) -> int:
+        """How many rows a reduce-scatter receives. `is_narrow` is that of its layout."""
         raise NotImplementedError
 
-    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+    def reduce_scatter(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
         """Also returns the rows that, after the wait, add up to this rank's sum."""
         raise NotImplementedError
 
-    def sum(self, tensor: Tensor) -> list[Any]:
+    def all_reduce(self, tensor: Tensor) -> list[Any]:
         """Give all ranks the same sum, in place."""
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return [dist.all_reduce(tensor, group=self.group, async_op=True)]
@@ -67,10 +66,10 @@ class Transport:
         return self
 
 
-class Collective(Transport):
+class CollectiveTransport(Transport):
     """All-gather and reduce-scatter, as in FSDP2. This is what GPUs get by default."""
 
-    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+    def all_gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         pairs = list(map(self._in_place, blocks))
         if self._coalesces():
             return _private.all_gather_together(pairs, self.group)
@@ -88,14 +87,15 @@ class Collective(Transport):
         # coalesced one has a name long enough to be on the heap, which the race can corrupt.
         return dist.get_backend(self.group) != "gloo"
 
-    @property
-    def owner_sums(self) -> bool:
+    @classmethod
+    def owner_sums(cls, ranks: int) -> bool:
         return False
 
-    def inbox_rows(self, *, narrow: bool) -> int:
+    @classmethod
+    def inbox_rows(cls, ranks: int, *, is_narrow: bool) -> int:
         return 1
 
-    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+    def reduce_scatter(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
         total, parts = inbox[0], block.view(-1)
         if block.is_complex():
             total, parts = torch.view_as_real(total), torch.view_as_real(parts)
@@ -105,7 +105,7 @@ class Collective(Transport):
         return _private.reduce_scatter(total, parts, group=self.group, async_op=True)
 
 
-class AllToAll(Collective):
+class AllToAll(CollectiveTransport):
     """Sends bf16 or fp16 gradients to their owner with an all-to-all, and sums them there in fp32.
 
     That halves the bytes of an fp32 reduce-scatter. It is not the default, because NCCL connects
@@ -113,16 +113,17 @@ class AllToAll(Collective):
     H100s, outside torch's allocator. Where it would save no bytes, this reduce-scatters too.
     """
 
-    @property
-    def owner_sums(self) -> bool:
-        return self.ranks <= _OWNER_SUMS_UP_TO
+    @classmethod
+    def owner_sums(cls, ranks: int) -> bool:
+        return ranks <= _OWNER_SUMS_UP_TO
 
-    def inbox_rows(self, *, narrow: bool) -> int:
-        return self.ranks if narrow else 1
+    @classmethod
+    def inbox_rows(cls, ranks: int, *, is_narrow: bool) -> int:
+        return ranks if is_narrow else 1
 
-    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+    def reduce_scatter(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
         if len(inbox) == 1:
-            return super().reduce(block, inbox)
+            return super().reduce_scatter(block, inbox)
         received, sent = inbox.view(torch.uint8), block.view(torch.uint8)
         work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
         return [work], list(inbox)
@@ -144,7 +145,7 @@ class PointToPoint(Transport):
         rank, ranks = self.rank, self.ranks
         return [((rank - step) % ranks, (rank + step) % ranks) for step in range(1, ranks)]
 
-    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+    def all_gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         return self._exchange(
             [
                 (block[source], source, block[self.rank], target)
@@ -153,10 +154,11 @@ class PointToPoint(Transport):
             ]
         )
 
-    def inbox_rows(self, *, narrow: bool) -> int:
-        return self.ranks - 1
+    @classmethod
+    def inbox_rows(cls, ranks: int, *, is_narrow: bool) -> int:
+        return ranks - 1
 
-    def reduce(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
+    def reduce_scatter(self, block: Tensor, inbox: Tensor) -> tuple[list[Any], list[Tensor]]:
         # In rank order, so that every copy of a replicated weight gets the same bits.
         rows = list(inbox.unbind())
         rows.insert(self.rank, block[self.rank])
@@ -170,7 +172,7 @@ class PointToPoint(Transport):
 
 
 TRANSPORTS: dict[str, type[Transport]] = {
-    "collective": Collective,
+    "collective": CollectiveTransport,
     "all-to-all": AllToAll,
     "p2p": PointToPoint,
 }
@@ -179,7 +181,7 @@ TRANSPORTS: dict[str, type[Transport]] = {
 def choose(name: str | None, backend: str, device: torch.device) -> type[Transport]:
     is_gloo = backend == "gloo"
     if name is None:
-        return PointToPoint if is_gloo and device.type == "cpu" else Collective
+        return PointToPoint if is_gloo and device.type == "cpu" else CollectiveTransport
     if name not in TRANSPORTS:
         raise ValueError(
             f"SHARDWISE_TRANSPORT={name!r} is unknown. Set it to 'collective', 'all-to-all' "

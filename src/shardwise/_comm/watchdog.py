@@ -62,10 +62,11 @@ def _record_event() -> torch.Event | None:
 
 
 class Watchdog:
-    """Bounds every wait. A failed wait leaves the connections unusable, so it is final.
+    """Owns the timeout of one set of ranks, and the thread that reports their long waits.
 
-    A gloo wait cannot be interrupted and resumed. So a thread notes long waits in the
-    rendezvous store, where the rank that gives up first reads who else had arrived.
+    A failed wait leaves the connections unusable, so it sets `broken` for good. A gloo wait cannot
+    be interrupted and resumed, so the thread posts long waits in the rendezvous store, where the
+    first rank to give up reads who else had arrived.
     """
 
     def __init__(self, store: dist.Store, members: list[int], me: int, timeout: float) -> None:
@@ -99,7 +100,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
-        """Around calls that talk to other ranks.
+        """Wrap a call that communicates with other ranks.
 
         A timeout or a lost peer becomes an error that names the missing ranks. Any other error,
         such as running out of memory, passes through as it is.
@@ -117,7 +118,7 @@ class Watchdog:
         self._waiting = None
 
     def _drop_out(self, what: str, error: BaseException) -> None:
-        """This rank has left an operation that the others may still be in."""
+        """Record that this rank has left an operation that the others may still be in."""
         self._waiting = None
         if len(self._members) > 1:
             self.broken = f"{type(error).__name__} on rank {self._me}, at {what}: {error}"
@@ -141,7 +142,7 @@ class Watchdog:
                     self._on_device.append(_DeviceWait(event, [what], time.monotonic()))
 
     def _oldest_on_device(self) -> _DeviceWait | None:
-        """The first wait that the device has not got past. Only ever used for reports."""
+        """Return the oldest wait that the device has not finished. This is only for reports."""
         with self._lock:
             while self._on_device and self._on_device[0].event.query():
                 self._on_device.popleft()
@@ -149,7 +150,7 @@ class Watchdog:
 
     def _explain(self, what: str, error: object) -> str:
         try:
-            missing, story = self._roll.call(what, self._roll_call_seconds)
+            missing, summary = self._roll.call(what, self._roll_call_seconds)
         except RuntimeError:
             return (
                 f"Rank {self._me} waited in vain for {what}. The rendezvous store is gone too, "
@@ -159,38 +160,39 @@ class Watchdog:
         slow = f"is only slow, raise SHARDWISE_TIMEOUT (now {self.timeout:g} s)."
         if not missing:
             return (
-                f"The ranks could not meet: {story}. If they are on several hosts, check that "
+                f"The ranks could not meet: {summary}. If they are on several hosts, check that "
                 f"GLOO_SOCKET_IFNAME names a network that links them. If a rank {slow} "
                 f"The cause: {error}"
             )
         return (
-            f"{missing.capitalize()} did not arrive: {story}. A rank that is missing has "
+            f"{missing.capitalize()} did not arrive: {summary}. A rank that is missing has "
             "died, raised, or gone another way: see its log. Outside shardwise.join(), all ranks "
             f"call the model, backward and shardwise's functions equally often. If the rank {slow}"
         )
 
 
 def _report(reference: "weakref.ref[Watchdog]") -> None:
+    """The watchdog's thread: post each wait that outlasts a poll, and log a stalled device."""
     seen = posted = None
-    while (watch := reference()) is not None and watch.broken is None:
-        now = watch._waiting
+    while (watchdog := reference()) is not None and watchdog.broken is None:
+        now = watchdog._waiting
         try:
-            stalled = watch._oldest_on_device() if now is None else None
+            stalled = watchdog._oldest_on_device() if now is None else None
         except RuntimeError:  # The device has failed, which the main thread will report.
             return
         if stalled is not None:
             _, now, since = stalled
-            if time.monotonic() - since > watch.patience.total_seconds():
+            if time.monotonic() - since > watchdog.patience.total_seconds():
                 # The host may be blocked on the device, where nothing can raise.
-                watch.broken = watch._explain(now[0], "the device is still waiting")
-                logging.getLogger("shardwise").error(watch.broken)
+                watchdog.broken = watchdog._explain(now[0], "the device is still waiting")
+                logging.getLogger("shardwise").error(watchdog.broken)
                 return
         lasting = now if now is seen else None
         if lasting is not posted:
             try:
-                watch._roll.post(lasting[0] if lasting else "")
+                watchdog._roll.post(lasting[0] if lasting else "")
             except RuntimeError:
                 return
-        seen, posted, pause = now, lasting, max(watch._roll_call_seconds / 3, 0.01)
-        del watch
+        seen, posted, pause = now, lasting, max(watchdog._roll_call_seconds / 3, 0.01)
+        del watchdog
         time.sleep(pause)

@@ -1,4 +1,4 @@
-"""`deferred_init`, and what happens to each operator that meets a deferred tensor.
+"""Recording each operator that makes or gets a deferred tensor.
 
 An operator runs on meta tensors, which gives the shapes, and is recorded as a `Step`. One that
 needs values, such as `item` or `nonzero`, runs at once on inputs that are replayed for it.
@@ -34,18 +34,8 @@ _state = _State()
 
 
 @contextlib.contextmanager
-def deferred_init() -> Iterator[None]:
-    """Build a model without memory. `shard` then replays what its constructor did.
-
-        with shardwise.deferred_init():
-            model = MyModel()
-        shardwise.shard(model)
-
-    The first rank computes one weight at a time, from its own seed, and each rank keeps its part.
-    On CPU ranks the values are exactly those of one process. On a device the random numbers are
-    drawn there, and do not depend on the mesh.
-    """
-    _record_trunc_normal()
+def recording() -> Iterator[None]:
+    """Tensors that are made inside have no memory, and remember how they were made."""
     if not _state.depth:
         generators.forget_unused()
     _state.depth += 1
@@ -254,23 +244,19 @@ def _add_step(
         generators.note_draw(step, _generator_in(given), repr((name, step.default_dtype, parts)))
 
 
-@functools.cache
-def _record_trunc_normal() -> None:
+def around_trunc_normal(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """It redraws until all values are in range, which needs the values. So it is one step."""
 
-    def around(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(original)
-        def trunc_normal(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if not isinstance(tensor, DeferredTensor):
-                return original(tensor, *args, **kwargs)
-            with _private.hidden():
-                given = ((tensor, *args), kwargs)
-                _add_step(original, given, [tensor], [], overwrites=True, is_random=True)
-            return tensor
+    @functools.wraps(original)
+    def trunc_normal(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(tensor, DeferredTensor):
+            return original(tensor, *args, **kwargs)
+        with _private.hidden():
+            given = ((tensor, *args), kwargs)
+            _add_step(original, given, [tensor], [], overwrites=True, is_random=True)
+        return tensor
 
-        return trunc_normal
-
-    _private.wrap_trunc_normal(around)
+    return trunc_normal
 
 
 def _on_tensor(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

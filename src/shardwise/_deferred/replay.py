@@ -1,4 +1,4 @@
-"""Computing one deferred tensor from the steps that lead to it, and from no others.
+"""Computing one deferred tensor by replaying only the steps that it depends on.
 
 On the CPU, each random operation starts from the state that the one before it left. So all earlier
 ones have to run once, each on memory that is freed at once. On a device each has a seed of its own.
@@ -25,7 +25,7 @@ Memory = dict[Storage, torch.UntypedStorage]
 
 
 def value_of(view: View, device: torch.device) -> Tensor:
-    """The tensor's values. They are on `device` if anything had to be drawn there."""
+    """Compute the tensor: on `device` if it needs new random numbers, and otherwise on the CPU."""
     steps = steps_behind([view.storage])
     if all(step.draw is None or step.draw.was_read for step in steps):
         device = CPU
@@ -38,7 +38,7 @@ def value_of(view: View, device: torch.device) -> Tensor:
 
 
 def read(view: View) -> Tensor:
-    """The values for the constructor itself, which the model's weights must then agree with."""
+    """Compute a tensor that the constructor reads, and fix its random numbers for later replays."""
     value = value_of(view, CPU)
     for step in steps_behind([view.storage]):
         if step.draw is not None:
@@ -55,20 +55,14 @@ def state_after(step: Step) -> Tensor:
     """The CPU generator's state after a random operation."""
     waiting: list[Step] = []
     earlier: Step | Tensor = step
-    while isinstance(earlier, Step) and _draw_of(earlier).end is None:
+    while isinstance(earlier, Step) and earlier.draw is not None and earlier.draw.end is None:
         waiting.append(earlier)
-        earlier = _draw_of(earlier).start
+        earlier = earlier.draw.start
     with _private.hidden():
         for each in reversed(waiting):
             _run([*steps_behind(each.reads, each), each], CPU)
-    end = _draw_of(step).end
-    assert end is not None
-    return end
-
-
-def _draw_of(step: Step) -> Draw:
-    assert step.draw is not None
-    return step.draw
+    assert step.draw is not None and step.draw.end is not None
+    return step.draw.end
 
 
 def _is_empty(step: Step) -> bool:

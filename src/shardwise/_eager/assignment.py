@@ -1,6 +1,5 @@
 """`tensor.data = value` where either side is sharded, which torch gets wrong in silence."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ from shardwise import _private
 from shardwise._comm.mesh import is_partial
 from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import Kind, Operator
+from shardwise._engine.runtime import runtime_of
+from shardwise._modules import late_parameters
 from shardwise._weights.shard_tensor import ShardTensor, digest, marked
-from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unit import weight_of
 from shardwise._weights.write_back import low_precision_edit
 
 _plain: Any = torch.Tensor
@@ -22,7 +23,7 @@ _SET_DATA = Operator(".data =", Kind.OTHER, digest("data"))
 
 def check_owner(value: Tensor) -> None:
     """A DTensor from a file remembers the rank that saved it, and holds that rank's part."""
-    if type(value) is not DTensor or views.is_whole(value):
+    if type(value) is not DTensor or views.is_replicated(value):
         return
     mesh = value.device_mesh
     with _private.hidden():
@@ -38,12 +39,12 @@ def check_owner(value: Tensor) -> None:
         )
 
 
-def whole_of(value: Tensor) -> Tensor:
+def plain_copy(value: Tensor) -> Tensor:
     """A plain copy of a sharded tensor. All ranks call this, unless they have the values."""
     with _private.no_subclass_torch_function():
         check_owner(value)
         views.refresh(_SET_DATA, [value])
-        if views.is_whole(value):
+        if views.is_replicated(value):
             own = _private.local(value).detach()
             return own.clone() if views.is_view(value) else own
         lineage_checks.agree(_SET_DATA, [value])
@@ -56,13 +57,10 @@ def rebind(tensor: DTensor, value: DTensor) -> None:
         _private.replace_local(tensor, value)
 
 
-def set_data(
-    replace: Callable[[ShardedWeight, Tensor], None], tensor: ShardTensor, value: Tensor
-) -> None:
-    """`replace` gives a weight's places to a parameter of another shape."""
+def set_data(tensor: ShardTensor, value: Tensor) -> None:
     weight = weight_of(tensor)
     with _private.no_subclass_torch_function():
-        is_computing = weight is not None and weight.unit.runtime.computing
+        is_computing = weight is not None and runtime_of(weight).computing
         if weight and is_computing and weight.is_cast_down and value.dtype == weight.dtype:
             raise low_precision_edit(weight)
         check_owner(value)
@@ -77,25 +75,25 @@ def set_data(
         if is_alike or (isinstance(value, DTensor) and value.is_meta):
             new = _private.like(value, _private.local(value))
         else:
-            whole = whole_of(value) if isinstance(value, DTensor) else value
-            if weight is not None and whole.shape != tensor.shape:
-                weight.unit.runtime.invalidate(weight.unit)
-                return replace(weight, whole)
-            new = _laid_out(whole, tensor)
+            full = plain_copy(value) if isinstance(value, DTensor) else value
+            if weight is not None and full.shape != tensor.shape:
+                runtime_of(weight).invalidate(weight.unit)
+                return late_parameters.replace(weight, full)
+            new = _laid_out(full, tensor)
         if weight is not None:
             with _private.hidden():
                 new = _private.like(tensor, _private.local(new).contiguous())
-            weight.unit.runtime.invalidate(weight.unit)
-            lineage_checks.end_loan(weight)
+            lineage_checks.end_hold(weight)
+            runtime_of(weight).invalidate(weight.unit)
             weight.drift = None
         rebind(tensor, new)
         lineage_checks.shared_lineage(marked(tensor, lineage))
     return None
 
 
-def _laid_out(whole: Tensor, template: DTensor) -> DTensor:
+def _laid_out(full: Tensor, template: DTensor) -> DTensor:
     with _private.hidden():
-        value = DTensor.from_local(whole.detach(), template.device_mesh, run_check=False)
-        if whole.shape == template.shape and not is_partial(template):
+        value = DTensor.from_local(full.detach(), template.device_mesh, run_check=False)
+        if full.shape == template.shape and not is_partial(template):
             value = value.redistribute(placements=template.placements)
         return value

@@ -5,13 +5,14 @@ is lost, `.item()` reads one rank's part of a sum, and all shards draw the same 
 each operation on a `ShardTensor` takes one of three ways:
 
 1. Local (`local.py`): torch's tags prove that it is right on each rank's part alone.
-2. Together (`together.py`): the ranks check that they all run it on the same tensors, and then
-   run it on the gathered values. What it writes is written back.
+2. Together (`gathered_fallback.py`): the ranks check that they all run it on the same tensors, and
+   then run it on the full values. What it writes is written back.
 3. Refused, with an error that names the operation, the weight and the cure.
+
+While a model runs, `in_model.py` gets the operations on its shards first.
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +22,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm import threads
 from shardwise._eager import (
     assignment,
     gathered_fallback,
+    in_model,
     lineage_checks,
     local,
     overflow,
@@ -31,8 +34,9 @@ from shardwise._eager import (
     views,
 )
 from shardwise._eager.operators import Kind, Operator, operands, operator_of
+from shardwise._engine.runtime import runtime_of
 from shardwise._weights.shard_tensor import Lineage, ShardTensor, has_lineage, marked
-from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unit import weight_of
 
 _plain: Any = Tensor
 _GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
@@ -55,16 +59,21 @@ _backward = _Backward()
 def _torch_function(
     cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
+    kwargs = kwargs or {}
+    if (
+        threads.in_use
+        and (result := in_model.run(func, args, kwargs)) is not in_model.STAYS_SHARDED
+    ):
+        return result
     if types != (ShardTensor,) and not all(e is Tensor or issubclass(e, DTensor) for e in types):
         return NotImplemented
-    kwargs = kwargs or {}
     with _private.no_subclass_torch_function():
         if func in _OFTEN_ASKED or torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if func == _GET_GRAD:
             return as_gradient_of(args[0], func(*args))
         if func == _SET_GRAD and args[1] is None and (weight := weight_of(args[0])) is not None:
-            weight.cleared_at = weight.unit.runtime.passes.backward_count
+            weight.cleared_at = runtime_of(weight).passes.backward_count
         return _dispatch(operator_of(func), func, args, kwargs)
 
 
@@ -117,7 +126,7 @@ def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tens
     if result is not NotImplemented:
         return result
     with lineage_checks.in_turn(
-        [e for e in tensors if isinstance(e, DTensor) and not views.is_whole(e)]
+        [e for e in tensors if isinstance(e, DTensor) and not views.is_replicated(e)]
     ):
         if op.kind is Kind.SUM:
             result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
@@ -133,7 +142,7 @@ def _convert(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
             op, func, args, kwargs, with_grad=False
         )  # They have the values.
     if not isinstance(source, DTensor):  # As in `plain.to(shard)`.
-        args = [_private.local(each) if isinstance(each, DTensor) else each for each in args]
+        args = [_private.local_or_self(each) for each in args]
     result = func(*args, **kwargs)
     if result is not source and isinstance(result, DTensor):
         is_same = _private.local(result) is _private.local(source)
@@ -159,16 +168,10 @@ def _run_autograd(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _with_torch_functions(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """They would otherwise stay off for the whole backward, hooks included."""
-
-    @functools.wraps(run_backward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        is_ours, _backward.is_ours = _backward.is_ours, False
-        with _private.with_torch_function() if is_ours else contextlib.nullcontext():
-            return run_backward(*args, **kwargs)
-
-    return run
+def torch_functions_for_backward() -> contextlib.AbstractContextManager[Any]:
+    """In a backward that starts from here they would stay off throughout, also for hooks."""
+    is_ours, _backward.is_ours = _backward.is_ours, False
+    return _private.with_torch_function() if is_ours else contextlib.nullcontext()
 
 
 _TO_LOCAL = Operator("to_local", Kind.OTHER, 1)
@@ -187,15 +190,12 @@ def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
     with _private.no_subclass_torch_function():
         if is_users:
             views.refresh(_FULL_TENSOR, [tensor])
-        if is_users and not views.is_whole(tensor):
+        if is_users and not views.is_replicated(tensor):
             lineage_checks.agree(_FULL_TENSOR, [tensor], also_in_join=False)
         return DTensor.full_tensor(tensor, **options)
 
 
-@functools.cache
-def watch(replace: Callable[[ShardedWeight, Tensor], None]) -> None:
-    kind: Any = ShardTensor
-    kind.__torch_function__ = classmethod(_torch_function)
-    kind.data = property(_plain.data.__get__, functools.partial(assignment.set_data, replace))
-    kind.to_local, kind.full_tensor = _to_local, _full_tensor
-    _private.wrap_backward(_with_torch_functions)
+_kind: Any = ShardTensor
+_kind.__torch_function__ = classmethod(_torch_function)
+_kind.data = property(_plain.data.__get__, assignment.set_data)
+_kind.to_local, _kind.full_tensor = _to_local, _full_tensor

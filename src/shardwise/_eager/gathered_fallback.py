@@ -19,21 +19,23 @@ from shardwise import _private
 from shardwise._eager import assignment, lineage_checks, views
 from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Kind, Operator
-from shardwise._modules import functional_call
+from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import ShardTensor, marked
 
 
 def refusal(op: Operator, tensors: Sequence[Tensor]) -> RuntimeError:
     return RuntimeError(
-        f"{op.name} is not supported on {lineage_checks.name_of(tensors)}: each rank has only a part, so it "
-        "would act on a temporary copy. Run it inside "
+        f"{op.name} is not supported on {lineage_checks.name_of(tensors)}: each rank has only a "
+        "part, so it would act on a temporary copy. Run it inside "
         "`with shardwise.gathered(module, writeback=True):`, or on `.full_tensor()`."
     )
 
 
 def _is_own(tensor: Any, *, with_grad: bool) -> bool:
-    """Whether this rank has the whole value, and no gradient of it needs averaging."""
-    return views.is_whole(tensor) and not (with_grad and tensor.is_leaf and tensor.requires_grad)
+    """Whether this rank has the full value, and no gradient of it needs averaging."""
+    return views.is_replicated(tensor) and not (
+        with_grad and tensor.is_leaf and tensor.requires_grad
+    )
 
 
 @dataclass
@@ -54,8 +56,8 @@ def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_
     leaves, rebuild = _private.flatten((args, kwargs))
     targets = {id(each) for each in op.targets(args, kwargs)}
     plain = [each for each in leaves if isinstance(each, Tensor) and not isinstance(each, DTensor)]
-    spread = {id(each): each for each in leaves if isinstance(each, DTensor)}
-    given = _gather(op, spread, plain, targets, with_grad=with_grad)
+    sharded = {id(each): each for each in leaves if isinstance(each, DTensor)}
+    given = _gather(op, sharded, plain, targets, with_grad=with_grad)
 
     args, kwargs = rebuild(given[id(each)].plain if id(each) in given else each for each in leaves)
     result = func(*args, **kwargs)
@@ -73,37 +75,39 @@ def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_
 
 def _gather(
     op: Operator,
-    spread: Mapping[int, DTensor],
+    sharded: Mapping[int, DTensor],
     plain: Sequence[Tensor],
     targets: Collection[int],
     *,
     with_grad: bool,
 ) -> dict[int, _Operand]:
-    """The DTensors' stand-ins. `spread`, `targets` and the result go by the DTensors' ids."""
-    if not spread:
+    """Each DTensor's plain values. `sharded`, `targets` and the result go by the DTensors' ids."""
+    if not sharded:
         raise refusal(op, [])  # It is inside an object that we cannot search.
-    for key, each in spread.items():
+    for key, each in sharded.items():
         if with_grad and key in targets:
             _check_edit_with_grad(each)
-    needs_values = op.kind is not Kind.RANDOM_FILL or len(spread) > 1
-    shared = [each for each in spread.values() if not _is_own(each, with_grad=with_grad)]
+    needs_values = op.kind is not Kind.RANDOM_FILL or len(sharded) > 1
+    shared = [each for each in sharded.values() if not _is_own(each, with_grad=with_grad)]
     if shared and needs_values:
         lineage_checks.agree(op, shared)
 
     # Beside the model's outputs, weights take the dtype and the device that it computes in.
     dtype = device = None
     if not targets and not op.makes_views:
-        dtypes = {each for use in filter(None, map(use_of, spread.values())) for each in use.dtypes}
+        dtypes = {
+            each for use in filter(None, map(use_of, sharded.values())) for each in use.dtypes
+        }
         dtype = next((each.dtype for each in plain if each.dtype in dtypes), None)
         device = next((each.device for each in plain if each.dim()), None)
     given = {}
-    for key, each in spread.items():
-        whole = exact = _whole(each, needs_values=needs_values, with_grad=with_grad)
-        whole = whole.to(dtype) if dtype and whole.dim() and whole.is_floating_point() else whole
-        whole = whole.to(device) if device else whole
-        whole = whole.clone() if with_grad and key in targets else whole
-        is_copy = whole is exact and needs_values and views.is_sharded(each)
-        given[key] = _Operand(each, whole, _private.version(whole), whole.grad_fn, is_copy)
+    for key, each in sharded.items():
+        full = exact = _full(each, needs_values=needs_values, with_grad=with_grad)
+        full = full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
+        full = full.to(device) if device else full
+        full = full.clone() if with_grad and key in targets else full
+        is_copy = full is exact and needs_values and views.is_sharded(each)
+        given[key] = _Operand(each, full, _private.version(full), full.grad_fn, is_copy)
     return given
 
 
@@ -132,7 +136,7 @@ def _wrapped(
     return _private.map_leaves(wrapped, result)
 
 
-def _whole(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
+def _full(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
     if _is_own(tensor, with_grad=with_grad):
         # Through autograd only where needed: without it, a view can be edited and reshaped.
         needs_graph = with_grad and tensor.requires_grad
@@ -140,17 +144,17 @@ def _whole(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
     if not needs_values:
         with _private.hidden():
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    whole = functional_call.gather(tensor) if with_grad else views.gathered(tensor)
-    if not _private.is_wrapper_subclass(whole):
-        views.Source(tensor, whole)
-    return whole
+    full = dtensors.full_tensor(tensor) if with_grad else views.gathered(tensor)
+    if not _private.is_wrapper_subclass(full):
+        views.Source(tensor, full)
+    return full
 
 
 def _check_edit_with_grad(tensor: DTensor) -> None:
     if tensor.is_leaf and tensor.requires_grad:
         raise RuntimeError(
-            f"{lineage_checks.name_of([tensor])}: a leaf Variable that requires grad is being used in an "
-            "in-place operation. Edit it under torch.no_grad()."
+            f"{lineage_checks.name_of([tensor])}: a leaf Variable that requires grad is being "
+            "used in an in-place operation. Edit it under torch.no_grad()."
         )
     if views.is_view(tensor):
         raise RuntimeError(
@@ -160,26 +164,26 @@ def _check_edit_with_grad(tensor: DTensor) -> None:
 
 
 def _write_back(op: Operator, operand: _Operand, arguments: Any, *, with_grad: bool) -> None:
-    target, whole = operand.tensor, operand.plain
-    if with_grad and whole.grad_fn is not operand.node:
+    target, full = operand.tensor, operand.plain
+    if with_grad and full.grad_fn is not operand.node:
         _check_edit_with_grad(target)
-        edited = DTensor.from_local(whole, target.device_mesh, run_check=False)
+        edited = DTensor.from_local(full, target.device_mesh, run_check=False)
         target.copy_(edited.redistribute(placements=target.placements))
         return lineage_checks.note_edit(op, [target], arguments)
     source = views.source_of(target)
-    is_rearranged = whole.shape != target.shape or (
-        views.is_whole(target) and whole.stride() != _private.local(target).stride()
+    is_rearranged = full.shape != target.shape or (
+        views.is_replicated(target) and full.stride() != _private.local(target).stride()
     )
     if is_rearranged:
         if lineage_checks.weight_behind(target) is not None:
             raise refusal(op, [target])
         return assignment.rebind(
-            target, DTensor.from_local(whole, target.device_mesh, run_check=False)
+            target, DTensor.from_local(full, target.device_mesh, run_check=False)
         )
     if source is not None:
         source.write_back(op, _private.local(target), arguments)
         torch.autograd.graph.increment_version(target)
         return None
-    if not views.is_whole(target) or whole.data_ptr() != _private.local(target).data_ptr():
-        views.copy_own_part(target, whole)
+    if not views.is_replicated(target) or full.data_ptr() != _private.local(target).data_ptr():
+        views.copy_own_part(target, full)
     return lineage_checks.note_edit(op, [target], arguments)

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm.votes import Vote
+from shardwise._eager import user_holds
 from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Operator
-from shardwise._engine.runtime import Runtime
+from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._weights.shard_tensor import Lineage, ShardTensor, describe, lineage_of
-from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unit import ShardedWeight, WeightState, weight_of
 from shardwise._weights.unreduced import is_unreduced
 
 PHASE = "a computation with a sharded tensor outside the model"
@@ -48,7 +49,7 @@ def weight_behind(tensor: Tensor) -> ShardedWeight | None:
     if weight is None and isinstance(tensor, ShardTensor):
         reference = lineage_of(tensor).weight
         weight = None if reference is None else reference()
-    return weight
+    return None if weight is None or weight.is_orphan else weight
 
 
 def name_of(tensors: Iterable[Tensor]) -> str:
@@ -69,11 +70,10 @@ def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
     return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
 
 
-def end_loan(weight: ShardedWeight) -> None:
+def end_hold(weight: ShardedWeight) -> None:
     """The shard changes, so the model must not go on with a full copy of it."""
-    if weight.unsharded_param is not None:
-        weight.unit.runtime.unsharded.end(weight.unit)
-    if weight.unsharded_param is not None:
+    user_holds.reshard(weight.unit)
+    if weight.state is WeightState.FULL:
         raise RuntimeError(
             f"The shard of {weight.name} was modified inside shardwise.gathered(), where the model "
             "has a copy of it. Read the weight from its module inside the block, and edit that."
@@ -99,11 +99,11 @@ def note_edit(
             lineage_of(target).note(change)
         if (weight := weight_behind(target)) is not None:
             units.add(weight.unit)
-            end_loan(weight)
+            end_hold(weight)
             if is_overwrite:
                 weight.drift = None
     for unit in units:
-        unit.runtime.invalidate(unit)
+        runtime_of(unit).invalidate(unit)
 
 
 @contextlib.contextmanager
@@ -111,7 +111,7 @@ def in_turn(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Around collectives on these tensors, so that no other thread's come in between."""
     with contextlib.ExitStack() as stack:
         for runtime in _runtimes_of(tensors):
-            stack.enter_context(runtime.owner.held())
+            stack.enter_context(runtime.comm.thread.held())
         yield
 
 
@@ -124,14 +124,14 @@ def agree(
 ) -> None:
     """Before a collective on these tensors: check that all ranks are here, with the same ones.
 
-    Inside a pass the ranks cannot meet, since they follow its schedule at their own pace.
+    Inside a pass there can be no check, since the ranks follow its schedule at their own pace.
     """
     for runtime in _runtimes_of(tensors):
-        with runtime.owner.held():
+        with runtime.comm.thread.held():
             passes, in_backward = runtime.passes, _private.current_task() != _private.NO_TASK
             if passes.current is not None or (step.is_running and runtime in step.agreed):
                 continue
-            if passes.agreements.joined and (in_backward or not also_in_join):
+            if passes.agreements.in_join and (in_backward or not also_in_join):
                 continue
             own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
             mark = hash((op.id, describe(settings), *own))

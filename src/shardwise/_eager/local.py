@@ -14,6 +14,7 @@ from shardwise import _private
 from shardwise._comm.mesh import is_partial
 from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import SCALINGS, Operator, operands
+from shardwise._engine.runtime import runtime_of
 from shardwise._files import boxes
 from shardwise._weights.shard_tensor import Lineage, ShardTensor, marked
 from shardwise._weights.unreduced import is_unreduced
@@ -39,11 +40,11 @@ def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> An
             return value
         if len(values) != len(first) or not all(map(_private.is_laid_out_as, values, first)):
             return NotImplemented
-        if has_wholes and any(map(views.is_view, values)):
+        if has_replicated and any(map(views.is_view, values)):
             return NotImplemented
         return list(map(_private.local, values)) if values is value else _private.local(value)
 
-    has_wholes = any(map(views.is_whole, layouts))
+    has_replicated = any(map(views.is_replicated, layouts))
     return _run(op, func, args, kwargs, first, part)
 
 
@@ -53,7 +54,7 @@ def _has_elements(value: Any) -> bool:
 
 
 def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
-    """For any operands that broadcast to a sharded one. Whole ones are cut to this rank's part."""
+    """For any operands that broadcast to a sharded one. Full ones give this rank's part."""
     targets = op.targets(args, kwargs)
     if op.takes_lists:
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, (list, tuple))]
@@ -80,7 +81,7 @@ def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         if not op.takes_lists:
             return _part_for(value, templates[0])
         if isinstance(value, DTensor):  # One number for all the lists' tensors.
-            return _private.local(value) if views.is_whole(value) else NotImplemented
+            return _private.local(value) if views.is_replicated(value) else NotImplemented
         return value
 
     if targets:
@@ -97,7 +98,7 @@ def _template(tensors: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor | 
     if not any(isinstance(each, DTensor) for each in tensors):
         return tensors[0] if tensors else None
     if any(each.dim() and not isinstance(each, DTensor) for each in tensors):
-        return None  # A plain operand may be this rank's own, so the result is plain and whole.
+        return None  # A plain operand may be this rank's own, so the result is plain and full.
     return next((each for each in tensors if views.is_sharded(each)), None)
 
 
@@ -106,7 +107,7 @@ def _part_for(value: Any, template: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     if isinstance(value, DTensor):
-        if not views.is_whole(value):
+        if not views.is_replicated(value):
             is_alike = isinstance(template, DTensor) and _is_alike(value, template)
             return _private.local(value) if is_alike else NotImplemented
         value = _private.local(value)
@@ -117,8 +118,8 @@ def _part_for(value: Any, template: Any) -> Any:
     if value.layout != torch.strided or not _broadcasts(value.shape, template.shape):
         return NotImplemented
     if isinstance(template, DTensor):
-        whole, own = boxes.whole(template.shape), _private.box_of(template)
-        value = boxes.view(value.expand(template.shape), whole, own) if own != whole else value
+        full, own = boxes.full(template.shape), _private.box_of(template)
+        value = boxes.view(value.expand(template.shape), full, own) if own != full else value
     return value.to(template.device)
 
 
@@ -139,7 +140,7 @@ def _refuse_low_precision(targets: Sequence[Tensor], tensors: Sequence[Tensor]) 
     """In a forward, such values may be the weight's own, rounded."""
     for weight in filter(None, map(lineage_checks.weight_behind, targets)):
         is_rounded = any(each.dim() and each.dtype == weight.dtype for each in tensors)
-        if weight.unit.runtime.computing and weight.is_cast_down and is_rounded:
+        if runtime_of(weight).computing and weight.is_cast_down and is_rounded:
             raise low_precision_edit(weight)
 
 

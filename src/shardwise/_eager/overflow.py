@@ -19,7 +19,7 @@ def check_and_unscale(
     if any(map(is_offloaded, grads)):
         # The scaler has asked for `found` and `scale` on the host, and not waited for them.
         torch.accelerator.current_stream().synchronize()
-    op([_private.local(e) if isinstance(e, DTensor) else e for e in grads], found, scale)
+    op([_private.local_or_self(e) for e in grads], found, scale)
     for mesh in dict.fromkeys(use.mesh for use in map(use_of, grads) if use is not None):
         own = torch.stack([found.view(()), scale.view(())])
         rows = mesh.stacked(own, "the check for overflows")
@@ -30,6 +30,6 @@ def check_and_unscale(
             )
         found.copy_(rows[:, 0].amax())
     others = (each for each in grads if isinstance(each, DTensor) and use_of(each) is None)
-    for mesh in dict.fromkeys(each.device_mesh for each in others):
-        for axis in range(mesh.ndim):
-            dist.all_reduce(found, dist.ReduceOp.MAX, mesh.get_group(axis))
+    for device_mesh in dict.fromkeys(each.device_mesh for each in others):
+        for group in device_mesh.get_all_groups():
+            dist.all_reduce(found, dist.ReduceOp.MAX, group)

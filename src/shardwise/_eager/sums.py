@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardwise._comm.mesh import is_partial
 from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import Operator, operands
-from shardwise._modules import functional_call
+from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import marked
 
 
@@ -26,7 +26,7 @@ def of_parts(
         return NotImplemented
     if not tensors[0].is_floating_point():
         return NotImplemented
-    # On torch 2.14 a norm that records a graph communicates, so the ranks meet before that.
+    # On torch 2.14 a norm that records a graph communicates, so the ranks agree before that.
     try:
         with torch.no_grad():
             result = func(*args, **kwargs)
@@ -36,7 +36,7 @@ def of_parts(
         lineage_checks.agree(op, tensors, *args[1:], *kwargs.values())
     result = func(*args, **kwargs) if with_grad else result
     if is_partial(result):
-        full = functional_call.gather(result).to(result.dtype)
+        full = dtensors.full_tensor(result).to(result.dtype)
         result = DTensor.from_local(full, result.device_mesh, run_check=False)
     return marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
 
@@ -64,7 +64,7 @@ def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
             norms = [func([views.gathered(each)], *args[1:], **kwargs)[0] for each in group]
         else:
             parts = func(group, *args[1:], **kwargs)
-            norms = functional_call.gather(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]
+            norms = dtensors.full_tensor(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]
         for index, each, norm in zip(indices, group, norms, strict=True):
             if isinstance(each, DTensor):
                 norm = DTensor.from_local(norm, each.device_mesh, run_check=False)

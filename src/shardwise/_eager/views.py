@@ -17,30 +17,30 @@ from shardwise._comm.mesh import is_partial
 from shardwise._eager import lineage_checks
 from shardwise._eager.operators import Operator
 from shardwise._files import boxes
-from shardwise._modules import functional_call
+from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import lineage_of, marked
 
 _SOURCE = "shardwise_source"
 
 
-def is_whole(tensor: Any) -> bool:
+def is_replicated(tensor: Any) -> bool:
     return all(placement.is_replicate() for placement in tensor.placements)
 
 
 def is_sharded(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor) and not is_partial(tensor) and not is_whole(tensor)
+    return isinstance(tensor, DTensor) and not is_partial(tensor) and not is_replicated(tensor)
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """The whole values, outside autograd. All ranks call this, unless they have them already."""
+    """The full values, outside autograd. All ranks call this, unless they have them already."""
     if not isinstance(tensor, DTensor):
         return tensor
     with _private.hidden():
-        return _private.local(tensor) if is_whole(tensor) else functional_call.gather(tensor)
+        return _private.local(tensor) if is_replicated(tensor) else dtensors.full_tensor(tensor)
 
 
-def copy_own_part(target: DTensor, whole: Tensor) -> None:
-    own = boxes.view(whole, boxes.whole(target.shape), _private.box_of(target))
+def copy_own_part(target: DTensor, full: Tensor) -> None:
+    own = boxes.view(full, boxes.full(target.shape), _private.box_of(target))
     with _private.hidden():
         _private.local(target).copy_(own)
 
@@ -106,6 +106,6 @@ def refresh(op: Operator, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         source = source_of(tensor) if isinstance(tensor, DTensor) else None
         if source is not None and source.is_stale:
-            if not is_whole(source.tensor):
+            if not is_replicated(source.tensor):
                 lineage_checks.agree(op, [source.tensor])
             source.refresh(_private.local(tensor))

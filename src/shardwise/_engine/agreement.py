@@ -1,86 +1,37 @@
-"""The round that opens everything the ranks do together, and errors that reach all ranks."""
+"""The agreement that opens everything which the ranks do together.
 
-import functools
-import sys
-from typing import Any
+An agreement merges one small vote from each rank over a CPU group, and never waits for the device.
+This one checks that all ranks are at the same point with the same models, so that ranks which have
+gone different ways get an error and not a hang.
+"""
 
-import torch
 import torch.distributed as dist
 
+from shardwise._comm import errors, threads
 from shardwise._comm.communicator import Communicator
-from shardwise._comm.threads import BUSY, ThreadOwner
 from shardwise._comm.votes import Vote
 from shardwise._weights import drift, master_weights
 from shardwise._weights.unit import Unit, UnitRegistry
 
-FORWARD, BACKWARD, LEAVE = "a forward", "a backward", "the end of join()"
-
-
-def failure(error: BaseException | None, rank: int | None = None) -> dict[Any, Any]:
-    """The part of a vote that tells the others of this rank's error."""
-    if error is None:
-        return {}
-    kind = type(error)
-    text = f"{kind.__name__}: {error}"[:2000]
-    rank = dist.get_rank() if rank is None else rank
-    return {"failure": (rank, kind.__module__, kind.__qualname__, text)}
-
-
-def raise_failure(verdict: Vote, during: str) -> None:
-    """Raise another rank's error here, so that an `except` for it takes all ranks the same way."""
-    if "failure" not in verdict.lowest:
-        return
-    rank, module, name, text = verdict.lowest["failure"]
-    kind = functools.reduce(
-        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
-    )
-    bases: tuple[type, ...] = (RuntimeError,)
-    if isinstance(kind, type) and issubclass(kind, Exception) and kind not in _NOT_ECHOED:
-        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
-    plain = {"__init__": BaseException.__init__, "__str__": BaseException.__str__}
-    message = f"Rank {rank} failed during {during}, so all ranks give it up. {text}"
-    try:
-        error = type("RankError", bases, {"__module__": "shardwise", **plain})(message)
-    except TypeError:
-        error = RuntimeError(message)
-    raise error
-
-
-_NOT_ECHOED = (Exception, StopIteration)
-
-
-class BackwardError(torch.OutOfMemoryError):
-    """Stands for an error in backward, which autograd shows only to its own caller.
-
-    The one such error that loops catch and survive is running out of memory.
-    """
-
-
-def capture_error(device: torch.device, phase: str) -> RuntimeError | None:
-    """A replay would repeat the kernels without the host's work, on memory that has moved."""
-    module = torch.get_device_module(device)
-    if not getattr(module, "is_current_stream_capturing", bool)():
-        return None
-    return RuntimeError(
-        f"A CUDA graph is being captured around {phase} of a sharded model, whose gathered weights "
-        "and gradients lie at other addresses in each step. Run it outside the capture."
-    )
+FORWARD, BACKWARD, END_OF_JOIN = "a forward", "a backward", "the end of join()"
+MODEL_PHASES = (FORWARD, BACKWARD, END_OF_JOIN)
+"""The only phases in which ranks may differ, inside `join`. Any other is a function's name."""
 
 
 class Agreements:
+    """Owns the state of `join`, and keeps the registry of units equal on all ranks."""
+
     def __init__(self, comm: Communicator, registry: UnitRegistry) -> None:
-        self._comm = comm
-        self.registry = registry
-        self.owner = ThreadOwner()
-        self.joined = False
+        self._comm, self._registry = comm, registry
+        self.in_join = False
         self.join_is_abandoned = False
 
     def abandon_join(self) -> None:
-        """After an error that all ranks have heard of, the join has no more rounds."""
-        self.join_is_abandoned = self.joined
+        """After an error that all ranks have heard of, a `join` holds no more agreements."""
+        self.join_is_abandoned = self.in_join
 
     def refuse_in_join(self, phase: str) -> None:
-        if self.joined:
+        if self.in_join:
             raise RuntimeError(
                 f"{phase} cannot be called inside shardwise.join(), where ranks may have "
                 "different amounts of work. Call it on every rank, after leaving join()."
@@ -94,70 +45,70 @@ class Agreements:
         place: str = "",
         *,
         checks_drift: bool = True,
-    ) -> tuple[Vote, dict[int, Unit], list[int]]:
-        """Check that all ranks are at `phase`. Returns the merged vote, live units and dead ids.
+    ) -> tuple[Vote, dict[int, Unit]]:
+        """Check that all ranks are at `phase`. Returns the merged vote, and the units all have.
 
-        A rank that brings an `error` raises it itself, afterwards. The others raise here.
+        A rank that brings an `error` raises it itself, afterwards. The others raise it here.
         """
-        if phase not in (FORWARD, BACKWARD, LEAVE):
+        if phase not in MODEL_PHASES:
             self.refuse_in_join(phase)
         if self.join_is_abandoned:
             raise RuntimeError(
                 "An earlier error has ended this join() on all ranks. Catch it outside."
             )
-        refusal = None if error else capture_error(self._comm.device, phase)
+        refusal = None if error else errors.capture_error(self._comm.device, phase)
         error = error or refusal
-        registry, alive = self.registry, self.registry.alive()
-        lowest, union = vote or ({}, {})
-        ids = {"fewest": registry.next_id, "most": -registry.next_id}
-        lowest = {**lowest, **ids, **failure(error), ("phase", phase): dist.get_rank()}
-        union = {**union, **{("dead", id): 1 for id in registry.missing_from(alive)}}
-        union |= master_weights.propose(alive)
-        lowest |= drift.propose(alive) if checks_drift else {}
-        verdict = self._agree(Vote(lowest, union), f"the others to reach {phase}{place}")
+        registry, units = self._registry, self._registry.alive()
+        own = Vote(errors.failure(error), master_weights.propose(units))
+        own.lowest["phase", phase] = dist.get_rank()
+        own.union.update({("dead", id): 1 for id in registry.missing_from(units)})
+        own.compare("units", registry.next_id)
+        if checks_drift:
+            drift.propose(own, units)
+        verdict = self._merge(
+            own.merge(vote) if vote else own, f"the others to reach {phase}{place}"
+        )
 
-        dead = [key[1] for key in verdict.union if key[0] == "dead"]
-        registry.next_id = -verdict.lowest["most"]
-        if verdict.lowest["fewest"] != registry.next_id:
-            # Some ranks copied a model and others did not: the new ids mean different things.
-            dead += range(registry.agreed_id, registry.next_id)
-        registry.agreed_id = registry.next_id
-        registry.remove(dead)
-        for id in dead:
-            alive.pop(id, None)
-        master_weights.follow(verdict.union, alive)
-
+        for id in self._remove_dead_units(verdict):
+            units.pop(id, None)
+        master_weights.follow(verdict.union, units)
         if "failure" in verdict.lowest:
             self.abandon_join()
         if refusal is not None:
             raise refusal
         if error is None:
-            raise_failure(verdict, "join()" if phase in (FORWARD, BACKWARD, LEAVE) else phase)
-            if not self.joined:
+            errors.raise_failure(verdict, "join()" if phase in MODEL_PHASES else phase)
+            if not self.in_join:
                 _check_phases(verdict)
-            if checks_drift and "failure" not in verdict.lowest:
-                drift.check(self._comm, verdict, alive)
-        return verdict, alive, dead
+            if checks_drift:
+                drift.check(self._comm, verdict, units)
+        return verdict, units
 
-    def _agree(self, vote: Vote, what: str) -> Vote:
+    def _merge(self, vote: Vote, what: str) -> Vote:
         """A second thread on only some ranks is turned away, and the training threads try again."""
-        is_guest = self.owner.is_held_by_guest
+        is_guest = self._comm.thread.is_held_by_guest
         vote.union["threads"] = 1 << is_guest
         while (verdict := self._comm.agree(vote, what)).union["threads"] == 0b11:
             if is_guest:
-                raise RuntimeError(BUSY)
+                raise RuntimeError(threads.BUSY)
         return verdict
 
-
-def phases(verdict: Vote) -> dict[str, int]:
-    """What the ranks came for, each with the first rank that did."""
-    return {key[1]: rank for key, rank in verdict.lowest.items() if key[0] == "phase"}
+    def _remove_dead_units(self, verdict: Vote) -> list[int]:
+        registry = self._registry
+        dead = [key[1] for key in verdict.union if key[0] == "dead"]
+        registry.next_id = -verdict.lowest["most", "units"]
+        if verdict.differs("units"):
+            # Some ranks copied a model and others did not, so the new ids mean different things.
+            dead += range(registry.agreed_id, registry.next_id)
+        registry.agreed_id = registry.next_id
+        registry.remove(dead)
+        return dead
 
 
 def _check_phases(verdict: Vote) -> None:
-    found = sorted(phases(verdict).items(), key=lambda each: each[1])
+    found = sorted((rank, key[1]) for key, rank in verdict.lowest.items() if key[0] == "phase")
     if len(found) > 1:
-        story = ", while ".join(f"rank {rank} is at {phase}" for phase, rank in found)
+        story = ", while ".join(f"rank {rank} is at {phase}" for rank, phase in found)
         raise RuntimeError(
             f"The ranks went different ways: {story}. All ranks must call the model, backward "
             "and shardwise's functions equally often. Where they cannot, put that part of the "

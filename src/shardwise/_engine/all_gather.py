@@ -1,26 +1,44 @@
-"""Turning shards into full weights."""
+"""One bucket's all-gather: from shards to unsharded weights."""
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm.pool import Pool
+from shardwise._comm.all_gather_buffers import AllGatherBuffers
+from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.transport import Transport
-from shardwise._engine.all_gather_buffers import AllGatherBuffers, Slice
-from shardwise._engine.extended import Extended
 from shardwise._spec import layout
-from shardwise._weights.unit import ShardedWeight, Unit, name_of
+from shardwise._spec.bucket_layouts import all_gather_layout
+from shardwise._spec.codecs import Codec, Encoding
+from shardwise._weights import origins
+from shardwise._weights.unit import ShardedWeight, bucket_name
+
+_EXACT = Codec()
+
+
+class Slice(NamedTuple):
+    """Under `reshard_after_forward=N`, the Nth of a unit's output buffer that a rank keeps."""
+
+    lease: Lease
+    encodings: list[Encoding]
+    dtypes: list[torch.dtype]
+    versions: list[int]
 
 
 class AllGather:
-    """One gather under way, of one unit or of several small ones.
+    """An all-gather in flight, of one unit or of several small ones. It owns its pooled buffers.
 
-    `exact` gives the shards' own dtype, in memory outside the pool. With a `source`, the weights
-    come from the neighbours' slices. `keep` is given this rank's slice of the result.
+    Constructing it starts it.
+
+    Args:
+        exact: Send the shards as they are stored, into memory outside the pool.
+        source: All-gather from the slices that N ranks have kept, and not from the shards.
+        keep_slice: Is given this rank's slice of the result.
     """
 
     def __init__(
@@ -29,91 +47,105 @@ class AllGather:
         *,
         exact: bool = False,
         source: Slice | None = None,
-        keep: Callable[[Slice], None] | None = None,
+        keep_slice: Callable[[Slice], None] | None = None,
     ) -> None:
-        unit, name = weights[0].unit, name_of(weights)
-        self._settings = settings = unit.settings
-        self._comm = comm = unit.mesh.comm
-        pool = Pool(comm.device) if exact else settings.gatherer.pool
-        self._what, self._label = f"the gather of {name}", f"shardwise: gather {name}"
-        ordinary = [weight for weight in weights if not weight.extension]
-        self._versions = [_private.version(weight.shard) for weight in ordinary]
-        self._keep, self._homes, self._uploaded = keep, None, None
+        self._weights, self._name, self._keep_slice = weights, bucket_name(weights), keep_slice
+        self._mesh, self._transports = weights[0].mesh, weights[0].unit.transports
+        self._what, self._is_exact = f"the all-gather of {self._name}", exact
+        self._codecs = [_EXACT if exact else weight.spec.codec for weight in weights]
         self._works: list[Any] = []
-        self._has_arrived = False
-        self._extended = {
-            index: (Extended(weight, pool, unit.mesh.shard.rank), _private.version(weight.shard))
-            for index, weight in enumerate(weights)
-            if weight.extension
-        }
-        with _private.profiled(self._label):
-            blocks = [block for each, _ in self._extended.values() for block in each.blocks]
-            self._start(settings.gatherer, blocks)
-            if ordinary:
-                self._homes = AllGatherBuffers(ordinary, pool, exact=exact)
-                self._send(self._homes, source)
+        self._uploaded, self._has_arrived = None, False
+        with _private.profiled("all_gather", self._name):
+            if source is None or self._transports.reshard is None:
+                self._send_shards()
+            else:
+                self._send_slice(source, self._transports.reshard)
 
-    def _send(self, homes: AllGatherBuffers, source: Slice | None) -> None:
-        neighbours, host = self._settings.neighbours, self._settings.host
-        if source is not None and neighbours is not None:
-            self._versions = source.versions
-            return self._start(neighbours, homes.from_slices(source, neighbours.rank))
-        homes.stage()
-        if host is not None:
-            host.pin([weight.local for weight in homes.weights])
-        with contextlib.nullcontext() if host is None else host.uploading() as self._uploaded:
-            self._start(self._settings.gatherer, homes.from_shards(non_blocking=host is not None))
+    def _send_shards(self) -> None:
+        weights, offloader = self._weights, self._mesh.offloader
+        self._versions = [_private.version(weight.shard) for weight in weights]
+        if offloader is not None:
+            offloader.pin([weight.local for weight in weights if type(weight.local) is Tensor])
+        pairs = zip(self._codecs, weights, strict=True)
+        described = [codec.describe(weight.shard, weight.split) for codec, weight in pairs]
+        self._take_buffers([encoding for encoding, _ in described])
+        self._buffers.take_staging()
+        with offloader.uploading() if offloader else contextlib.nullcontext() as self._uploaded:
+            shards: list[Tensor] = []
+            for codec, (encoding, tensors) in zip(self._codecs, described, strict=True):
+                shards += codec.encode(tensors, encoding, self._mesh.comm.device)
+            blocks = self._buffers.copy_in(shards, non_blocking=offloader is not None)
+            self._start(self._transports.all_gather, blocks)
+
+    def _send_slice(self, source: Slice, transport: Transport) -> None:
+        self._versions = source.versions
+        self._take_buffers(source.encodings)
+        self._start(transport, self._buffers.copy_in_slice(source.lease, transport.rank))
+
+    def _take_buffers(self, encodings: list[Encoding]) -> None:
+        transports = self._transports
+        regions = tuple(region for each in encodings for region in each.regions)
+        self._encodings = encodings
+        self._starts = [0, *itertools.accumulate(len(each.regions) for each in encodings)]
+        self._buffers = AllGatherBuffers(
+            all_gather_layout(regions, transports.pack_below),
+            Pool(self._mesh.comm.device) if self._is_exact else transports.all_gather.pool,
+            transports.all_gather.rank,
+            slices=1 if transports.reshard is None else transports.reshard.ranks,
+        )
 
     def _start(self, transport: Transport, blocks: list[Tensor]) -> None:
         if blocks and layout.has_peers(transport.ranks):
-            with self._comm.watchdog.waiting(self._what):
-                self._works += transport.gather(blocks)
+            with self._mesh.comm.watchdog.waiting(self._what):
+                self._works = transport.all_gather(blocks)
 
-    def portions(self, units: list[Unit]) -> "list[Portion]":
-        if len(units) == 1:
-            return [Portion(self, None)]
-        ends = itertools.accumulate((len(unit.weights) for unit in units), initial=0)
-        return [Portion(self, range(*pair)) for pair in itertools.pairwise(ends)]
-
-    def wait(self) -> None:
+    def _wait(self) -> None:
         works, self._works = self._works, []
-        with _private.profiled(f"{self._label}, waiting"):
-            self._comm.wait(works, self._what)
+        with _private.profiled("all_gather_wait", self._name):
+            self._mesh.comm.wait(works, self._what)
         if self._uploaded is not None:
             self._uploaded.wait()
 
+    def _arrive(self) -> None:
+        self._wait()
+        self._has_arrived, starts = True, self._starts
+        with self._buffers.copying_out() as rows:
+            for index, codec in enumerate(self._codecs if rows else ()):
+                codec.expand(rows[starts[index] : starts[index + 1]])
+        if self._keep_slice is not None and self._transports.reshard is not None:
+            own = self._buffers.copy_out_slice(self._transports.reshard.rank)
+            dtypes = [weight.dtype for weight in self._weights]
+            self._keep_slice(Slice(own, self._encodings, dtypes, self._versions))
+
     def abandon(self) -> None:
-        """This rank has no use for the weights, though its neighbours may need its slice."""
-        if self._keep is None:
-            self.wait()
+        """This rank has no use for the weights, though other ranks may need its slice."""
+        if self._keep_slice is None:
+            self._wait()
         else:
             self._arrive()
 
-    def _arrive(self) -> None:
-        self.wait()
-        self._has_arrived = True
-        homes, neighbours = self._homes, self._settings.neighbours
-        if homes is not None:
-            homes.unpack()
-            if self._keep is not None and neighbours is not None:
-                self._keep(Slice(homes.slice(neighbours.rank), homes.dtypes, self._versions))
-
-    def finish(self, indices: range | None = None) -> list[Tensor]:
-        """The full weights, in the order in which they were asked for, or some of them."""
+    def finish(self, indices: Sequence[int] | None = None) -> list[Tensor]:
+        """Wait, and return the unsharded weights: all, or those at these positions."""
         if not self._has_arrived:
             self._arrive()
-        indices = indices or range(len(self._versions))
-        fulls = [] if self._homes is None else self._homes.fulls(indices, self._versions)
-        for index, (extended, version) in self._extended.items():
-            fulls.insert(index, extended.full(version))
-        return fulls
+        outputs, lease, tensors = self._buffers.outputs(), self._buffers.lease, []
+        for index in range(len(self._weights)) if indices is None else indices:
+            own = outputs[self._starts[index] : self._starts[index + 1]]
+            kept = [origins.leased(view, lease) for view in own if view is not None]
+            tensors.append(self._codecs[index].decode(kept, self._encodings[index]))
+            if not self._is_exact:
+                origins.mark(tensors[-1], self._weights[index], self._versions[index])
+        return tensors
 
 
-class Portion(NamedTuple):
-    """One unit's part in a gather."""
+class UnitAllGather(NamedTuple):
+    """One unit's part in a bucket."""
 
-    gather: AllGather
-    indices: range | None
+    bucket: AllGather
+    indices: range
 
     def finish(self) -> list[Tensor]:
-        return self.gather.finish(self.indices)
+        return self.bucket.finish(self.indices)
+
+    def abandon(self) -> None:
+        self.bucket.abandon()

@@ -1,7 +1,12 @@
-"""A weight's way through autograd: shards -> Sink -> token -> Visit -> full weights.
+"""A weight's way through autograd.
 
-In backward, each Visit starts its unit's reduce and returns at once. The Sink runs last. If hooks
-or `autograd.grad` need the mean gradients, it closes the pass and gives them to autograd.
+    shards -> GradSink -> token -> UnshardFunction -> unsharded weights -> the model
+
+The token is an empty tensor, which only ties the nodes together. In backward, each unit's
+`UnshardFunction` gets the unsharded gradients and copies them into a bucket. If that is full, it
+finishes the previous reduce-scatter and starts this one. The results normally go straight into
+`.grad`, and the `GradSink` returns only `None`. But if a hook, `autograd.grad` or `create_graph`
+needs them, the sink, which runs last, closes the pass and returns them to autograd.
 """
 
 from typing import Any
@@ -12,104 +17,44 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.gradients import adapt_hooks, for_autograd, has_hooks
 from shardwise._engine.passes import Passes
-from shardwise._parallel.tensor import replicated_grads
 from shardwise._weights import unreduced
+from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks
 from shardwise._weights.unit import ShardedWeight, Unit, mask_of, weight_of
 
 _plain: Any = Tensor
 _data_of = _plain.data.__get__
-"""Torch's own `.data`: the patched one would note each result as an alias of the user's."""
-
-
-class GradSink(Function):
-    @staticmethod
-    def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
-        ctx.passes, ctx.weights, ctx.inner = passes, weights, {}
-        # Other ranks may use units that this one skips, and the model may be gone by backward.
-        ctx.units = {weight.unit for weight in weights}
-        return torch.empty(0, device=passes.comm.device)
-
-    @staticmethod
-    @_private.opaque
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        with _private.no_torch_function():
-            awaited = torch.is_grad_enabled() or any(
-                has_hooks(weight) or _private.accumulates(leaf) is False
-                for weight, leaf in ctx.leaves.items()
-            )
-        settled = ctx.passes.settle() if awaited else None
-        grads: list[Tensor | None] = []
-        with _private.no_torch_function():
-            for weight in ctx.weights:
-                adapt_hooks(weight)
-                grad = None
-                if weight in ctx.inner:
-                    grad = unreduced.wrap(weight, ctx.inner.pop(weight))
-                elif settled is not None and weight in settled.results:
-                    part = settled.results.pop(weight)
-                    own = _private.like(weight.shard, part)
-                    grad = own if settled.captures else for_autograd(weight, part)
-                    if torch.is_grad_enabled():
-                        grad = Mean.apply([grad], weight.shard, *settled.graphs.pop(weight, ()))
-                grads.append(grad)
-        return None, None, *grads
-
-
-def sink(passes: Passes, weights: list[ShardedWeight]) -> Tensor:
-    """The token that ties Visits to these weights' shards."""
-    token = GradSink.apply(passes, weights, *(weight.shard for weight in weights))
-    node = token.grad_fn
-    _private.run_last(node)
-    node.leaves = {w: leaf for w, (leaf, _) in zip(weights, node.next_functions, strict=True)}
-    return token
-
-
-def accept_unreduced(node: Any, weight: ShardedWeight) -> None:
-    """Ready the shard for this rank's full gradient, which a custom Function may hand it."""
-    gradients = node.passes.gradients
-
-    def before_accumulating(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
-        (grad,) = grads
-        if grad is None or (isinstance(grad, DTensor) and not unreduced.is_unreduced(grad)):
-            return None
-        gradients.expect_unreduced(weight.unit)
-        with _private.hidden():
-            if weight.shard.grad is not None:
-                unreduced.make(weight)
-        return (grad if isinstance(grad, DTensor) else unreduced.wrap(weight, grad),)
-
-    node.leaves[weight].register_prehook(before_accumulating)
+"""Torch's own `.data`. The patched one would record each result as an alias of the user's."""
 
 
 class UnshardFunction(Function):
+    """Ties a unit's unsharded weights into the graph. The all-gather has happened already."""
+
     @staticmethod
     def forward(
-        ctx: Any, token: Tensor | None, unit: Unit, fulls: list[Tensor]
+        ctx: Any, token: Tensor | None, unit: Unit, tensors: list[Tensor]
     ) -> tuple[Tensor, ...]:
         ctx.unit, ctx.mask = unit, mask_of(unit.trainable())
         ctx.set_materialize_grads(False)
-        outputs = tuple(map(_data_of, fulls))
+        outputs = tuple(map(_data_of, tensors))
         ctx.mark_non_differentiable(*(outputs[w.index] for w in unit.selected(~ctx.mask)))
         return outputs
 
     @staticmethod
     @_private.opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        unit, node = ctx.unit, ctx.next_functions[0][0]
-        with_graph = torch.is_grad_enabled()
-        wanted, captured = {}, False
+        unit, sink = ctx.unit, ctx.next_functions[0][0]
+        wanted, is_captured = {}, False
         with _private.no_torch_function():
             for weight, grad in zip(unit.weights, grads, strict=True):
                 if grad is not None and weight.shard.requires_grad:
-                    accumulates = _private.accumulates(node.leaves[weight])
+                    accumulates = _private.accumulates(sink.accumulators[weight])
                     if accumulates is not None:
                         wanted[weight] = _dense(weight, grad)
-                        captured |= not accumulates
+                        is_captured |= not accumulates
         if wanted:
-            _contribute(node, unit, ctx.mask, wanted, captured=captured, with_graph=with_graph)
-        return torch.empty(0, device=node.passes.comm.device), None, None
+            _reduce(sink, unit, ctx.mask, wanted, is_captured=is_captured)
+        return torch.empty(0, device=unit.mesh.comm.device), None, None
 
 
 def _dense(weight: ShardedWeight, grad: Tensor) -> Tensor:
@@ -121,55 +66,117 @@ def _dense(weight: ShardedWeight, grad: Tensor) -> Tensor:
     return grad.to_dense() if grad.is_sparse else _private.waited(grad)
 
 
-def _contribute(
-    node: Any,
-    unit: Unit,
-    mask: int,
-    grads: dict[ShardedWeight, Tensor],
-    *,
-    captured: bool,
-    with_graph: bool,
+def _reduce(
+    sink: Any, unit: Unit, mask: int, grads: dict[ShardedWeight, Tensor], *, is_captured: bool
 ) -> None:
-    passes: Passes = node.passes
-    current = passes.open_backward()
-    passes.cache.release(unit)
+    """`is_captured` says that `autograd.grad` wants the result, and `.grad` does not."""
+    passes: Passes = sink.passes
+    current, with_graph = passes.open_backward(), torch.is_grad_enabled()
+    passes.cache.finish_backward_of(unit)
     with _private.hidden():
-        replicated_grads.check(grads)
-        if captured and current.task != _private.current_task():
-            # A backward inside a backward cannot wait for the ranks. It gets this rank's part.
+        unit.parallelism.check_gradients((weight.spec, grad) for weight, grad in grads.items())
+        if is_captured and current.task != _private.current_task():
+            # A backward inside a backward cannot wait for the ranks. It gets this rank's gradient.
             current.accumulates = True
             for weight, grad in grads.items():
-                accept_unreduced(node, weight)
+                accept_unreduced(sink, weight)
                 grad = grad.to(weight.grad_dtype)
-                node.inner[weight] = node.inner[weight] + grad if weight in node.inner else grad
+                sink.unreduced[weight] = (
+                    sink.unreduced[weight] + grad if weight in sink.unreduced else grad
+                )
             return
-        if captured and unit.settings.replicas is not None:
-            _refuse_unshared(unit)
-        current.captures |= captured
-        current.accumulates |= not captured
-        direct = not captured and not with_graph
-        if direct and not unit.settings.sync and not any(map(has_hooks, grads)):
+        if is_captured and unit.transports.all_reduce is not None:
+            _refuse_without_all_reduce(unit)
+        current.captures |= is_captured
+        current.accumulates |= not is_captured
+        direct = not is_captured and not with_graph  # Whether results may go straight to `.grad`.
+        has_no_hook = passes.gradients.hooked.isdisjoint(grads)
+        if direct and not unit.grad_policy.reduce_scatter and has_no_hook:
             passes.gradients.defer(unit, grads)
             return
         if with_graph:
             for weight, grad in grads.items():
                 current.graphs.setdefault(weight, []).append(grad)
-        passes.contribute(unit, mask, grads, direct=direct)
+        passes.collectives.reduce_scatter(unit, mask, grads, direct=direct)
 
 
-def _refuse_unshared(unit: Unit) -> None:
-    waiting = any(unreduced.unshared_of(weight) is not None for weight in unit.weights)
-    if waiting or not unit.settings.sync_replicas:
+def _refuse_without_all_reduce(unit: Unit) -> None:
+    is_waiting = any(unreduced.replica_shard_of(weight) is not None for weight in unit.weights)
+    if is_waiting or not unit.grad_policy.all_reduce:
         raise RuntimeError(
             "autograd.grad gives the mean over all replicas, so it cannot be called under "
             "set_requires_all_reduce(False). Call it after a backward with True, or after the step."
         )
 
 
-class Mean(Function):
-    """Makes a mean gradient differentiable in this rank's own gradients.
+class GradSink(Function):
+    """Has the shards as inputs. Its node holds what the `UnshardFunction`s behind it share.
 
-    Its backward does not divide by the ranks: the reduce that follows it does.
+    `token_for` adds `accumulators` to the node: each weight's `AccumulateGrad`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
+        ctx.passes, ctx.weights, ctx.unreduced = passes, weights, {}
+        # Other ranks may use units that this one skips, and the model may be gone by backward.
+        ctx.units = {weight.unit for weight in weights}
+        return torch.empty(0, device=passes.comm.device)
+
+    @staticmethod
+    @_private.opaque
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        with _private.no_torch_function():
+            needs_results = torch.is_grad_enabled() or any(
+                has_hooks(weight) or _private.accumulates(leaf) is False
+                for weight, leaf in ctx.accumulators.items()
+            )
+        closed = ctx.passes.close_backward_early() if needs_results else None
+        grads: list[Tensor | None] = []
+        with _private.no_torch_function():
+            for weight in ctx.weights:
+                adapt_hooks(weight)
+                grad = None
+                if weight in ctx.unreduced:
+                    grad = unreduced.wrap(weight, ctx.unreduced.pop(weight))
+                elif closed is not None and weight in closed.results:
+                    reduced = closed.results.pop(weight)
+                    as_shard = _private.like(weight.shard, reduced)
+                    grad = as_shard if closed.captures else for_autograd(weight, reduced)
+                    if torch.is_grad_enabled():
+                        grad = _MeanGrad.apply([grad], weight.shard, *closed.graphs.pop(weight, ()))
+                grads.append(grad)
+        return None, None, *grads
+
+
+def token_for(passes: Passes, weights: list[ShardedWeight]) -> Tensor:
+    token = GradSink.apply(passes, weights, *(weight.shard for weight in weights))
+    sink = token.grad_fn
+    _private.run_last(sink)
+    sink.accumulators = {w: leaf for w, (leaf, _) in zip(weights, sink.next_functions, strict=True)}
+    return token
+
+
+def accept_unreduced(sink: Any, weight: ShardedWeight) -> None:
+    """A custom Function may give the shard an unsharded gradient. Wrap that as `Partial("avg")`."""
+    gradients = sink.passes.gradients
+
+    def before_accumulating(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        (grad,) = grads
+        if grad is None or (isinstance(grad, DTensor) and not unreduced.is_unreduced(grad)):
+            return None
+        gradients.defer(weight.unit, {})
+        with _private.hidden():
+            if weight.shard.grad is not None:
+                unreduced.make(weight)
+        return (grad if isinstance(grad, DTensor) else unreduced.wrap(weight, grad),)
+
+    sink.accumulators[weight].register_prehook(before_accumulating)
+
+
+class _MeanGrad(Function):
+    """Under `create_graph`, makes a reduced gradient differentiable in this rank's own gradients.
+
+    Its backward does not divide by the ranks, since the reduction that follows it does.
     """
 
     @staticmethod
@@ -179,6 +186,6 @@ class Mean(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        mesh = ctx.weight.mesh
-        full = mesh.part_of(grad.full_tensor(), ctx.weight.cut)
-        return None, None, *(full.to(mesh.comm.device, dtype) for dtype in ctx.dtypes)
+        weight = ctx.weight
+        unsharded = weight.spec.unsharded_part(grad.full_tensor())
+        return None, None, *(unsharded.to(weight.mesh.comm.device, each) for each in ctx.dtypes)

@@ -1,211 +1,118 @@
-"""Which units are gathered at the moment, and when they give their memory back."""
+"""Which units are unsharded at the moment, and when they give their memory back."""
 
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import cast
+from typing import Any
 
-from torch import Tensor
-
-from shardwise import _private
-from shardwise._engine.schedule import Schedule
-from shardwise._engine.slices import Slices
+from shardwise._engine.executor import Executor
 from shardwise._spec.buckets import ALL_GATHER, Op
-from shardwise._weights.unit import Unit
-from shardwise._weights.unsharded import Edits, UnshardedWeight
-
-
-@dataclass(eq=False)
-class Claim:
-    """The weights of one unit that one stretch of the forward saved for backward."""
-
-    unit: Unit
-    count: int = 0
-
-
-@dataclass(eq=False)
-class Resident:
-    fulls: list[Tensor]
-    versions: list[int]
-    """Of the shards, when they were gathered."""
-    kept: bool = False
-    """Whether the user asked for it to last into the next forward."""
-    checked: bool = True
-    """Whether it is known to be up to date in this pass."""
-    visit: tuple[Tensor, ...] | None = None
-    """The same weights as outputs of an autograd node."""
-    seen: tuple[Tensor, ...] | None = None
-    """Those, as the model gets them."""
-    owed: dict[Claim, int] = field(default_factory=dict)
-
-
-def _versions(unit: Unit) -> list[int]:
-    return [_private.version(weight.shard) for weight in unit.weights]
+from shardwise._weights.edit_tracker import EditTracker
+from shardwise._weights.unit import Hold, UnitState, Unsharded
 
 
 class UnshardedCache:
-    """A unit stays until another is fetched, or longer if something is still using it."""
+    """Sets and clears `unit.unsharded` during a pass.
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self._residents: weakref.WeakKeyDictionary[Unit, Resident] = weakref.WeakKeyDictionary()
-        """Weak, since some stay after a pass, and must go with their model."""
-        self._last: Unit | None = None
-        self._handed_out: dict[Unit, list[weakref.ref[Tensor]]] = {}
-        self._kept: list[weakref.ref[Tensor]] = []
-        """Full weights of earlier passes, to which the model or its caller still refers."""
-        self._trusted: weakref.WeakSet[Unit] = weakref.WeakSet()
-        """Units whose first forward made no edit that only their values show."""
-        self._watched: set[Unit] = set()
-        self.edits = Edits()
-        self.slices = Slices()
-        self.backward = False
-        self.place = "no unit"
-        """The unit that this rank last had to do with, for error messages."""
+    A unit stays unsharded until another is fetched, or for longer if it has a `Hold`. Clearing it
+    only drops references: a buffer returns to the pool once nothing points into it.
+    """
 
-    def visit_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
-        resident = self._residents.get(unit)
-        return None if resident is None else resident.visit
+    def __init__(self, executor: Executor[Any]) -> None:
+        self._executor, self._schedule = executor, executor.schedule
+        self._units: weakref.WeakKeyDictionary[UnitState, None] = weakref.WeakKeyDictionary()
+        """Those that may be unsharded. Some stay so after a pass, and must go with their model."""
+        self._last: UnitState | None = None
+        self.edits = EditTracker()
+        self.is_backward = False
 
-    def seen_of(self, unit: Unit) -> tuple[Tensor, ...] | None:
-        resident = self._residents.get(unit)
-        return None if resident is None else resident.seen
-
-    def fetch(self, unit: Unit) -> Resident:
-        if unit is self._last and not self._residents[unit].kept:
-            return self._residents[unit]
-        resident = self._residents.get(unit)
-        if resident is not None and not resident.checked:
-            # Edits through `.data` move no version, so a new forward gathers afresh.
-            resident.checked = (self.backward or resident.kept) and resident.versions == _versions(
-                unit
-            )
-        is_here = resident is not None and resident.checked
+    def fetch(self, unit: UnitState) -> Unsharded:
+        """The unit's weights, all-gathered unless they are here. It also prefetches the next."""
+        unsharded, holds = unit.unsharded, unit.holds
+        if unit is self._last and unsharded is not None and not holds[Hold.NEXT_FORWARD]:
+            return unsharded
+        if unsharded is not None and not unsharded.is_validated:
+            # Edits through `.data` move no version counter, so a new forward all-gathers afresh.
+            may_reuse = self.is_backward or bool(holds[Hold.NEXT_FORWARD])
+            unsharded.is_validated = may_reuse and unsharded.versions == unit.versions()
+        is_here = unsharded is not None and unsharded.is_validated
         self._make_room(unit, is_here=is_here)
-        settings = unit.settings
-        depth = settings.backward_prefetch if self.backward else settings.forward_prefetch
-        if resident is not None and is_here:
-            resident.kept = False
-            self._schedule.prefetch(depth)
+        policy = unit.reshard
+        depth = policy.backward_prefetch if self.is_backward else policy.forward_prefetch
+        if unsharded is not None and is_here:
+            holds[Hold.NEXT_FORWARD] = 0
+            self._executor.run(self._schedule.prefetch(depth))
         else:
-            self._residents.pop(unit, None)
-            del resident
-            self.note_edits([unit])
-            gather = self._schedule.need(Op(ALL_GATHER, unit.id))
-            self._schedule.prefetch(depth)
-            fulls = [
-                self.edits.get(*pair) for pair in zip(unit.weights, gather.finish(), strict=True)
-            ]
-            resident = self._residents[unit] = Resident(fulls, _versions(unit))
-        self._last, self.place = unit, unit.name
-        return resident
+            del unsharded  # So that the all-gather can have its buffer.
+            unit.set_unsharded(None)
+            self.edits.collect(unit)
+            all_gather = self._executor.all_gather(unit.id)
+            self._executor.run(self._schedule.prefetch(depth))
+            unsharded = self.put(unit, self.edits.prefer_edited(unit, all_gather.finish()))
+        self._last, self._executor.place = unit, unit.name
+        return unsharded
 
-    def _make_room(self, unit: Unit, *, is_here: bool) -> None:
-        """Forward's last units stay to be backward's first, since no gather wants their buffers."""
-        if not self.backward and self._schedule.is_among_last(Op(ALL_GATHER, unit.id)):
+    def put(self, unit: UnitState, tensors: list[Any]) -> Unsharded:
+        unit.set_unsharded(unsharded := Unsharded(tensors, unit.versions()))
+        self._units[unit] = None
+        return unsharded
+
+    def _make_room(self, unit: UnitState, *, is_here: bool) -> None:
+        # If no further all-gather is expected, evict nothing: backward starts with these units.
+        if not self.is_backward and self._schedule.is_prefetched_and_none_follow(
+            Op(ALL_GATHER, unit.id)
+        ):
             return
-        for other, resident in list(self._residents.items()):
-            is_awaited = self.backward and is_here and not resident.checked
-            if other is not unit and not is_awaited and self._idle(other):
+        for other, unsharded in self._cached():
+            # Backward has yet to use such a unit. Keep it while no new buffer is needed.
+            is_kept_from_forward = self.is_backward and is_here and not unsharded.is_validated
+            policy = other.reshard
+            reshards = policy.after_forward and (policy.after_backward or not self.is_backward)
+            if other is not unit and reshards and not is_kept_from_forward and not any(other.holds):
                 self._evict(other)
 
-    def keep(self, unit: Unit, fulls: list[Tensor]) -> None:
-        """Take weights that were gathered ahead of the forward that will use them."""
-        self._residents[unit] = Resident(fulls, _versions(unit), kept=True, checked=False)
+    def _cached(self) -> list[tuple[UnitState, Unsharded]]:
+        return [(unit, unit.unsharded) for unit in self._units if unit.unsharded is not None]
 
-    def hand_out(self, resident: Resident, unit: Unit, visit: tuple[Tensor, ...]) -> None:
-        resident.visit = visit
-        pairs = list(zip(unit.weights, visit, strict=True))
-        resident.seen = tuple(weight.for_model(full, is_whole=False) for weight, full in pairs)
-        is_watched = not self.backward and unit not in self._trusted
-        for weight, full in pairs:
-            if type(full) is Tensor:
-                UnshardedWeight.dress(full, weight, self.edits)
-                if is_watched:
-                    self._watched.add(unit)
-                    cast(UnshardedWeight, full).watch_values()
+    def fetch_saved(self, unit: UnitState, group: object, count: int) -> Unsharded:
+        """Fetch for one of a group of `count` saved weights, and hold the unit for the others."""
+        unsharded = self.fetch(unit)
+        if left := unsharded.unpacking.pop(group, count) - 1:
+            unsharded.unpacking[group] = left
+        unit.holds[Hold.SAVED] = len(unsharded.unpacking)
+        return unsharded
 
-    def redeem(self, claim: Claim) -> list[Tensor]:
-        """Fetch for one saved weight, and keep the unit until the claim's others have come."""
-        resident = self.fetch(claim.unit)
-        left = resident.owed.pop(claim, claim.count) - 1
-        if left:
-            resident.owed[claim] = left
-        return resident.fulls
-
-    def release(self, unit: Unit) -> None:
-        """The unit's gradients are complete: saved weights that have not come never will."""
-        if (resident := self._residents.get(unit)) is not None:
-            resident.owed.clear()
-            if unit.settings.reshard_after_backward and not (unit.calls or resident.kept):
+    def finish_backward_of(self, unit: UnitState) -> None:
+        """The unit's gradients are complete, so backward will read no more of its saved weights."""
+        if unit.unsharded is not None:
+            unit.unsharded.unpacking.clear()
+            unit.holds[Hold.SAVED] = 0
+            if unit.reshard.after_backward and not any(unit.holds):
                 self._evict(unit)
 
-    def note_edits(self, units: Iterable[Unit]) -> None:
-        for unit in units:
-            earlier = self._handed_out.get(unit, [])
-            earlier[:] = [each for each in earlier if each() is not None]
-            for full in (*(each() for each in earlier), *(self.visit_of(unit) or ())):
-                if type(full) is UnshardedWeight:
-                    full.report()
-
-    def all_edits(self) -> Edits:
-        self.note_edits([*self._handed_out, *self._residents])
-        return self.edits
-
-    def drop(self, unit: Unit) -> None:
-        """The unit's shards change, so no earlier copy may be used."""
+    def drop(self, unit: UnitState) -> None:
+        """The unit's shards change, so no earlier or prefetched copy may be used."""
         self._evict(unit)
-        self._schedule.discard(unit.id)
-        self.slices.drop(unit)
+        self._executor.run(self._schedule.discard(unit.id))
 
-    def expire_kept_weights(self) -> RuntimeError | None:
-        """Before a forward, where they would be out of date. Returns the error for a lost edit."""
-        kept, self._kept, lost = self._kept, [], None
-        for full in (each() for each in kept):
-            if type(full) is not UnshardedWeight:
-                continue
-            name = full.weight.name
-            if full.expire():
-                lost = RuntimeError(
-                    f"{name} was modified through a reference that an earlier forward had kept, "
-                    "and which was only a gathered copy. Read the weight from its module when you "
-                    "edit it."
-                )
-        return lost
-
-    def end_pass(self, *, backward_follows: bool) -> None:
-        self._trusted |= self._watched - {weight.unit for weight in self.edits.unseen}
-        self._watched = set()
-        handed_out = [each for refs in self._handed_out.values() for each in refs]
-        for unit, resident in list(self._residents.items()):
-            handed_out += map(weakref.ref, resident.visit or ())
-            if self.backward and not unit.settings.reshard_after_backward:
-                resident.kept = True
-            stays = resident.kept or (
-                not self.backward and (backward_follows or not resident.checked)
-            )
-            if not stays:
-                del self._residents[unit]
-            resident.visit, resident.seen, resident.checked = None, None, False
-            resident.owed.clear()
-        for reference in handed_out:
-            if type(full := reference()) is UnshardedWeight:
-                full.end_of_pass()
-                self._kept.append(reference)
-        self.slices.end()
-        self._last, self._handed_out, self.edits = None, {}, Edits()
-
-    def _idle(self, unit: Unit) -> bool:
-        resident, settings = self._residents[unit], unit.settings
-        if unit.calls or resident.owed or resident.kept or not settings.reshard_after_forward:
-            return False
-        return settings.reshard_after_backward or not self.backward
-
-    def _evict(self, unit: Unit) -> None:
-        self.note_edits([unit])
-        # The model may still hold one of the weights, and edit it later.
-        if visit := self.visit_of(unit):
-            self._handed_out.setdefault(unit, []).extend(map(weakref.ref, visit))
-        self._residents.pop(unit, None)
+    def _evict(self, unit: UnitState) -> None:
+        self.edits.collect(unit)
+        unit.set_unsharded(None)
+        self._units.pop(unit, None)
         if unit is self._last:
             self._last = None
+
+    def end_pass(self, *, backward_follows: bool) -> None:
+        for unit, unsharded in self._cached():
+            if self.is_backward and not unit.reshard.after_backward:
+                unit.holds[Hold.NEXT_FORWARD] = 1
+            # A unit that an earlier forward left, and this one did not use, may yet get a backward.
+            awaits_backward = not self.is_backward and (
+                backward_follows or not unsharded.is_validated
+            )
+            unsharded.outputs, unsharded.for_modules, unsharded.is_validated = None, None, False
+            unsharded.unpacking.clear()
+            unit.holds[Hold.SAVED] = 0
+            if not awaits_backward and not unit.holds[Hold.NEXT_FORWARD]:
+                unit.set_unsharded(None)
+                del self._units[unit]
+        self.edits.end_pass()
+        self._last = None

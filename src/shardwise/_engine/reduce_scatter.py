@@ -1,4 +1,4 @@
-"""Turning full gradients into shards of their mean."""
+"""One bucket's reduction: from unsharded gradients to shards of their mean over the ranks."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -8,214 +8,100 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import packing
-from shardwise._comm.pool import Lease
+from shardwise._comm.reduce_scatter_buffers import ReduceScatterBuffers
 from shardwise._files.stored import row_major
-from shardwise._spec.layout import ReduceScatterLayout, has_peers, reduce_scatter_layout
-from shardwise._weights.unit import Settings, ShardedWeight, name_of
-
-_BLOCK = 1 << 20
+from shardwise._spec.bucket_layouts import Gradient, ReduceScatterLayout, reduce_scatter_layouts
+from shardwise._weights.unit import ShardedWeight, bucket_name
 
 
-def _staged_views(data: Tensor, layout: ReduceScatterLayout, dtype: torch.dtype) -> list[Tensor]:
-    elements = data[: layout.staged * dtype.itemsize].view(dtype)
-    return [
-        elements[start : start + split.numel].view(split.shape)
-        for split, start in zip(layout.splits, layout.staged_starts, strict=True)
-    ]
-
-
-@functools.cache
-def _widest(*dtypes: torch.dtype) -> torch.dtype:
-    return functools.reduce(torch.promote_types, dtypes)
-
-
-def _gradient_dtype(weight: ShardedWeight, wide: bool) -> torch.dtype:
-    """A `wide` reduce carries sums of earlier gradients, which are kept in the stored dtype."""
-    return _widest(weight.grad_dtype, weight.dtype) if wide else weight.dtype
-
-
-def _add_on_cpu(total: Tensor, addends: list[Tensor]) -> None:
-    """Adding across dtypes makes a wide copy there, which blocks keep small."""
-    blocks, *parts = (e.split(_BLOCK) if len(e) > _BLOCK else (e,) for e in (total, *addends))
-    _private.add_all(blocks * len(parts), [block for part in parts for block in part])
-
-
-class _Lane:
-    """The gradients of a reduce that share their dtypes, in one message.
-
-    One fused copy fills the whole outbox, so it needs all gradients at once. Those of a single
-    unit come together, and go straight there. Units that share the message finish at different
-    times, so their gradients first wait in a staging buffer, which takes one launch for each unit.
-    """
-
-    def __init__(
-        self,
-        weights: list[ShardedWeight],
-        wire: torch.dtype,
-        narrow: bool,
-        *,
-        wide: bool,
-        shared: bool,
-    ) -> None:
-        self.weights, self._wire, self._narrow = weights, wire, narrow
-        self.settings: Settings = weights[0].unit.settings
-        self.layout = layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
-        self._indices = {weight: index for index, weight in enumerate(weights)}
-        self._grads: list[Tensor | None] = [None] * len(weights)
-        self._is_packed = False
-        self._staging: Lease | None = None
-        if shared:
-            dtype = packing.chunk_cat_dtype({_gradient_dtype(e, wide) for e in weights}, wire)
-            self._staging = self.settings.reducer.pool.take(layout.staged * dtype.itemsize)
-            self._staged = self._staging.views(
-                (_staged_views, layout, dtype), lambda data: _staged_views(data, layout, dtype)
-            )
-
-    def put(self, grads: Mapping[ShardedWeight, Tensor]) -> None:
-        own = {self._indices[each]: grad for each, grad in grads.items() if each in self._indices}
-        if not own:
-            return
-        if self._staging is None:
-            self._pack([own.get(index) for index in range(len(self.weights))])
-            return
-        self._staging.follow()
-        packing.copy_to_contiguous([self._staged[index] for index in own], list(own.values()))
-        for index in own:
-            self._grads[index] = self._staged[index]
-
-    def _pack(self, grads: list[Tensor | None]) -> None:
-        assert not self._is_packed
-        transport, layout, wire = self.settings.reducer, self.layout, self._wire
-        self.outbox = transport.pool.take(transport.ranks * layout.row * wire.itemsize)
-        buffer = self.outbox.views(
-            (layout, wire), lambda d: packing.ReduceScatterInput(d, layout, wire)
-        )
-        # Only the hook after a reduce reads the padding.
-        buffer.fill(grads, zero_padding=self.settings.after_reduce is not None)
-        self.block, self._is_packed = buffer.block, True
-
-    def close(self) -> None:
-        """All that may run out of memory, before any lane starts."""
-        if self._staging is not None:
-            self._staging.follow()
-        if not self._is_packed:
-            self._pack(self._grads)
-        self._staging = None
-        self.outbox.follow()
-        transport, row, wire = self.settings.reducer, self.layout.row, self.block.dtype
-        sends = has_peers(transport.ranks)
-        rows = transport.inbox_rows(narrow=self._narrow) if sends else 0
-        nbytes = rows * row * wire.itemsize
-        self.lease = transport.pool.take(nbytes)
-        self.inbox = self.lease.views(
-            (rows, row, wire), lambda data: data[:nbytes].view(wire).view(rows, row)
-        )
-
-    def start(self) -> list[Any]:
-        if not self.inbox.numel():
-            self.addends = [self.block[0]]
-            return []
-        works, self.addends = self.settings.reducer.reduce(self.block, self.inbox)
-        return works
-
-    def _total(self, dtype: torch.dtype, divisor: float) -> Tensor:
-        """The mean, in new memory: it becomes the gradient."""
-        first, *others = self.addends
-        wide = _widest(first.dtype, dtype, torch.float32)
-        if first.dtype == wide and not others:
-            total = torch.div(first, divisor)
-        elif first.is_cpu:
-            total = first.to(wide, copy=True)
-            if others:
-                _add_on_cpu(total, others)
-            total.div_(divisor)
-        else:
-            rows = self.inbox if len(self.inbox) > len(others) else torch.stack(self.addends)
-            total = rows.sum(0, dtype=wide).div_(divisor)
-        return total if wide == dtype else total.to(dtype)
-
-    def total(self) -> Tensor:
-        """This rank's shards of the mean, or of its replica's share in that."""
-        self.outbox.follow()
-        self.lease.follow()
-        first = self.weights[0]
-        dtype = first.grad_dtype
-        if self.settings.replicas is not None:
-            dtype = _widest(*{weight.reduce_dtype for weight in self.weights})
-        return self._total(dtype, self.settings.divisor or first.mesh.data_ranks)
+def _gradient_of(weight: ShardedWeight, *, includes_accumulated: bool) -> Gradient:
+    computed, stored = weight.dtype, weight.grad_dtype
+    given = torch.promote_types(stored, computed) if includes_accumulated else computed
+    return Gradient(
+        weight.split, given, weight.spec.summed_dtype(weight.local.dtype, stored), stored
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _places(layout: ReduceScatterLayout, rank: int) -> list[tuple[Any, ...]]:
+def _shard_geometry(layout: ReduceScatterLayout, rank: int) -> list[tuple[Any, ...]]:
+    """The `as_strided` arguments for each gradient's shard in a row."""
     shapes = (split.local_shape(rank) for split in layout.splits)
     return [(shape, row_major(shape), at) for shape, at in zip(shapes, layout.starts, strict=True)]
 
 
-def shards_in(
-    total: Tensor, weights: list[ShardedWeight]
-) -> Iterator[tuple[ShardedWeight, Tensor]]:
-    layout = reduce_scatter_layout(tuple(weight.split for weight in weights))
-    for weight, place in zip(weights, _places(layout, weights[0].mesh.shard.rank), strict=True):
-        yield weight, total.as_strided(*place)
-
-
 class ReduceScatter:
-    """One reduce. A weight whose gradient is not `put` before the `start` contributes zeros.
+    """A bucket of gradients on its way to the shards. It owns its buffers until they are summed.
 
-    It has up to three stages, each of which overlaps compute: among the ranks that shard, among
-    the replicas, and to the host.
+    After `add` and `start`, each `advance` finishes one of up to three stages, and all of them
+    overlap compute: the reduce-scatter, the all-reduce among replicas, and the copy to the host.
+    A weight whose gradient was not added contributes zeros.
     """
 
-    def __init__(self, weights: list[ShardedWeight], *, wide: bool) -> None:
-        unit, name = weights[0].unit, name_of(weights)
-        self.weights, self._settings, self._comm = weights, unit.settings, unit.mesh.comm
-        self._what, self._label = f"the gradients of {name}", f"shardwise: reduce {name}"
+    def __init__(self, weights: list[ShardedWeight], *, includes_accumulated: bool) -> None:
+        self.weights, self.unit, self._name = weights, weights[0].unit, bucket_name(weights)
+        self._comm, self._what = self.unit.mesh.comm, f"the gradients of {self._name}"
+        self._replicas, transport = (
+            self.unit.transports.all_reduce,
+            self.unit.transports.reduce_scatter,
+        )
+        self._rank = transport.rank
         self.given: dict[ShardedWeight, bool] = {}
-        """The weights that have been put, and whether each may go straight into `.grad`."""
-        groups: dict[tuple[torch.dtype, bool, torch.dtype], list[ShardedWeight]] = {}
-        for weight in weights:
-            stored, total = weight.grad_dtype, weight.reduce_dtype
-            wire = unit.settings.reducer.wire_dtype(_gradient_dtype(weight, wide), total)
-            groups.setdefault((wire, wire != total, stored), []).append(weight)
-        self._groups = list(groups.values())
+        """The weights that have been added, and whether each may go straight into `.grad`."""
+        self._gradients = tuple(
+            _gradient_of(weight, includes_accumulated=includes_accumulated) for weight in weights
+        )
+        owner_sums = transport.owner_sums(transport.ranks)
+        self._layouts = reduce_scatter_layouts(self._gradients, owner_sums=owner_sums)
+        is_shared = weights[-1].unit_id != self.unit.id
+        zero_padding = self.unit.grad_policy.hook is not None  # Only the hook reads the padding.
+        self._buffers = [
+            ReduceScatterBuffers(each, transport, is_staged=is_shared, zero_padding=zero_padding)
+            for each in self._layouts
+        ]
         self._totals: list[Tensor] = []
         self._works: list[Any] = []
         self._downloads: list[tuple[Tensor, Any]] = []
-        self._next: Callable[[], None] | None = self._sum
-        shared = weights[-1].unit is not unit
-        self._lanes = [
-            _Lane(group, *key[:2], wide=wide, shared=shared) for key, group in groups.items()
-        ]
+        self._next_stage: Callable[[], None] | None = self._sum
 
-    def put(self, grads: Mapping[ShardedWeight, Tensor], *, direct: bool) -> None:
-        """They are copied at once: autograd may give the same tensor to a node that edits it."""
-        with _private.profiled(f"{self._label}, packing"):
-            for lane in self._lanes:
-                lane.put(grads)
+    def add(self, grads: Mapping[ShardedWeight, Tensor], *, direct: bool) -> None:
+        """The gradients are copied at once: autograd may give them to a node that edits them."""
+        with _private.profiled("reduce_scatter_copy_in", self._name):
+            for layout, buffers in zip(self._layouts, self._buffers, strict=True):
+                buffers.add([grads.get(self.weights[index]) for index in layout.indices])
         self.given.update(dict.fromkeys(grads, direct))
 
-    def start(self, local: dict[ShardedWeight, Tensor], *, across: bool) -> None:
-        """`local` has what earlier reduces have left out of the sum among replicas."""
-        self._local = local
-        self.is_partial = not across and self.has_replicas
-        """Whether the result is only this replica's share."""
-        with _private.profiled(self._label):
-            for lane in self._lanes:
-                lane.close()
+    def start(self, earlier: dict[ShardedWeight, Tensor], *, all_reduce: bool) -> None:
+        """`earlier` has replica gradients of earlier backwards, to include in the all-reduce."""
+        self._earlier = earlier
+        self.skips_replicas = self.has_replicas and not all_reduce
+        with _private.profiled("reduce_scatter", self._name):
+            for buffers in self._buffers:  # All that may run out of memory comes first.
+                buffers.close()
             with self._comm.watchdog.waiting(self._what):
-                self._works = [work for lane in self._lanes for work in lane.start()]
+                self._works = [work for buffers in self._buffers for work in buffers.start()]
 
     @property
     def has_buffers(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._buffers)
 
     @property
     def has_replicas(self) -> bool:
-        return self._settings.replicas is not None
+        return self._replicas is not None
+
+    def advance(self) -> list[tuple[ShardedWeight, Tensor]] | None:
+        """Finish a stage. After the last, returns this rank's shard of each gradient."""
+        with _private.profiled("reduce_scatter_wait", self._name):
+            self._wait()
+            stage, self._next_stage = self._next_stage, None
+            assert stage is not None
+            stage()
+        if self._next_stage is not None:
+            return None
+        pairs = zip(self._layouts, self._totals, strict=True)
+        return [each for layout, total in pairs for each in self._shards_in(layout, total)]
 
     def abandon(self) -> None:
-        """All ranks call this at the same stage."""
+        """Wait, and skip the remaining stages. All ranks call this at the same stage."""
         self._wait()
         self._finish_on_host()
 
@@ -223,47 +109,45 @@ class ReduceScatter:
         works, self._works = self._works, []
         self._comm.wait(works, self._what)
 
-    def advance(self) -> list[tuple[ShardedWeight, Tensor]] | None:
-        """Finish a stage. After the last, returns this rank's shard of each mean gradient."""
-        with _private.profiled(f"{self._label}, finishing"):
-            self._wait()
-            stage, self._next = self._next, None
-            assert stage is not None
-            stage()
-        if self._next is not None:
-            return None
-        return [
-            p for pair in zip(self._totals, self._groups, strict=True) for p in shards_in(*pair)
-        ]
+    def _shards_in(
+        self, layout: ReduceScatterLayout, total: Tensor
+    ) -> Iterator[tuple[ShardedWeight, Tensor]]:
+        for index, geometry in zip(
+            layout.indices, _shard_geometry(layout, self._rank), strict=True
+        ):
+            yield self.weights[index], total.as_strided(*geometry)
 
     def _sum(self) -> None:
-        self._totals, self._lanes = [lane.total() for lane in self._lanes], []
-        replicas = self._settings.replicas
-        if replicas is None:
-            return self._finish_on_device()
-        if self.is_partial:
-            return None
-        for total, group in zip(self._totals, self._groups, strict=True):
-            for weight, shard in shards_in(total, group) if self._local else ():
-                if weight in self._local:
-                    shard.add_(self._local.pop(weight))
-            if total.numel():
-                with self._comm.watchdog.waiting(self._what):
-                    self._works += replicas.sum(total)
-        self._next = self._finish_on_device
-        return None
+        for layout, buffers in zip(self._layouts, self._buffers, strict=True):
+            dtype = layout.stored
+            if self.has_replicas:  # The all-reduce continues the sum, so it must be as exact.
+                summed = {self._gradients[index].summed for index in layout.indices}
+                dtype = functools.reduce(torch.promote_types, summed)
+            self._totals.append(buffers.total(dtype, self.unit.grad_divisor))
+        self._buffers = []
+        if self._replicas is None:
+            self._finish_on_device()
+        elif not self.skips_replicas:
+            for layout, total in zip(self._layouts, self._totals, strict=True):
+                for weight, shard in self._shards_in(layout, total) if self._earlier else ():
+                    if weight in self._earlier:
+                        shard.add_(self._earlier.pop(weight))
+                if total.numel():
+                    with self._comm.watchdog.waiting(self._what):
+                        self._works += self._replicas.all_reduce(total)
+            self._next_stage = self._finish_on_device
 
     def _finish_on_device(self) -> None:
-        settings = self._settings
-        for index, group in enumerate(self._groups):
+        hook, offloader = self.unit.grad_policy.hook, self.unit.mesh.offloader
+        for index, layout in enumerate(self._layouts):
             total = self._totals[index]
-            if total.dtype != group[0].grad_dtype:
-                total = self._totals[index] = total.to(group[0].grad_dtype)
-            if settings.after_reduce is not None:
-                settings.after_reduce(total)
-            if settings.host is not None:
-                self._downloads.append(settings.host.download(total))
-                self._next = self._finish_on_host
+            if total.dtype != layout.stored:
+                total = self._totals[index] = total.to(layout.stored)
+            if hook is not None:
+                hook(total)
+            if offloader is not None:
+                self._downloads.append(offloader.download(total))
+                self._next_stage = self._finish_on_host
 
     def _finish_on_host(self) -> None:
         for _, event in self._downloads:

@@ -1,207 +1,218 @@
-"""The order of gathers and reduces that all ranks follow. No torch in here.
+"""The order of all-gathers and reduce-scatters that all ranks follow.
 
-Every rank issues the same operations in the same order, whether or not it needs them. A plan
-learnt from the last pass of the same kind lists them in advance. What it does not list, the ranks
-agree on in a round, which each enters only after issuing the whole plan. A rank waits only for
-what it has issued itself, so the rank that has issued least can always go on.
+Collectives pair up by their order alone, so every rank issues the same ones in the same order,
+whether or not it needs them. The operations of the last pass of the same kind are *expected* again,
+and that list drives prefetching. A rank that needs an unexpected operation first issues all the
+expected ones, and then asks for it in an agreement. A rank waits only for what it has issued
+itself, so the rank that has issued least can always go on.
+
+The schedule touches no tensor and calls nobody. Its methods yield commands for an `Executor`.
 """
 
-from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from collections.abc import Generator, Mapping
+from typing import NamedTuple, TypeVar
 
 from shardwise._comm.votes import Vote
-from shardwise._spec.buckets import ALL_GATHER, BucketRule, Op, messages, window
+from shardwise._spec import buckets
+from shardwise._spec.buckets import ALL_GATHER, BucketRule, Op
 
-# What a rank wants from a round. The lowest wins.
+# What a rank asks for in an agreement. The lowest wins.
 _NEED, _RESTART, _END = range(3)
 
-_MAX_PLANS = 256
-_MAX_AHEAD = 8
+_MAX_KINDS = 256
+_MAX_PREFETCHED = 8
 
 
-class Driver(Protocol):
-    """What the schedule acts through."""
+class StartAllGather(NamedTuple):
+    """Start a bucket. Later commands name each operation by its slot."""
 
-    def gather(self, ops: list[Op]) -> list[Any]:
-        """Start one message of gathers. Returns something for each."""
+    ops: list[Op]
+    slots: list[int]
 
-    def pack(self, ops: list[Op], parcel: Any, payload: Any) -> Any:
-        """Add one reduce's payload to the parcel of its message, which is `None` at first."""
 
-    def reduce(self, ops: list[Op], parcel: Any, payload: Any) -> None:
-        """Start a message, with its last payload. Reduces without one contribute zeros."""
+class Abandon(NamedTuple):
+    """This rank has no use for an all-gather that it started."""
 
-    def abandon(self, gather: Any) -> None:
-        """This rank has no use for a gather that it started."""
+    slot: int
 
-    def bucket_rule(self, unit: int) -> BucketRule: ...
 
-    def agree(self, vote: Vote, op: Op | None) -> Vote:
-        """One round. `op` is what this rank is waiting for, if anything."""
+class AddGradients(NamedTuple):
+    """Copy the caller's gradients into a bucket that waits for further units."""
+
+    ops: list[Op]
+    bucket: int
+
+
+class StartReduceScatter(NamedTuple):
+    """Start a bucket. Units whose gradients it was not given contribute zeros."""
+
+    ops: list[Op]
+    bucket: int
+    adds_gradients: bool
+    """Whether the caller's gradients go into it first."""
+
+
+class Agree(NamedTuple):
+    """The only command with an answer, which is the merge of all ranks' votes."""
+
+    vote: Vote
+    waiting_for: Op | None
+
+
+T = TypeVar("T")
+Command = StartAllGather | Abandon | AddGradients | StartReduceScatter | Agree
+Commands = Generator[Command, Vote, T]
 
 
 class Schedule:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._plans: dict[int, list[Op]] = {}
-        self._reverse = False
-        self._load(0)
+    """Owns the expected operations of each kind of pass, and this rank's place among them."""
 
-    def begin(self, kind: int, *, reverse: bool) -> None:
-        """Start a pass of a kind that the ranks have agreed on. Backward runs in `reverse`."""
-        self._reverse = reverse
+    def __init__(self) -> None:
+        self._expected: dict[int, list[Op]] = {}
+        self.begin(0, {}, reverse=False)
+
+    def begin(self, kind: int, rules: Mapping[int, BucketRule], *, reverse: bool) -> None:
+        """Start a pass, with a rule for each unit that all ranks have. Backward is in `reverse`."""
+        self._rules, self._reverse = rules, reverse
         self._load(kind)
 
     def _load(self, kind: int) -> None:
         self._kind = kind
-        self._ops = list(self._plans.get(kind, ()))
-        rules = [self._driver.bucket_rule(op.unit) for op in self._ops]
-        self._order = messages(self._ops, rules)
-        self._position = {index: at for at, message in enumerate(self._order) for index in message}
-        self._gathers = {  # Their bytes, by position.
-            at: sum(rules[index].nbytes for index in message)
-            for at, message in enumerate(self._order)
-            if self._ops[message[0]].verb == ALL_GATHER
+        self._ops = [op for op in self._expected.get(kind, ()) if op.unit in self._rules]
+        self._buckets = buckets.form(self._ops, self._rules)
+        self._bucket_of = {slot: at for at, slots in enumerate(self._buckets) for slot in slots}
+        self._gather_bytes = {  # Of each bucket of all-gathers.
+            at: sum(self._rules[self._ops[slot].unit].nbytes for slot in slots)
+            for at, slots in enumerate(self._buckets)
+            if self._ops[slots[0]].kind == ALL_GATHER
         }
-        self._window = window(list(self._gathers.values()))
-        self._last_gather = max(self._gathers, default=-1)
-        large = (at for at, nbytes in self._gathers.items() if nbytes >= self._window)
-        self._last_large = max(large, default=-1)
-        self._issued = 0  # How much of `_order` is on the wire.
-        self._cursor = 0  # This rank is past everything in `_ops` before this.
-        self._needed = 0  # A bit for each of `_ops` that this rank had a use for.
-        self._ahead: dict[int, Any] = {}  # Gathers that have started and are not yet claimed.
-        self._parcels: dict[int, Any] = {}  # Messages of reduces that are filling, by position.
+        self._window = buckets.window(list(self._gather_bytes.values()))
+        self._last_gather = max(self._gather_bytes, default=-1)
+        large = (at for at, nbytes in self._gather_bytes.items() if nbytes >= self._window)
+        self._last_large_gather = max(large, default=-1)
+        self._issued = 0  # How many buckets have been started.
+        self._cursor = 0  # This rank is past all slots of `_ops` before this one.
+        self._needed = 0  # A bit for each slot that this rank had a use for.
+        self._unclaimed: list[int] = []  # The slots of all-gathers that nobody has claimed yet.
 
-    def need(self, op: Op, payload: Any = None) -> Any:
-        """Bring the schedule up to `op`. Returns what the driver made of a gather."""
-        index = self._find(op)
-        if index is None:
-            return self._ask(op, payload)
-        self._cursor = index
-        self._needed |= 1 << index
-        self._abandon(lambda earlier: earlier < index)
-        at = self._position[index]
-        if op.verb == ALL_GATHER or index == self._order[at][-1]:
+    def need(self, op: Op) -> Commands[int]:
+        """Issue everything up to `op`, and return its slot."""
+        while (slot := self._find(op)) is None:
+            # The rank that is furthest behind goes first, so that it can catch up with the others.
+            request = (_NEED, -op.unit if self._reverse else op.unit, *op)
+            while (yield from self._agree(request, op)).lowest["request"] != request:
+                pass
+        self._cursor = slot
+        self._needed |= 1 << slot
+        yield from self._abandon([each for each in self._unclaimed if each < slot])
+        at = self._bucket_of[slot]
+        if op.kind == ALL_GATHER or slot == self._buckets[at][-1]:
             while self._issued <= at:
-                self._issue_next(payload if self._issued == at else None)
+                yield from self._issue_next(adds_gradients=self._issued == at)
         else:
-            ops = [self._ops[each] for each in self._order[at]]
-            self._parcels[at] = self._driver.pack(ops, self._parcels.get(at), payload)
-        self._cursor = index + 1
-        return self._ahead.pop(index, None)
+            yield AddGradients([self._ops[each] for each in self._buckets[at]], at)
+        self._cursor = slot + 1
+        if op.kind == ALL_GATHER:
+            self._unclaimed.remove(slot)
+        return slot
 
-    def prefetch(self, depth: int) -> None:
-        """Issue the gathers that come next, until `depth` messages are under way.
+    def prefetch(self, depth: int) -> Commands[None]:
+        """Issue the all-gathers that come next, until `depth` buckets are in flight.
 
-        One that is smaller than the window counts for its share of that.
+        A bucket that is smaller than the window counts only for its share of the window.
         """
-        while self._issued in self._gathers:
-            started = {self._position[index] for index in self._ahead}
-            unused = [at for at in started if self._order[at][0] >= self._cursor]
-            under_way = sum(min(self._gathers.get(at, 0) / self._window, 1) for at in unused)
-            if under_way >= depth or len(unused) >= max(depth, _MAX_AHEAD):
+        while self._issued in self._gather_bytes:
+            started = {self._bucket_of[slot] for slot in self._unclaimed}
+            unused = [at for at in started if self._buckets[at][0] >= self._cursor]
+            in_flight = sum(min(self._gather_bytes.get(at, 0) / self._window, 1) for at in unused)
+            if in_flight >= depth or len(unused) >= max(depth, _MAX_PREFETCHED):
                 return
-            self._issue_next()
+            yield from self._issue_next()
+
+    def discard(self, unit: int) -> Commands[None]:
+        """Give up prefetched copies of a unit whose shards have changed."""
+        return self._abandon([each for each in self._unclaimed if self._ops[each].unit == unit])
+
+    def restart(self, kind: int) -> Commands[None]:
+        """Go on as a pass of `kind`, so that a loop within a pass is learnt only once."""
+        while (yield from self._agree((_RESTART, kind))).lowest["request"][0] == _NEED:
+            pass
+
+    def drain(self) -> Commands[None]:
+        """Issue the rest of the expected operations, for the other ranks' sake."""
+        self._cursor = len(self._ops)
+        yield from self._abandon(list(self._unclaimed))
+        while self._issued < len(self._buckets):
+            yield from self._issue_next()
+
+    def try_to_end(self, report: Vote) -> Commands[Vote | None]:
+        """Returns the merge of all ranks' reports, or `None` if some rank still has work."""
+        verdict = yield from self._agree((_END,), report=report)
+        return verdict if verdict.lowest["request"][0] == _END else None
 
     @property
-    def has_large_gathers_left(self) -> bool:
-        """Whether the plan has any, not yet issued, that idle buffers are worth keeping for."""
-        return self._issued <= self._last_large
+    def has_large_all_gathers_left(self) -> bool:
+        """Whether one of at least the prefetch window is still to come, to use idle buffers."""
+        return self._issued <= self._last_large_gather
 
-    def is_among_last(self, op: Op) -> bool:
-        """Whether a gather has started, and so have all others of the plan."""
+    def is_prefetched_and_none_follow(self, op: Op) -> bool:
+        """Whether this all-gather has been prefetched, and no further one is expected."""
         all_issued = self._issued > self._last_gather
-        return all_issued and any(self._ops[each] == op for each in self._ahead)
-
-    def disown(self) -> None:
-        """After an error, this rank contributes only zeros."""
-        self._parcels.clear()
-
-    def discard(self, unit: int) -> None:
-        """Give up prefetched copies of a unit whose shards have changed."""
-        self._abandon(lambda index: self._ops[index].unit == unit)
-
-    def restart(self, kind: int) -> None:
-        """Go on with the plan of `kind`, so that a loop within a pass is learnt only once."""
-        while self._round((_RESTART, kind)).lowest["choice"][0] == _NEED:
-            pass
-
-    def end(self, report: Callable[[], Vote]) -> Vote:
-        """Serve the others until all are done. Returns the merge of everybody's `report`."""
-        while True:
-            self.drain()
-            verdict = self._round((_END,), report=report())
-            if verdict.lowest["choice"][0] == _END:
-                return verdict
-
-    def forget(self, units: Collection[int]) -> None:
-        """Drop units that no longer exist from all plans."""
-        for kind, plan in self._plans.items():
-            self._plans[kind] = [op for op in plan if op.unit not in units]
+        return all_issued and any(self._ops[slot] == op for slot in self._unclaimed)
 
     def _find(self, op: Op) -> int | None:
-        for index in range(self._cursor, len(self._ops)):
-            if self._ops[index] == op and (
-                index in self._ahead or self._position[index] >= self._issued
+        for slot in range(self._cursor, len(self._ops)):
+            if self._ops[slot] == op and (
+                slot in self._unclaimed or self._bucket_of[slot] >= self._issued
             ):
-                return index
+                return slot
         return None
 
-    def _issue_next(self, payload: Any = None) -> None:
-        message = self._order[self._issued]
-        ops = [self._ops[index] for index in message]
-        if ops[0].verb != ALL_GATHER:
-            self._driver.reduce(ops, self._parcels.pop(self._issued, None), payload)
+    def _issue_next(self, *, adds_gradients: bool = False) -> Commands[None]:
+        """A command that raises has not been issued, and is yielded again by the next `drain`."""
+        slots = self._buckets[self._issued]
+        ops = [self._ops[slot] for slot in slots]
+        if ops[0].kind != ALL_GATHER:
+            yield StartReduceScatter(ops, self._issued, adds_gradients)
             self._issued += 1
             return
-        self._ahead.update(zip(message, self._driver.gather(ops), strict=True))
+        yield StartAllGather(ops, slots)
         self._issued += 1
-        self._abandon(lambda index: index < self._cursor)
+        self._unclaimed += slots
+        yield from self._abandon([each for each in self._unclaimed if each < self._cursor])
 
-    def _abandon(self, unwanted: Callable[[int], bool]) -> None:
-        for index in [index for index in self._ahead if unwanted(index)]:
-            self._driver.abandon(self._ahead.pop(index))
+    def _abandon(self, slots: list[int]) -> Commands[None]:
+        for slot in slots:
+            self._unclaimed.remove(slot)
+            yield Abandon(slot)
 
-    def drain(self) -> None:
-        """Issue the rest of the plan, for the other ranks' sake."""
-        self._cursor = len(self._ops)
-        self._abandon(lambda _: True)
-        while self._issued < len(self._order):
-            self._issue_next()
-
-    def _append(self, op: Op) -> None:
-        self._position[len(self._ops)] = len(self._order)
-        self._order.append([len(self._ops)])
-        self._needed |= 1 << len(self._ops)
-        self._ops.append(op)
-
-    def _ask(self, op: Op, payload: Any) -> Any:
-        # The rank that is furthest behind goes first, so that it can catch up with the others.
-        choice = (_NEED, -op.unit if self._reverse else op.unit, *op)
-        while self._round(choice, op).lowest["choice"] != choice:
-            pass
-        return self.need(op, payload)
-
-    def _round(
-        self, choice: tuple[int, ...], op: Op | None = None, report: Vote | None = None
-    ) -> Vote:
-        """An operation that wins is appended to the plan, and so issued before the next round."""
-        self.drain()
+    def _agree(
+        self, request: tuple[int, ...], op: Op | None = None, report: Vote | None = None
+    ) -> Commands[Vote]:
+        """An operation that wins becomes expected, and so is issued before the next agreement."""
+        yield from self.drain()
         lowest, union = report or ({}, {})
-        vote = Vote({**lowest, "choice": choice}, {**union, "needed": self._needed})
-        verdict = self._driver.agree(vote, op)
-        want, *detail = verdict.lowest["choice"]
-        if want == _NEED:
+        vote = Vote({**lowest, "request": request}, {**union, "needed": self._needed})
+        verdict = yield Agree(vote, op)
+        winner, *detail = verdict.lowest["request"]
+        if winner == _NEED:
             self._append(Op(*detail[1:]))
             return verdict
         self._learn(verdict.union["needed"])
-        if want == _RESTART:
+        if winner == _RESTART:
             self._load(detail[0])
         return verdict
 
+    def _append(self, op: Op) -> None:
+        slot = len(self._ops)
+        self._bucket_of[slot] = len(self._buckets)
+        self._buckets.append([slot])
+        self._needed |= 1 << slot
+        self._ops.append(op)
+
     def _learn(self, needed: int) -> None:
-        self._plans.pop(self._kind, None)
-        self._plans[self._kind] = [op for i, op in enumerate(self._ops) if needed >> i & 1]
-        if len(self._plans) > _MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
+        """Expect what any rank needed this time. The least recently used kind is forgotten."""
+        self._expected.pop(self._kind, None)
+        self._expected[self._kind] = [op for i, op in enumerate(self._ops) if needed >> i & 1]
+        if len(self._expected) > _MAX_KINDS:
+            del self._expected[next(iter(self._expected))]

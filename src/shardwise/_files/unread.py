@@ -32,14 +32,17 @@ _CASTS = {"to", "cpu", "float", "double", "half", "bfloat16", "clone"}
 
 @dataclass(eq=False)
 class _Values:
-    """A tensor shares them with its aliases, so that an edit through one reaches all."""
+    """The state that a tensor shares with its aliases, so that an edit through one reaches all."""
 
     stored: Stored
     tensor: Tensor | None = None
 
 
 class Unread(Tensor):
-    """Its own memory is one NaN, so code that gets around `__torch_function__` does not pass."""
+    """A weight that is still in its file. It becomes a plain tensor when its values are used.
+
+    Its own memory is a single NaN, so code that bypasses `__torch_function__` fails visibly.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # For `type(parameter)(values)`.
@@ -47,7 +50,7 @@ class Unread(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         stored = stored_of(self)
         if stored is None:
-            return copy.deepcopy(settled(self), memo)
+            return copy.deepcopy(materialize(self), memo)
         new = _over(_Values(stored)).requires_grad_(self.requires_grad)
         vars(new).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != _VALUES}, memo))
         return new
@@ -76,7 +79,7 @@ class Unread(Tensor):
             if after.is_cpu and after.is_floating_point() and not is_recorded:
                 return _over(_Values(Cast(stored, after.dtype)))
         for each in _private.leaves_of((args, kwargs)):
-            settled(each)
+            materialize(each)
         return func(*args, **kwargs)
 
 
@@ -103,13 +106,13 @@ def parameter(stored: Stored, *, requires_grad: bool) -> Tensor:
 
 
 def stored_of(tensor: Tensor) -> Stored | None:
-    """Where its values are, if nobody has asked for them."""
+    """Return where the tensor's values are stored, or `None` if they have been read."""
     values = vars(tensor)[_VALUES] if type(tensor) is Unread else None
     return values.stored if values is not None and values.tensor is None else None
 
 
-def settled(tensor: Any) -> Any:
-    """The same object, which is a plain tensor or parameter now."""
+def materialize(tensor: Any) -> Any:
+    """Read an `Unread`, which becomes a plain tensor or parameter in place, and return it."""
     if type(tensor) is Unread:
         values = vars(tensor)[_VALUES]
         with _private.hidden():

@@ -8,11 +8,11 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._eager import assignment
-from shardwise._engine.lending import shard_of
-from shardwise._parallel.tensor.replicated_grads import sample
+from shardwise._engine.runtime import runtime_of
+from shardwise._modules import parameter_table
 from shardwise._weights import aliases
 from shardwise._weights.shard_tensor import lineage_of
-from shardwise._weights.unit import ParameterTable, ShardedWeight
+from shardwise._weights.unit import ShardedWeight
 
 _SAMPLES = 64
 
@@ -20,16 +20,15 @@ _SAMPLES = 64
 def before_load(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    slots = _private.parameters_of(module)
-    if not isinstance(slots, ParameterTable):
-        return
-    for name, weight in slots.weights.items():
+    for name, weight in parameter_table.weights_of(module).items():
         value: Any = state.get(prefix + name)
-        if slots.stored(name) is not weight.shard or not isinstance(value, Tensor):
+        if _private.parameters_of(module).get(name) is not weight.shard or not isinstance(
+            value, Tensor
+        ):
             continue
         if value.shape != weight.shape:
             continue  # Torch reports that.
-        weight.unit.runtime.invalidate(weight.unit)
+        runtime_of(weight).invalidate(weight.unit)
         assignment.check_owner(value)
         if isinstance(value, DTensor) and value.device_mesh.size() == 1:
             value = value.to_local()
@@ -37,7 +36,7 @@ def before_load(
             value = cast(DTensor, value.detach()).full_tensor()
         if not isinstance(value, DTensor):
             _note_values(weight, value)
-            value = shard_of(weight, value)
+            value = weight.shard_of(value)
         if metadata.get("assign_to_params_buffers"):
             own = value.detach().redistribute(placements=weight.shard.placements)
             weight.rebind(cast(DTensor, nn.Parameter(own, weight.shard.requires_grad)))
@@ -45,12 +44,8 @@ def before_load(
         state[prefix + name] = value
 
 
-def _note_values(weight: ShardedWeight, whole: Tensor) -> None:
+def _note_values(weight: ShardedWeight, full: Tensor) -> None:
     """So that the ranks notice if they have loaded different files."""
-    if (
-        type(whole) in (Tensor, nn.Parameter)
-        and whole.layout == torch.strided
-        and not whole.is_meta
-    ):
+    if type(full) in (Tensor, nn.Parameter) and full.layout == torch.strided and not full.is_meta:
         with _private.hidden():
-            lineage_of(weight.shard).note(aliases.checksum(sample(whole, _SAMPLES)))
+            lineage_of(weight.shard).note(aliases.checksum(aliases.sample(full, _SAMPLES)))

@@ -28,10 +28,10 @@ def apply(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **
 
 @_private.opaque
 def flatten_parameters(module: nn.RNNBase) -> None:
-    """cuDNN moves an RNN's gathered weights into one buffer, with `set_`. That is no edit."""
+    """cuDNN moves an RNN's unsharded weights into one buffer, with `set_`. That is no edit."""
     weights = _private.weights_of_rnn(module)
     if weights is None or any(isinstance(each, DTensor) for each in weights):
-        return  # The next forward flattens the weights that it gathers.
+        return  # The next forward flattens the weights that it all-gathers.
     with _private.no_torch_function():
         keeping = _private.keeping_versions(weights)
     with keeping:

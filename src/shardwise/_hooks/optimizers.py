@@ -10,16 +10,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from shardwise import _private
-from shardwise._eager import assignment, lineage_checks
+from shardwise._comm.errors import capture_error
+from shardwise._eager import assignment, lineage_checks, user_holds
 from shardwise._eager.dispatch import as_gradient_of
-from shardwise._engine.agreement import capture_error
-from shardwise._engine.lending import shard_of
-from shardwise._hooks import unaveraged
+from shardwise._engine.runtime import runtime_of
+from shardwise._hooks import out_of_memory, unaveraged
 from shardwise._modules import late_parameters
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
@@ -35,7 +33,7 @@ def _shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
     for key, value in state.items():
         if type(value) is Tensor and value.dim() and value.dim() == len(weight.shape):
             if value.shape == weight.shape:
-                state[key] = marked(shard_of(weight, value))
+                state[key] = marked(weight.shard_of(value))
             else:
                 value = value.to(weight.local.device)
                 state[key] = marked(
@@ -91,7 +89,7 @@ def _parameters(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]
     return weights, others
 
 
-def _around(step: Callable[..., Any]) -> Callable[..., Any]:
+def around_step(step: Callable[..., Any]) -> Callable[..., Any]:
     """What the hooks cannot do. An optimizer that got its scheduler before sharding lacks this."""
 
     @functools.wraps(step)
@@ -102,6 +100,9 @@ def _around(step: Callable[..., Any]) -> Callable[..., Any]:
             _private.set_compiler(compiler)
         try:
             return step(optimizer, *args, **kwargs)
+        except RuntimeError as error:
+            out_of_memory.explain(error, "the optimizer's step")
+            raise
         finally:
             _private.set_compiler(compiler)
             lineage_checks.step.end(optimizer)
@@ -110,21 +111,21 @@ def _around(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_private.opaque
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def before_step(optimizer: Optimizer, *_: Any) -> None:
     weights, others = _parameters(optimizer)
     if not weights:
         return
     unaveraged.check_optimizer(weights, others)
     memory_usage.optimizers.add(optimizer)
-    if any(weight.unit.settings.host is not None for weight in weights):
+    if any(weight.mesh.offloader is not None for weight in weights):
         _bring_scale_to_host(optimizer)
-    for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
+    for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         runtime.passes.agreements.refuse_in_join(_STEP)
         if (refusal := capture_error(runtime.comm.device, _STEP)) is not None:
             raise refusal
-        own = [weight for weight in weights if weight.unit.runtime is runtime]
+        own = [weight for weight in weights if runtime_of(weight) is runtime]
         for unit in dict.fromkeys(weight.unit for weight in own):
-            runtime.unsharded.end(unit)
+            user_holds.reshard(unit)
         if any(weight.unsharded_param is not None for weight in own):
             raise RuntimeError(
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
@@ -132,8 +133,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             )
         runtime.pause(True)
         with _private.no_torch_function():
-            waiting = any(unreduced.part_of(weight) is not None for weight in own)
-        if waiting or not set(own).isdisjoint(runtime.passes.gradients.unshared()):
+            waiting = any(unreduced.local_of(weight) is not None for weight in own)
+        if waiting or not set(own).isdisjoint(runtime.passes.gradients.with_replica_gradient()):
             runtime.passes.flush(_STEP)
     _states_before[optimizer] = sum(map(bool, optimizer.state.values()))
     lineage_checks.step.begin(optimizer)
@@ -157,7 +158,7 @@ def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
 
 
 @_private.opaque
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _plain_at:
         return
     lineage_checks.step.end(optimizer)
@@ -173,15 +174,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     # Fused optimizers leave a DTensor's version as it was.
     torch.autograd.graph.increment_version(changed)
     for unit in dict.fromkeys(weight.unit for weight in weights):
-        unit.runtime.invalidate(unit)
-    for runtime in dict.fromkeys(weight.unit.runtime for weight in weights):
+        runtime_of(unit).invalidate(unit)
+    for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         runtime.pause(False)
-        runtime.owner.is_in_step = False
-        runtime.passes.observe("the optimizer's step")
-
-
-@functools.cache
-def watch() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
-    _private.wrap_steps(_around)
+        runtime.comm.thread.is_in_step = False
+        runtime.passes.collectives.observe("the optimizer's step")

@@ -1,4 +1,4 @@
-"""Refusing *strays*: plain parameters that train with a sharded model, and that nobody averages.
+"""Refusing plain parameters that train with a sharded model, and whose gradients nobody averages.
 
 Each rank would step them with its own gradients, so their copies would drift apart in silence.
 """
@@ -16,9 +16,9 @@ from shardwise import _private
 from shardwise._eager import meshes
 from shardwise._engine import saved_weights
 from shardwise._engine.agreement import BACKWARD
-from shardwise._engine.lazy import ReplacedParameter
-from shardwise._engine.runtime import Runtime
+from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._modules import late_parameters, module_state
+from shardwise._weights.replaced import ReplacedParameter
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 _accepted: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -51,7 +51,7 @@ class Graph:
             raise error
 
     def _walk(self, nodes: list[Node], wanted: set[int], *, is_exact: bool) -> list[Tensor]:
-        """The parameters that may be strays. Unless `is_exact`, it jumps over sharded calls."""
+        """The parameters that may be unaveraged. Unless `is_exact`, it jumps over sharded calls."""
         stack, seen, leaves = list(nodes), set[object](), list[Tensor]()
         while stack:
             node = stack.pop()
@@ -67,10 +67,10 @@ class Graph:
                 stack += frontier.nodes
                 leaves += frontier.parameters.values()
                 for runtime in meshes.runtimes():
-                    if runtime.passes.cache is frontier.cache:
+                    if runtime.passes is frontier.passes:
                         self._runtimes[runtime] = None
         for weight in filter(None, map(weight_of, leaves)):
-            self._runtimes[weight.unit.runtime] = None
+            self._runtimes[runtime_of(weight)] = None
         return [e for e in leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
 
 
@@ -80,7 +80,7 @@ def _node_of(root: Any) -> Node | None:
 
 def _has_data_ranks(runtime: Runtime) -> bool:
     units = runtime.registry.alive().values()
-    return any(unit.weights[0].mesh.data_ranks > 1 for unit in units if unit.weights)
+    return any(unit.mesh.dims.data_size > 1 for unit in units)
 
 
 def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) -> None:
@@ -90,14 +90,18 @@ def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) 
     """
     others = list(others)
     for each in (each for each in others if type(each) is Tensor and each.requires_grad):
-        if any(weight.mesh.data_ranks > 1 for weight in weights):
+        if any(weight.mesh.dims.data_size > 1 for weight in weights):
             raise RuntimeError(
                 f"A plain tensor of shape {list(each.shape)} is in the same optimizer as a sharded "
                 "model, and its gradients would not be averaged over the ranks. Make it an "
                 "nn.Parameter of the model. If each rank keeps its own, give it its own optimizer."
             )
     plain = [each for each in others if _is_unknown(each)]
-    if plain and any(weight.mesh.data_ranks > 1 for weight in weights) and (found := among(plain)):
+    if (
+        plain
+        and any(weight.mesh.dims.data_size > 1 for weight in weights)
+        and (found := among(plain))
+    ):
         raise _refusal(found[0], "is in the same optimizer as a sharded model")
 
 
@@ -110,14 +114,13 @@ def _is_unknown(leaf: Any) -> bool:
 
 
 def among(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """The strays. A parameter does not know its owner, so a new one costs a search of the heap."""
+    """The unaveraged ones. A parameter does not know its owner, so this may search the heap."""
     found = [each for each in parameters if _is_unknown(each)]
     if found:
         # `gathered` makes new copies each time, which must not cost a search.
-        lent = {
-            id(w.unsharded_param) for each in meshes.runtimes() for w in each.registry.weights()
-        }
-        found = [each for each in found if id(each) not in lent]
+        units = (unit for each in meshes.runtimes() for unit in each.registry.alive().values())
+        held = {id(weight.unsharded_param) for unit in units for weight in unit.weights}
+        found = [each for each in found if id(each) not in held]
     if found:
         _accept_owned(_heap(found))
     return [each for each in found if _is_unknown(each)]

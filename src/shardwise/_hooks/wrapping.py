@@ -12,9 +12,8 @@ from torch import nn
 
 from shardwise import _private
 from shardwise._hooks import calls, moves
-from shardwise._modules import module_state, weak_methods
+from shardwise._modules import module_state, parameter_table, weak_methods
 from shardwise._transforms.compiling import entry, is_entry
-from shardwise._weights.unit import ParameterTable
 
 
 @functools.cache
@@ -50,7 +49,7 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
     if own is not None:
         if not callable(own):
             return
-        module_state.of(module).own_methods[name] = own
+        module_state.of(module).calls.own_methods[name] = own
     vars(module)[name] = weak_methods.bind(wrapper, module)
 
 
@@ -72,7 +71,7 @@ _BESIDE_THE_ENGINE = (_reduce, moves.apply, moves.flatten_parameters)
 
 
 class _Unpicklable(dict[str, Any]):
-    __reduce_ex__ = ParameterTable.__reduce_ex__  # type: ignore[assignment]
+    __reduce_ex__ = parameter_table.refuse_pickling
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Unpicklable":
         return self
@@ -81,7 +80,7 @@ class _Unpicklable(dict[str, Any]):
 def attach(module: nn.Module) -> None:
     is_new = not _is_wrapper(vars(module).get(_private.CALL))
     wrap(module, "__reduce_ex__", _reduce)
-    if any(weight.unit.settings.host for weight in module_state.weights_of(module).values()):
+    if any(weight.mesh.offloader for weight in parameter_table.weights_of(module).values()):
         wrap(module, _private.APPLY, moves.apply)
     if isinstance(module, nn.RNNBase):
         wrap(module, "flatten_parameters", moves.flatten_parameters)
@@ -90,5 +89,7 @@ def attach(module: nn.Module) -> None:
     state, name = module_state.of(module), _private.COMPILED_CALL
     if vars(module).get(name) is not None and is_new:
         wrap(module, name, entry(functools.partial(calls.forward, name=name)))
-    forward = state.own_methods.get("forward", type(module).forward)
-    state.is_compiled_by_user = name in state.own_methods or _private.is_compiled(forward)
+    forward = state.calls.own_methods.get("forward", type(module).forward)
+    state.block.is_compiled_by_user = name in state.calls.own_methods or _private.is_compiled(
+        forward
+    )

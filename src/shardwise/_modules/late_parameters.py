@@ -3,11 +3,9 @@
 Left alone they would train on each rank's own gradients, and drift apart in silence.
 """
 
-import functools
 import weakref
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from shardwise import _private
 from shardwise._modules import module_state, outer_modules
@@ -23,20 +21,14 @@ frozen: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary
 _FROZEN = "_shardwise_frozen"
 
 
-def _on_registration(module: nn.Module, name: str, value: object) -> None:
+def on_registration(module: nn.Module, name: str, value: object) -> None:
     global _registrations
     state = module_state.find(module)
     if state is not None:
         _registrations += 1
         _grown.add(module_state.root_of(module))
         if not isinstance(value, nn.Module):
-            state.fresh.add(name)
-
-
-@functools.cache
-def watch() -> None:
-    torch_modules.register_module_parameter_registration_hook(_on_registration)
-    torch_modules.register_module_module_registration_hook(_on_registration)
+            state.late.new_names.add(name)
 
 
 def registrations() -> int:
@@ -56,10 +48,12 @@ def adopt_when_unfrozen(module: nn.Module, name: str) -> None:
 
 def _note_unfrozen(module: nn.Module, state: module_state.ModuleState) -> None:
     table = _private.parameters_of(module)
-    state.fresh.update(
+    state.late.new_names.update(
         k for k in frozen_in(module) if getattr(table.get(k), "requires_grad", False)
     )
-    vars(module)[_FROZEN] = tuple(name for name in frozen_in(module) if name not in state.fresh)
+    vars(module)[_FROZEN] = tuple(
+        name for name in frozen_in(module) if name not in state.late.new_names
+    )
 
 
 def _has_grown(root: nn.Module) -> bool:
@@ -69,7 +63,7 @@ def _has_grown(root: nn.Module) -> bool:
         state = module_state.find(module)
         if state is not None and _FROZEN in module.__dict__:
             _note_unfrozen(module, state)
-        if state is None or state.fresh:
+        if state is None or state.late.new_names:
             has_grown = True
         for child in _private.children_of(module).values():
             if child is not None and child not in seen:
@@ -79,7 +73,7 @@ def _has_grown(root: nn.Module) -> bool:
 
 
 def _adopt(root: nn.Module) -> None:
-    module_state.of(root).adopt(root)
+    module_state.of(root).late.adopt(root)
     outer_modules.forget(root)
 
 
@@ -87,10 +81,10 @@ def adopt_new_parameters(module: nn.Module) -> None:
     root = module_state.root_of(module)
     state = module_state.of(root)
     # The root always looks, since `ModuleList.insert` and its like call no hook.
-    if root is module or state.registrations != _registrations:
+    if root is module or state.late.registrations != _registrations:
         if _has_grown(root):
             _adopt(root)
-        state.registrations = _registrations
+        state.late.registrations = _registrations
 
 
 def adopt_for_optimizer(parameters: list[Tensor]) -> None:
@@ -108,7 +102,7 @@ def replace(weight: ShardedWeight, full: Tensor) -> None:
     global _registrations
     _registrations += 1
     new = nn.Parameter(full.detach(), weight.shard.requires_grad)
-    for slots, name in weight.own_slots():
-        slots.store(name, new)
-        slots.fresh.add(name)
+    for table, name in weight.places.holding(weight.shard):
+        table[name] = new
+        table.new_names.add(name)
     vars(weight.shard)["shardwise_replacement"] = new

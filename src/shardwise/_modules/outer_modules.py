@@ -1,15 +1,13 @@
 """Noticing a plain module that is built around a sharded one: a head, or PEFT's prompt tuning.
 
-Such a *wrapper* gets a forward pre-hook, from which `_api/wrappers.py` shards its own parameters.
-The hook goes once the wrapper is part of a sharded model, however that came about.
+Such a *wrapper* gets a forward pre-hook, from which `_setup/outer_modules.py` shards its own
+parameters. The hook goes once the wrapper is part of a sharded model, however that came about.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_modules
 
 from shardwise import _private
 from shardwise._modules import module_state
@@ -20,20 +18,13 @@ _HOOK = "_shardwise_wrapper"
 Hook = Callable[[nn.Module, Any], None]
 
 
-def _on_registration(hook: Hook, module: nn.Module, name: str, child: nn.Module | None) -> None:
+def on_registration(hook: Hook, module: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None or _HOOK in vars(module) or module_state.find(module) is not None:
         return
     state = module_state.find(child)
     # A forward may slice a list of blocks in each step, and that list needs no hook.
-    if _HOOK in vars(child) or (state is not None and state.units and not state.runtime.scopes):
+    if _HOOK in vars(child) or (state is not None and state.units and not state.runtime.calls):
         vars(module)[_HOOK] = module.register_forward_pre_hook(hook, prepend=True).id
-
-
-@functools.cache
-def watch(hook: Hook) -> None:
-    torch_modules.register_module_module_registration_hook(
-        functools.partial(_on_registration, hook)
-    )
 
 
 def forget(root: nn.Module) -> None:

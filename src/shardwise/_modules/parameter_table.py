@@ -1,64 +1,89 @@
-"""What `module.weight` gives: the shard at rest, the full weight while the model computes."""
+"""What `module.weight` returns: the shard at rest, and the unsharded weight in a forward."""
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.lazy import current
-from shardwise._modules import functional_call, module_state
-from shardwise._transforms.precision import master_weights
-from shardwise._weights.unit import ParameterTable, ShardedWeight, weight_of
-from shardwise._weights.unsharded import UnshardedWeight
+from shardwise._engine.runtime import Runtime, runtime_of
+from shardwise._weights import dtensors
+from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unsharded import at_rest
 
 
-class LiveSlots(ParameterTable):
-    statistics: dict[str, Any] | None = None
-    """The buffers of a norm with running statistics, which follow its weights to fp32."""
+def refuse_pickling(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "A sharded model cannot be pickled: each rank holds only a part of it. "
+        "Use shardwise.save, shardwise.export or shardwise.full_state_dict instead."
+    )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ParameterTable:
-        new = super().__deepcopy__(memo)
-        vars(new)["statistics"] = copy.deepcopy(self.statistics, memo)
-        return new
+
+class ParameterTable(dict[str, Any]):
+    """Takes the place of a module's `_parameters`, and owns the weights behind them.
+
+    It always stores the registered parameters. Only a lookup by name, which is what `module.weight`
+    does, can return something else. So a forward swaps nothing, and has nothing to undo.
+    """
+
+    __reduce_ex__ = refuse_pickling
+
+    def __init__(self, parameters: dict[str, Any], runtime: Runtime, new_names: set[str]) -> None:
+        super().__init__(parameters)
+        self._runtime, self.new_names = runtime, new_names
+        self.weights: dict[str, ShardedWeight] = {}
+        self.statistics: dict[str, Any] | None = None
+        """The buffers of a norm with running statistics, which follow its weights to fp32."""
 
     def __getitem__(self, name: str) -> Any:
         value, weight = dict.__getitem__(self, name), self.weights.get(name)
-        if weight is None or not weight.unit.runtime.gives_full or value is None:
+        if weight is None or not self._runtime.gives_unsharded or value is None:
             return value
-        if value is not weight.shard and value is not weight.unsharded_param:
-            other = weight_of(value)
-            if other is None:
-                if isinstance(value, DTensor) and value.device_mesh == weight.mesh.tensor_mesh:
-                    return value
-                full = value
-                if functional_call.is_foreign(value):
-                    full = functional_call.gather(value).to(weight.mesh.comm.device)
-                full = full.to(weight.dtype) if full.dtype == weight.local.dtype else full
-                return weight.for_model(full, is_whole=True)
-            weight = other
-        return weight.unit.runtime.read(weight)
+        if value is weight.shard or value is weight.unsharded_param:
+            return self._runtime.read(weight)
+        other = weight_of(value)
+        return _in_place_of(weight, value) if other is None else runtime_of(other).read(other)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.store(name, at_rest(value))
+        dict.__setitem__(self, name, at_rest(value))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterTable":
+        new = memo[id(self)] = ParameterTable(
+            {}, self._runtime, copy.deepcopy(self.new_names, memo)
+        )
+        new.weights, new.statistics = copy.deepcopy((self.weights, self.statistics), memo)
+        for name, value in self.items():
+            is_held = name in self.weights and value is self.weights[name].unsharded_param
+            new[name] = new.weights[name].shard if is_held else copy.deepcopy(value, memo)
+        return new
 
 
-def at_rest(value: Any) -> Any:
-    """The shard, for anything that stands for one."""
-    return value.weight.shard if isinstance(value, UnshardedWeight) else current(value)
+def _in_place_of(weight: ShardedWeight, value: Tensor) -> Tensor:
+    """Treat a tensor that `functional_call` has put into the table as the weight would be."""
+    if isinstance(value, DTensor) and value.device_mesh == weight.mesh.model_mesh:
+        return value
+    if dtensors.is_dtensor(value):
+        value = dtensors.full_tensor(value).to(weight.mesh.comm.device)
+    value = value.to(weight.dtype) if value.dtype == weight.local.dtype else value
+    if weight.spec.model_splits:
+        return weight.unit.parallelism.full_to_module(weight.spec, value)
+    return value
 
 
-def place(weight: ShardedWeight, module: nn.Module, name: str) -> None:
-    slots = _private.parameters_of(module)
-    if not isinstance(slots, LiveSlots):
-        slots = LiveSlots(slots)
-        slots.fresh = module_state.of(module).fresh
-        _private.set_parameters_of(module, slots)
+def weights_of(module: nn.Module) -> dict[str, ShardedWeight]:
+    """The module's own, by name."""
+    table = _private.parameters_of(module)
+    return table.weights if isinstance(table, ParameterTable) else {}
+
+
+def register(weight: ShardedWeight, module: nn.Module, name: str, new_names: set[str]) -> None:
+    """Make the weight's shard a parameter of the module."""
+    table = _private.parameters_of(module)
+    if not isinstance(table, ParameterTable):
+        table = ParameterTable(table, runtime_of(weight), new_names)
+        _private.set_parameters_of(module, table)
         if isinstance(module, _private.RunningStatsNorm) and module.running_mean is not None:
-            slots.statistics = _private.buffers_of(module)
-        if module_state.of(module).precision.has_master_weights:
-            master_weights.attach(module)
-    slots.store(name, weight.shard)
-    slots.weights[name] = weight
-    weight.slots.append((slots, name))
+            table.statistics = _private.buffers_of(module)
+    table[name], table.weights[name] = weight.shard, weight
+    weight.places.add(table, name)

@@ -11,8 +11,6 @@ collection. These refer to their module weakly. A method that is held elsewhere,
 """
 
 import copy
-import functools
-import gc
 import sys
 import sysconfig
 import types
@@ -40,7 +38,7 @@ _references: "weakref.WeakValueDictionary[int, _Reference]" = weakref.WeakValueD
 """By the id of the module."""
 _young: list["weakref.ref[_Reference]"] = []
 """Those made since the last collection. The frequent, small collections free no older module."""
-_lent: list["weakref.ref[_Reference]"] = []
+_strong: list["weakref.ref[_Reference]"] = []
 """Those that are strong for the running collection."""
 _HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -99,13 +97,12 @@ _private.opaque(WeakMethod.__call__, recursive=False)
 
 def bind(function: Callable[..., Any], module: nn.Module) -> Any:
     """A class with a `__del__` of its own gets an ordinary method, since ours would not run."""
-    _install()
     finalizers = [vars(each)["__del__"] for each in type(module).__mro__ if "__del__" in vars(each)]
-    return (WeakMethod if finalizers == [_finalize] else types.MethodType)(function, module)
+    return (WeakMethod if finalizers == [finalize] else types.MethodType)(function, module)
 
 
 @_private.opaque
-def _finalize(module: nn.Module, base: Any = nn.Module, is_exit: Any = sys.is_finalizing) -> None:
+def finalize(module: nn.Module, base: Any = nn.Module, is_exit: Any = sys.is_finalizing) -> None:
     """The defaults are for the interpreter's exit, when globals may be gone."""
     if (inherited := getattr(super(base, module), "__del__", None)) is not None:
         inherited()  # That of a mixin which comes after `nn.Module`.
@@ -126,20 +123,13 @@ def _keep_if_held(module: nn.Module) -> None:
 
 
 @_private.opaque
-def _around_collection(phase: str, info: dict[str, int]) -> None:
+def around_collection(phase: str, info: dict[str, int]) -> None:
     if phase == "start":
         is_small = info["generation"] == 0 and _HAS_GENERATIONS
-        _lent[:] = _young if is_small else _references.valuerefs()
+        _strong[:] = _young if is_small else _references.valuerefs()
         _young.clear()
-    for known in _lent:
+    for known in _strong:
         if (reference := known()) is not None and not reference.is_kept:
             reference.strong = reference.weak() if phase == "start" else None
     if phase == "stop":
-        _lent.clear()
-
-
-@functools.cache
-def _install() -> None:
-    if not hasattr(nn.Module, "__del__"):
-        nn.Module.__del__ = _finalize  # type: ignore[attr-defined]
-        gc.callbacks.append(_around_collection)
+        _strong.clear()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
-from shardwise._planner.loads import UnitLayout
 from shardwise._planner.outline import Outline
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import Trace
@@ -18,7 +18,7 @@ _WORTH_A_WORD = 0.1
 
 
 def advice(
-    outline: Outline, choice: Choice, units: list[UnitLayout], trace: Trace, step: Step
+    outline: Outline, choice: Choice, units: list[BucketSizes], trace: Trace, step: Step
 ) -> Iterator[str]:
     parts = step.peak.parts
     least = _WORTH_A_WORD * sum(parts)
@@ -44,9 +44,9 @@ def advice(
     if outline.precision.param_dtype is None and all(w.dtype.itemsize > 2 for w in outline.weights):
         yield 'The model computes in fp32. precision="bf16" halves most of what is not a shard.'
     frozen = sum(
-        split.piece * (weight.shard_dtype.itemsize - weight.dtype.itemsize)
+        weight.split.piece * (weight.shard_dtype.itemsize - weight.dtype.itemsize)
         for unit in units
-        for weight, split in unit.splits.items()
+        for weight in unit.weights
         if not weight.parameter.requires_grad
     )
     if frozen > least and not choice.offload:
@@ -54,26 +54,29 @@ def advice(
 
 
 def _of_units(
-    outline: Outline, choice: Choice, units: list[UnitLayout], least: float
+    outline: Outline, choice: Choice, units: list[BucketSizes], least: float
 ) -> Iterator[str]:
-    unit = max(units, key=lambda each: each.gathered)
-    others = [each.gathered for each in units if each is not unit]
-    outbox = choice.shard * sum(lane.row for lane in unit.lanes)
-    cost = unit.gathered * (1 + bool(unit.lanes)) + outbox
-    is_odd = unit.gathered > 2 * statistics.median(others or [0])
-    if cost < least or not (is_odd or unit.gathered > sum(others) / 3):
+    unit = max(units, key=lambda each: each.unsharded_bytes)
+    others = [each.unsharded_bytes for each in units if each is not unit]
+    cost = unit.unsharded_bytes * (1 + bool(unit.trainable)) + choice.shard * unit.row_bytes
+    is_odd = unit.unsharded_bytes > 2 * statistics.median(others or [0])
+    if cost < least or not (is_odd or unit.unsharded_bytes > sum(others) / 3):
         return
-    weight, split = max(unit.splits.items(), key=lambda each: each[1].numel)
+    weight = max(unit.weights, key=lambda each: each.split.numel)
+    split = weight.split
     text = (
-        f"{unit.name[0].upper()}{unit.name[1:]} is oversized: it gathers {size(unit.gathered)}, "
-        f"and takes {size(cost)} with its full gradient and its buffer for the reduce."
+        f"{unit.name[0].upper()}{unit.name[1:]} is oversized: it gathers "
+        f"{size(unit.unsharded_bytes)}, and takes {size(cost)} with its full gradient and its "
+        "buffer for the reduce."
     )
-    if 2 * split.numel * weight.dtype.itemsize < unit.gathered:
-        count = _splitting(outline.units[unit.id].head, max(unit.numel // 4, 2 * split.numel))
+    if 2 * split.numel * weight.dtype.itemsize < unit.unsharded_bytes:
+        count = _splitting(
+            outline.units[units.index(unit)].head, max(unit.numel // 4, 2 * split.numel)
+        )
         yield f"{text} Make smaller units, by class{f' or with units={count:_}' * bool(count)}."
     elif is_odd:
         cures = ["a tensor axis splits it"] * (choice.tensor == 1)
-        if unit.settings.reducer.wire_dtype(weight.dtype, weight.reduce_dtype) != weight.dtype:
+        if weight.dtype != weight.reduce_dtype and not unit.transport.owner_sums(choice.shard):
             cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")
         yield f"{text} That is mostly {weight.name}: {'; '.join(cures)}."
@@ -93,11 +96,11 @@ def _splitting(head: nn.Module, most: int) -> int:
     return 0
 
 
-def _of_padding(choice: Choice, units: list[UnitLayout], least: float) -> Iterator[str]:
+def _of_padding(choice: Choice, units: list[BucketSizes], least: float) -> Iterator[str]:
     padded = [
         ((split.piece * split.ranks - split.numel) * weight.dtype.itemsize, weight.name, split)
         for unit in units
-        for weight, split in unit.splits.items()
+        for weight, split in ((each, each.split) for each in unit.weights)
         if split.dim is not None and split.piece * split.ranks > 1.2 * split.numel
     ]
     if padded and sum(each[0] for each in padded) > least:

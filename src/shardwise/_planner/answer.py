@@ -9,9 +9,9 @@ import torch
 
 from shardwise._options import Precision, read_precision
 from shardwise._planner.advice import advice
+from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
 from shardwise._planner.fit import Fit
-from shardwise._planner.loads import UnitLayout
 from shardwise._planner.planner import Outcome, Planner
 from shardwise._planner.replay import LANES
 
@@ -51,14 +51,14 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
     }
 
 
-def _unit(unit: UnitLayout) -> dict[str, Any]:
-    padded = sum(s.piece * s.ranks * w.dtype.itemsize for w, s in unit.splits.items())
+def _unit(unit: BucketSizes) -> dict[str, Any]:
+    padded = sum(w.split.piece * w.split.ranks * w.dtype.itemsize for w in unit.weights)
     return {
         "name": unit.name.removeprefix("unit "),
         "parameters": unit.numel,
-        "shard_bytes": unit.shards,
-        "gathered_bytes": unit.gathered,
-        "padding_bytes": padded - unit.gathered,
+        "shard_bytes": unit.shard_bytes,
+        "gathered_bytes": unit.unsharded_bytes,
+        "padding_bytes": padded - unit.unsharded_bytes,
     }
 
 

@@ -1,14 +1,14 @@
 """The NCCL communicators of a step, and an estimate of their memory.
 
 NCCL allocates outside torch's allocator, so this memory is in no part of a plan's peak. It connects
-at a communicator's first collective, which for a reduce is close to that peak.
+at a communicator's first collective, which for a reduce-scatter is close to that peak.
 """
 
 from typing import NamedTuple
 
 from shardwise._comm.transport import PointToPoint
+from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
-from shardwise._planner.loads import UnitLayout
 
 # Both sizes are what users of NCCL have reported. We have measured neither.
 COMMUNICATOR_BYTES = 1_600_000_000
@@ -27,8 +27,8 @@ class Communicators(NamedTuple):
         return len(self.axes) * COMMUNICATOR_BYTES + self.all_pairs * ALL_PAIRS_BYTES
 
 
-def communicators(choice: Choice, units: list[UnitLayout]) -> Communicators:
-    """One for each group of several ranks. Gathers and reduces share that of the shard axis."""
+def communicators(choice: Choice, units: list[BucketSizes]) -> Communicators:
+    """One for each group of several ranks. The shard axis has one for both of its collectives."""
     sizes = {
         "shard": choice.shard,
         "replicate": choice.replicate,
@@ -39,7 +39,7 @@ def communicators(choice: Choice, units: list[UnitLayout]) -> Communicators:
     return Communicators(axes, choice.shard > 1 and any(map(_connects_all_pairs, units)))
 
 
-def _connects_all_pairs(unit: UnitLayout) -> bool:
+def _connects_all_pairs(unit: BucketSizes) -> bool:
     # A reduce-scatter receives one row, and an all-to-all one from each rank.
-    is_all_to_all = any(lane.inbox > lane.row for lane in unit.lanes)
-    return is_all_to_all or isinstance(unit.settings.reducer, PointToPoint)
+    is_all_to_all = any(unit.inbox_rows(each) > 1 for each in unit.reduce_scatters)
+    return is_all_to_all or unit.transport is PointToPoint

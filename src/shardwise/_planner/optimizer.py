@@ -28,8 +28,8 @@ def stepping(outline: Outline, given: Any, ranks: int, *, on_gpu: bool) -> Stepp
     wanted: dict[int, tuple[Any, torch.dtype, bool]] = {
         id(p): (p.shape, p.dtype, p.requires_grad) for p in outline.model.parameters()
     }
-    for weight in outline.weights:
-        shape, trains = weight.split(ranks).local_shape(0), weight.parameter.requires_grad
+    for weight in (each for unit in outline.units_on(ranks) for each in unit.weights):
+        shape, trains = weight.split.local_shape(0), weight.parameter.requires_grad
         wanted[id(weight.parameter)] = (shape, weight.shard_dtype, trains)
     if given is fused_adamw:  # It treats all elements alike, and one tensor traces faster.
         totals = collections.Counter[tuple[torch.dtype, bool]]()

@@ -1,43 +1,34 @@
-"""A model's units and weights, as `shard` would find them."""
+"""A model as `shard` would find it, and the sharding plan for it on any mesh."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise import _options, _private
+from shardwise import _private
 from shardwise._api.shard import read_ignore
 from shardwise._modules import module_state
-from shardwise._options import Precision
+from shardwise._options import HALF_DTYPES, Precision
 from shardwise._planner import tensor_axis
-from shardwise._setup import inventory
-from shardwise._setup.install import keeps_dtype, unit_name
-from shardwise._setup.inventory import Entry
-from shardwise._spec.layout import Split, split_part
+from shardwise._setup.survey import survey
+from shardwise._spec.dims import ParallelDims
+from shardwise._spec.param_spec import ParamSpec
+from shardwise._spec.plan import ShardingPlan, make_plan
 from shardwise._spec.units import read_units
 from shardwise._transforms import blocks
 
 
-@dataclass(eq=False)
 class PlannedWeight:
-    name: str
-    parameter: Tensor
-    along: Split
-    """How the tensor axis cuts it."""
-    dtype: torch.dtype
-    """The model computes in this."""
-    reduce_dtype: torch.dtype
-    shard_dtype: torch.dtype
-    """In a step, when a weight that trains has its master shard."""
+    """A weight on rank 0, which has the largest parts, once it has trained for a step."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the first tensor rank's part, which is the largest."""
-        return self.along.local_shape(0)
-
-    def split(self, ranks: int) -> Split:
-        return split_part(self.along, 0, ranks)
+    def __init__(self, spec: ParamSpec, parameter: Tensor) -> None:
+        self.spec, self.name, self.split, self.parameter = spec, spec.name, spec.split, parameter
+        stored = parameter.dtype
+        self.shard_dtype = spec.trained_dtype(stored) if parameter.requires_grad else stored
+        self.dtype = spec.codec.compute_dtype(self.shard_dtype)
+        self.reduce_dtype = spec.summed_dtype(self.shard_dtype, self.shard_dtype)
 
 
 @dataclass(eq=False)
@@ -48,81 +39,62 @@ class PlannedUnit:
     weights: list[PlannedWeight]
 
 
-@dataclass
 class Outline:
-    model: nn.Module
-    precision: Precision
-    units: list[PlannedUnit]
-    blocks: list[nn.Module]
-    styles: dict[nn.Module, Any]
-    tensor_ranks: int
-    buffers: dict[int, torch.dtype]
-    """By id, the dtype that each gets."""
-    ignored: list[Tensor]
+    """What does not depend on how many ranks shard. `units_on` gives the rest."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Precision,
+        units: Any,
+        ignore: Any,
+        tensor_plan: Any,
+        *,
+        tensor_ranks: int,
+        ranks: int,
+    ) -> None:
+        if module_state.units_under(model):
+            raise ValueError(
+                "plan() takes a model that is not sharded: build another under "
+                "torch.device('meta'). shardwise.memory(model) measures one that runs."
+            )
+        self.model, self.precision, self.tensor_ranks = model, precision, tensor_ranks
+        ignored = read_ignore(ignore, model)
+        self.ignored = [each for each in model.parameters() if id(each) in ignored]
+        self._found = found = survey([model], read_units(units, model), ignored)
+        self._splits, self.styles = tensor_axis.split(model, tensor_plan, tensor_ranks, ranks)
+        self.units_on = functools.cache(self._units_on)
+        self.units = self.units_on(1)
+        if not self.units:
+            raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
+        self.weights = [weight for unit in self.units for weight in unit.weights]
+        heads = [m for m in found.modules if m in found.heads and any(True for _ in m.parameters())]
+        self.blocks = blocks.innermost(blocks.candidates(heads, [model]), list(found.modules))
+        self.buffers = {id(e.tensor): dtype for e, dtype in self._plan(1).buffer_dtypes.items()}
+        """By id, the dtype of each buffer that does not keep its own."""
+        norms = [each for each in found.modules if isinstance(each, _private.RunningStatsNorm)]
+        for norm in norms if precision.has_master_weights else ():
+            if any(each.requires_grad and id(each) not in ignored for each in norm.parameters()):
+                self.buffers |= {
+                    id(e): torch.float32 for e in norm.buffers() if e.dtype in HALF_DTYPES
+                }
+
+    def _plan(self, shard: int) -> ShardingPlan:
+        """Replicas make no difference to a weight's sizes."""
+        dims = ParallelDims.of_sizes(tensor=self.tensor_ranks, shard=shard)
+        return make_plan(self._found, dims, self.precision, model_splits=self._splits)
+
+    def _units_on(self, shard: int) -> list[PlannedUnit]:
+        plan = self._plan(shard)
+        return [
+            PlannedUnit(id, name, head, [PlannedWeight(plan.params[e], e.tensor) for e in entries])
+            for id, (name, head, entries) in enumerate(plan.units)
+        ]
 
     @property
-    def weights(self) -> list[PlannedWeight]:
-        return [weight for unit in self.units for weight in unit.weights]
-
-    @property
-    def whole_bytes(self) -> int:
+    def replicated_bytes(self) -> int:
         """Of buffers and ignored parameters."""
         buffers = (
             e.numel() * self.buffers.get(id(e), e.dtype).itemsize for e in self.model.buffers()
         )
         return sum(buffers) + sum(each.nbytes for each in self.ignored)
-
-
-def outline(
-    model: nn.Module, precision: Precision, units: Any, ignore: Any, tensor_plan: Any, sizes: Any
-) -> Outline:
-    if module_state.units_under(model):
-        raise ValueError(
-            "plan() takes a model that is not sharded: build another under torch.device('meta'). "
-            "shardwise.memory(model) measures one that runs."
-        )
-    ranks, tensor = sizes
-    ignored = read_ignore(ignore, model)
-    found = inventory.of_one_process(model, precision, read_units(units, model), ignored)
-    styles = tensor_axis.styles_of(model, tensor_plan, tensor, ranks)
-
-    def planned(entry: Entry) -> PlannedWeight:
-        dims = (
-            tensor_axis.dim_of(styles.get(module), module, name) for module, name in entry.places
-        )
-        along = Split(tuple(entry.tensor.shape), tensor, next(dims))
-        wanted = None if keeps_dtype(entry) else precision.param_dtype
-        stored = entry.tensor.dtype
-        if entry.tensor.requires_grad:
-            stored = _options.trained_in(stored, precision)
-        dtype = _options.computed_in(stored, wanted)
-        summed = _options.summed_in(dtype, precision.reduce_dtype)
-        return PlannedWeight(entry.name, entry.tensor, along, dtype, summed, stored)
-
-    groups = {k: [planned(e) for e in v if e.split] for k, v in found.groups().items()}
-    heads = [head for head, weights in groups.items() if weights]
-    if not heads:
-        raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
-    buffers = {
-        id(entry.tensor): precision.buffer_dtype
-        for entry in found.entries
-        if entry.split is None and precision.buffer_dtype is not None
-        if entry.tensor.is_floating_point() and not keeps_dtype(entry)
-    }
-    for norm in (each for each in found.modules if isinstance(each, _private.RunningStatsNorm)):
-        if any(each.requires_grad and id(each) not in ignored for each in norm.parameters()):
-            buffers |= {id(e): _options.trained_in(e.dtype, precision) for e in norm.buffers()}
-    under = [m for m in found.modules if m in found.heads and any(True for _ in m.parameters())]
-    return Outline(
-        model,
-        precision,
-        [
-            PlannedUnit(i, unit_name(head, found), head, groups[head])
-            for i, head in enumerate(heads)
-        ],
-        blocks.innermost(blocks.candidates(under, [model]), list(found.modules)),
-        styles,
-        tensor,
-        buffers,
-        [each for each in model.parameters() if id(each) in ignored],
-    )

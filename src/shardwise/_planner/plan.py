@@ -13,7 +13,7 @@ from shardwise._planner.choice import MAX_RANKS, Choice, read_count, read_mesh, 
 from shardwise._planner.clusters import read_cluster
 from shardwise._planner.fit import search
 from shardwise._planner.optimizer import fused_adamw
-from shardwise._planner.outline import outline
+from shardwise._planner.outline import Outline
 from shardwise._planner.planner import Planner
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import ROUNDING, own_loss
@@ -103,7 +103,7 @@ def plan(
             raise ValueError(f"{name}={function!r:.60} is not a function.")
     dtypes = _options.read_precision(precision)
     planner = Planner(
-        outline(model, dtypes, units, ignore, tensor_plan, (ranks, choice.tensor)),
+        Outline(model, dtypes, units, ignore, tensor_plan, tensor_ranks=choice.tensor, ranks=ranks),
         inputs,
         loss or own_loss,
         optimizer or fused_adamw,

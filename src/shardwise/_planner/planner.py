@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
 from shardwise._planner.communicators import Communicators, communicators
-from shardwise._planner.loads import UnitLayout
 from shardwise._planner.optimizer import Stepping, stepping
 from shardwise._planner.outline import Outline
 from shardwise._planner.replay import Replay, Step
@@ -20,7 +20,7 @@ from shardwise._planner.trace import Trace, trace
 class Outcome(NamedTuple):
     choice: Choice
     trace: Trace
-    units: list[UnitLayout]
+    units: list[BucketSizes]
     step: Step
     communicators: Communicators
 
@@ -59,4 +59,4 @@ class Planner:
         traced = self.trace(choice.recompute)
         replay = Replay(self.outline, choice, steps, self.device, self.cluster)
         nccl = communicators(choice, replay.units) if self.device == "cuda" else Communicators()
-        return Outcome(choice, traced, replay.units, replay.run(traced, self.microbatches), nccl)
+        return Outcome(choice, traced, replay.units, replay.play(traced, self.microbatches), nccl)

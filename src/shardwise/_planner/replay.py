@@ -1,12 +1,11 @@
-"""Playing a trace through the engine's own schedule, residence, layouts and pool.
+"""Playing a trace through the engine's own schedule, cache, layouts and pool.
 
-Only the two ends are modelled here: the buffers that `AllGather` and `ReduceScatter` take, and the clocks.
-A test holds the pool and the bytes on the wire to those of a real run.
+Only two things are modelled here: when `AllGather` and `ReduceScatter` take their buffers, and the
+clocks. A test holds the pool, and the bytes that are sent, to those of a real run.
 """
 
 import collections
 import functools
-import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,18 +16,19 @@ from shardwise._comm import transport
 from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.votes import Vote
 from shardwise._engine.cache import UnshardedCache
-from shardwise._engine.schedule import Schedule
+from shardwise._engine.executor import Executor
+from shardwise._planner.bucket_sizes import BucketSizes, padding
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
-from shardwise._planner.loads import UnitLayout
 from shardwise._planner.optimizer import Stepping
-from shardwise._planner.outline import Outline, PlannedUnit
+from shardwise._planner.outline import Outline
 from shardwise._planner.trace import Level, Stretch, Trace
 from shardwise._planner.twin import BACKWARD, END, ENTER, EXIT, GRADIENT, READ, SEND
-from shardwise._spec.buckets import REDUCE_SCATTER, BucketRule, Op, shared_limit
-from shardwise._spec.layout import slice_bytes
+from shardwise._spec import buckets
+from shardwise._spec.buckets import REDUCE_SCATTER, Op
 from shardwise._weights.memory_usage import Parts
-from shardwise._weights.unit import Settings
+from shardwise._weights.policies import ReshardPolicy
+from shardwise._weights.unit import Hold, UnitState
 
 _STEPS = 3
 """The first learns the schedule, and the second which units stay from forward to backward."""
@@ -67,9 +67,9 @@ class Step:
 
 
 @dataclass
-class _Gather:
+class _AllGather:
     replay: "Replay"
-    unit: UnitLayout
+    unit: BucketSizes
     leases: list[Lease]
     end: float
 
@@ -79,50 +79,64 @@ class _Gather:
         del self.leases[1:]
         return self.leases[:1]
 
+    def abandon(self) -> None:
+        self.finish()
+
 
 @dataclass
-class _Reduce:
-    unit: UnitLayout
+class _Reduction:
+    unit: BucketSizes
     leases: list[Lease]
     end: float
     stages: list[str]
 
 
-class Replay:
+class Replay(Executor[list[Lease]]):
+    """An executor that moves nothing. It owns a pool without memory, and the clocks."""
+
     def __init__(
         self, outline: Outline, choice: Choice, stepping: Stepping, device: str, cluster: Cluster
     ) -> None:
+        super().__init__()
         self._choice, self._stepping, self._cluster = choice, stepping, cluster
         self._is_apart = choice.offload and device != "cpu"
         self._near = choice.reshard_to if choice.reshard_to < choice.shard else 0
         byte = torch.empty(1, dtype=torch.uint8, device="cpu")
         self.pool = Pool(byte.device, lambda nbytes: byte.expand(nbytes))
         backend = "gloo" if device == "cpu" else "nccl"
-        kind = transport.choose(_options.transport_name(), backend, torch.device(device))
-        group: Any = types.SimpleNamespace(rank=lambda: 0, size=lambda: choice.shard)
-        wire = kind(group, self.pool)
-        settings = Settings(
-            outline.precision, choice.reshard_to > 0, wire, wire, _options.pack_below()
-        )
-        heads = {unit.head for unit in outline.units}
+        self._transport = transport.choose(_options.transport_name(), backend, torch.device(device))
+        self._pack_below, planned = _options.pack_below(), outline.units_on(choice.shard)
         self.units = [
-            UnitLayout(unit, settings, len(heads.intersection(unit.head.modules())) > 1)
-            for unit in outline.units
+            BucketSizes(u.name, u.weights, self._transport, self._pack_below) for u in planned
         ]
-        self._planned = outline.units
-        self._shared: dict[tuple[int, ...], UnitLayout] = {(u.id,): u for u in self.units}
-        self._schedule = Schedule(self)
-        self._cache: Any = UnshardedCache(self._schedule)
-        self._whole = outline.whole_bytes
-        self._whole_gradients = sum(each.nbytes for each in outline.ignored if each.requires_grad)
-        self._shards = sum(unit.shards for unit in self.units)
-        self._padding = sum(unit.padding(unit.splits) for unit in self.units)
-        lanes = [lane for unit in self.units for lane in unit.lanes]
-        self._share = sum(e.padding for e in lanes) / max(sum(e.stored for e in lanes), 1)
+        self._buckets: dict[tuple[int, ...], BucketSizes] = {
+            (id,): u for id, u in enumerate(self.units)
+        }
+        self._states = [
+            UnitState(u.id, u.name, ReshardPolicy(choice.reshard_to > 0)) for u in planned
+        ]
+        self._rules = dict(enumerate(map(self._rule_for, self.units)))
+        heads = {unit.head for unit in planned}
+        self._innermost = {u.id for u in planned if len(heads.intersection(u.head.modules())) == 1}
+        self._cache = UnshardedCache(self)
+        self._replicated = outline.replicated_bytes
+        self._replicated_gradients = sum(
+            each.nbytes for each in outline.ignored if each.requires_grad
+        )
+        self._shards = sum(unit.shard_bytes for unit in self.units)
+        self._padding = sum(padding(unit.weights) for unit in self.units)
+        gradients = sum(unit.gradient_bytes for unit in self.units)
+        self._share = sum(padding(unit.trainable) for unit in self.units) / max(gradients, 1)
         """Of gradients and optimizer state, how much is padding."""
-        self._slices: dict[UnitLayout, Lease] = {}
+        self._slices: dict[BucketSizes, Lease] = {}
 
-    def run(self, trace: Trace, microbatches: int) -> Step:
+    def _rule_for(self, unit: BucketSizes) -> buckets.BucketRule:
+        first, route = unit.weights[0], None if self._near else "the same for all"
+        return buckets.rule_for(
+            first.spec, unit.numel * first.dtype.itemsize, self._pack_below, route
+        )
+
+    def play(self, trace: Trace, microbatches: int) -> Step:
         for number in range(_STEPS):
             self._step, self._now, self._busy = (
                 Step(),
@@ -130,8 +144,8 @@ class Replay:
                 collections.defaultdict[str, float](float),
             )
             self._level, self._place = Level(0, 0), "the start"
-            self._reduced: dict[UnitLayout, int] = {}
-            self._in_flight: list[_Reduce] = []
+            self._reduced: dict[BucketSizes, int] = {}
+            self._in_flight: list[_Reduction] = []
             self._temporary = 0
             for _ in range(microbatches if number == _STEPS - 1 else 1):
                 self._open(backward=False)
@@ -143,14 +157,14 @@ class Replay:
     # The trace
 
     def _open(self, *, backward: bool) -> None:
-        self._schedule.begin(backward, reverse=backward)
-        self._cache.backward = backward
+        self.schedule.begin(backward, self._rules, reverse=backward)
+        self._cache.is_backward = backward
         self._phase = "backward" if backward else "forward"
-        self._running: list[UnitLayout] = []
+        self._running: list[UnitState] = []
 
     def _close(self) -> None:
-        self._schedule.end(lambda: Vote({}, {}))
-        is_backward = self._cache.backward
+        self.end(lambda: Vote({}, {}))
+        is_backward = self._cache.is_backward
         if is_backward:
             self.pool.release()
         while self._in_flight:
@@ -172,27 +186,27 @@ class Replay:
                 self._open(backward=True)
                 self._place = "the loss"
         elif planned is not None:
-            self._at(self.units[planned.id], kind)
+            self._at(self._states[planned.id], kind)
         self._note()
 
-    def _at(self, unit: UnitLayout, kind: int) -> None:
+    def _at(self, unit: UnitState, kind: int) -> None:
         self._place = unit.name
         if kind == ENTER:
-            unit.calls += 1
+            unit.holds[Hold.CALL] += 1
             self._running.append(unit)
         elif kind == EXIT:
-            unit.calls -= 1
+            unit.holds[Hold.CALL] -= 1
             self._running.pop()
             self._place = self._running[-1].name if self._running else unit.name
         elif kind == GRADIENT:
-            self._cache.release(unit)
-            self._schedule.need(Op(REDUCE_SCATTER, unit.id))
-        is_saved = self._cache.backward and not self._running
-        if kind == READ or (kind == ENTER and not unit.has_inner):
+            self._cache.finish_backward_of(unit)
+            self.run(self.schedule.need(Op(REDUCE_SCATTER, unit.id)))
+        is_saved = self._cache.is_backward and not self._running
+        if kind == READ or (kind == ENTER and unit.id in self._innermost):
             if is_saved:
                 self._cache.fetch(unit)
-            elif self._cache.visit_of(unit) is None:
-                self._cache.fetch(unit).visit = ()
+            elif unit.unsharded is None or unit.unsharded.outputs is None:
+                self._cache.fetch(unit).outputs = ()
 
     def _optimize(self) -> None:
         self._phase, self._place, self._level = "the optimizer's step", "", Level(0, 0)
@@ -206,82 +220,80 @@ class Replay:
             own = self._shards + sum(self._reduced.values())
             self._step.host_bytes = own + self._stepping.state + self._stepping.temporary
 
-    # The schedule's driver
+    # The schedule's commands
 
-    def gather(self, ops: list[Op]) -> list[_Gather]:
-        return [self._gather(self._together(ops))] * len(ops)
+    def start_all_gather(self, ops: list[Op]) -> list[_AllGather]:
+        return [self._gather(self._bucket(ops))] * len(ops)
 
-    def pack(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> list[Lease]:
-        """The staging buffers, which only a reduce of several units has."""
-        lanes = self._together(ops).lanes if len(ops) > 1 else []
-        return parcel or [self.pool.take(lane.staging) for lane in lanes]
+    def add_gradients(
+        self, ops: list[Op], bucket: list[Lease] | None, gradients: Any
+    ) -> list[Lease]:
+        """A bucket is its staging buffers, which only one of several units has."""
+        layouts = self._bucket(ops).reduce_scatters if len(ops) > 1 else ()
+        return bucket or [self.pool.take(each.staging_bytes) for each in layouts]
 
-    def reduce(self, ops: list[Op], parcel: list[Lease] | None, payload: Any) -> None:
-        if not self._schedule.has_large_gathers_left:
+    def start_reduce_scatter(
+        self, ops: list[Op], bucket: list[Lease] | None, gradients: Any
+    ) -> None:
+        if not self.schedule.has_large_all_gathers_left:
             self.pool.release()
         self._advance()
-        self._reduce(self._together(ops), self.pack(ops, parcel, payload))
+        self._reduce(self._bucket(ops), self.add_gradients(ops, bucket, gradients))
 
-    def _together(self, ops: list[Op]) -> UnitLayout:
-        ids = tuple(op.unit for op in ops)
-        if ids not in self._shared:
-            first, *_, last = units = [self._planned[each] for each in ids]
-            weights = [weight for unit in units for weight in unit.weights]
-            joined = PlannedUnit(first.id, f"{first.name} to {last.name}", first.head, weights)
-            self._shared[ids] = UnitLayout(joined, self.units[first.id].settings, False)
-        return self._shared[ids]
-
-    def abandon(self, gather: _Gather) -> None:
-        gather.finish()
-
-    def bucket_rule(self, unit: int) -> BucketRule:
-        own, choice = self.units[unit], self._choice
-        limit = 0 if self._near else shared_limit(own.settings.pack_below, choice.shard)
-        return BucketRule(own.weighs // choice.tensor, limit)
-
-    def agree(self, vote: Vote, op: Op | None) -> Vote:
+    def agree(self, vote: Vote, waiting_for: Op | None) -> Vote:
         return vote
 
-    # Gathers and reduces
+    def _bucket(self, ops: list[Op]) -> BucketSizes:
+        ids = tuple(op.unit for op in ops)
+        if ids not in self._buckets:
+            first, *_, last = units = [self.units[each] for each in ids]
+            weights = [weight for unit in units for weight in unit.weights]
+            name = f"{first.name} to {last.name}"
+            self._buckets[ids] = BucketSizes(name, weights, self._transport, self._pack_below)
+        return self._buckets[ids]
 
-    def _gather(self, unit: UnitLayout) -> _Gather:
+    # Buffers
+
+    def _gather(self, unit: BucketSizes) -> _AllGather:
         ranks, stride, slices = self._choice.shard, self._choice.tensor, self._near or 1
-        each = slice_bytes(unit.layout.nbytes, slices)
-        own = self._slices.pop(unit, None) if self._cache.backward else None
-        leases = [self.pool.take(slices * each, weights=unit.gathered)]
+        each = unit.all_gather.slice_bytes(slices)
+        own = self._slices.pop(unit, None) if self._cache.is_backward else None
+        leases = [self.pool.take(slices * each, weights=unit.unsharded_bytes)]
         if own is not None:
             end = self._send(GATHERS, each * (slices - 1), slices, stride, unit.name)
-            return _Gather(self, unit, leases, end)
-        leases.append(self.pool.take(unit.layout.staging))
-        ready = self._copy(unit.shards, unit.name)
-        end = self._send(GATHERS, unit.layout.piece * (ranks - 1), ranks, stride, unit.name, ready)
-        return _Gather(self, unit, leases, end)
+            return _AllGather(self, unit, leases, end)
+        leases.append(self.pool.take(unit.all_gather.staging_bytes))
+        ready = self._copy(unit.shard_bytes, unit.name)
+        end = self._send(
+            GATHERS, unit.all_gather.sent_bytes * (ranks - 1), ranks, stride, unit.name, ready
+        )
+        return _AllGather(self, unit, leases, end)
 
-    def keep_slice(self, unit: UnitLayout) -> None:
-        if self._near and not self._cache.backward:
-            each = slice_bytes(unit.layout.nbytes, self._near)
+    def keep_slice(self, unit: BucketSizes) -> None:
+        if self._near and not self._cache.is_backward:
+            each = unit.all_gather.slice_bytes(self._near)
             self._slices[unit] = self.pool.take(each, weights=each)
 
-    def _reduce(self, unit: UnitLayout, stagings: list[Lease]) -> None:
+    def _reduce(self, unit: BucketSizes, stagings: list[Lease]) -> None:
         ranks, leases = self._choice.shard, []
-        for lane in unit.lanes:
-            leases.append(self.pool.take(ranks * lane.row))
+        for layout in unit.reduce_scatters:
+            leases.append(self.pool.take(ranks * layout.row_bytes))
             del stagings[:1]
-            leases.append(self.pool.take(lane.inbox))
-        row = sum(lane.row for lane in unit.lanes)
-        packing = (unit.gathered + ranks * row) / self._cluster.memory_gbps / 1e9
+            leases.append(self.pool.take(unit.inbox_rows(layout) * layout.row_bytes))
+        row = unit.row_bytes
+        packing = (unit.unsharded_bytes + ranks * row) / self._cluster.memory_gbps / 1e9
         self._compute(packing)
         end = self._send(REDUCES, row * (ranks - 1), ranks, self._choice.tensor, unit.name)
         stages = [REDUCES] + [REPLICAS] * (self._choice.replicate > 1) + [HOST] * self._is_apart
-        self._in_flight.append(_Reduce(unit, leases, end, stages))
+        self._in_flight.append(_Reduction(unit, leases, end, stages))
 
     def _advance(self) -> None:
-        """Each reduce moves on a stage."""
+        """Each reduction moves on a stage."""
         choice = self._choice
         for reduce in list(self._in_flight):
             unit = reduce.unit
             self.wait_until(reduce.end)
-            total = sum(lane.stored for lane in unit.lanes)
+            total = unit.gradient_bytes
             if reduce.stages.pop(0) == REDUCES:
                 self._sum(unit)
                 reduce.leases = []
@@ -296,10 +308,11 @@ class Replay:
                 stride = choice.shard * choice.tensor
                 reduce.end = self._send(REPLICAS, nbytes, choice.replicate, stride, unit.name)
 
-    def _sum(self, unit: UnitLayout) -> None:
-        for lane in unit.lanes:
-            widened = lane.wide if lane.wide > lane.stored else 0
-            self._temporary += lane.stored + widened
+    def _sum(self, unit: BucketSizes) -> None:
+        for layout in unit.reduce_scatters:
+            stored, wide = layout.stored.itemsize, max(layout.wire_dtype.itemsize, 4)
+            widened = layout.row * wide if wide > stored else 0
+            self._temporary += layout.row * stored + widened
             self._note()
             self._temporary -= widened
 
@@ -325,7 +338,7 @@ class Replay:
         return self._queue(HOST, nbytes, seconds, name, 0) if self._is_apart else 0
 
     def _queue(self, lane: str, nbytes: float, seconds: float, name: str, ready: float) -> float:
-        """Gathers and reduces share a process group, and so take turns."""
+        """All-gathers and reduce-scatters share a process group, and so take turns."""
         wire = GATHERS if lane == REDUCES else lane
         start = max(self._now, self._busy[wire], ready)
         self._busy[wire] = start + seconds
@@ -346,19 +359,19 @@ class Replay:
         on_device, stepping = not self._is_apart, self._stepping
         reduced, state = on_device * sum(self._reduced.values()), on_device * stepping.state
         padded = round(reduced * self._share), round(state * self._share)
-        weights, padding = self.pool.weights()
+        weights, around = self.pool.weights()
         is_stepping = not self._place
         parts = Parts(
-            shards=on_device * (self._shards - self._padding) + self._whole,
+            shards=on_device * (self._shards - self._padding) + self._replicated,
             gradients=reduced
             - padded[0]
             + self._level.gradients
             + self._temporary * (not is_stepping)
-            + self._whole_gradients * is_stepping,
+            + self._replicated_gradients * is_stepping,
             optimizer_state=state - padded[1] + self._temporary * is_stepping,
             gathered_weights=weights,
-            communication_buffers=self.pool.nbytes - weights - padding,
+            communication_buffers=self.pool.nbytes - weights - around,
             activations=self._level.activations,
-            padding=on_device * self._padding + sum(padded) + padding,
+            padding=on_device * self._padding + sum(padded) + around,
         )
         self._step.moments.append(Moment(self._now, parts, self._when()))

@@ -1,5 +1,6 @@
-"""One tensor rank's share of a layer, with stand-ins for the collectives around it."""
+"""Tensor parallelism in one process: real styles split the weights, and collectives are counted."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,50 +8,46 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from shardwise._parallel.tensor import plans
+from shardwise import _private
+from shardwise._parallel.tensor import plans, styles
+from shardwise._spec.plan import ModelSplits
 
 Sent = Callable[[float], None]
 """Takes the bytes that a collective sends from each rank."""
 
 
-def styles_of(model: nn.Module, plan: Any, tensor: int, ranks: int) -> dict[nn.Module, Any]:
+def split(
+    model: nn.Module, plan: Any, tensor: int, ranks: int
+) -> tuple[ModelSplits, dict[nn.Module, Any]]:
+    """How the plan splits each weight, and each module's style. The model is left as it was."""
     if (plan is None) != (tensor == 1):
         raise ValueError(
             "tensor_plan and a mesh with a tensor axis need each other. Pass both, as in "
             'mesh={"tensor": 2}, tensor_plan="auto", or neither.'
         )
     if plan is None:
-        return {}
+        return {}, {}
     modules = plans.modules_of(model)
-    named = plans.read(plan, modules)
-    plans.check_heads(named, modules, tensor, ranks)
-    styles = {}
+    named = plans.read(plan, modules, tensor, ranks)
     for name, style in named:
-        is_layer = isinstance(modules[name], (nn.Linear, nn.Embedding))
-        if is_layer and isinstance(style, (ColwiseParallel, RowwiseParallel)):
-            layouts = (*style.input_layouts, *style.output_layouts)
-            if style.use_local_output and all(getattr(e, "dim", -1) == -1 for e in layouts):
-                styles[modules[name]] = style
-        if modules[name] not in styles and style is not plans.SUMMED:
+        if style is not plans.SUMMED and not _splits_features(modules[name], style):
             raise ValueError(
                 f"tensor_plan: the style of {name} cannot be planned, though it may train. A plan "
                 "follows ColwiseParallel and RowwiseParallel that split only the last dim."
             )
-    dims = {id(module.weight): dim_of(style, module, "weight") for module, style in styles.items()}
-    for module in modules.values():
-        dim = dims.get(id(getattr(module, "weight", None)))
-        if module not in styles and (style := plans.for_tied(module, dim)):
-            styles[module] = style
-    return styles
+    with contextlib.ExitStack() as undo:
+        splits, applied = styles.apply(
+            modules, named, _private.mesh_without_groups(tensor), (), undo
+        )
+    return splits, dict(applied)
 
 
-def dim_of(style: Any, module: nn.Module, name: str) -> int | None:
-    if style is None:
-        return None
-    by_output = isinstance(style, ColwiseParallel)
-    if name != "weight":
-        return 0 if by_output else None
-    return 0 if by_output == isinstance(module, nn.Linear) else 1
+def _splits_features(module: nn.Module, style: Any) -> bool:
+    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
+    if not is_layer or not isinstance(style, (ColwiseParallel, RowwiseParallel)):
+        return False
+    layouts = (*style.input_layouts, *style.output_layouts)
+    return style.use_local_output and all(getattr(each, "dim", -1) == -1 for each in layouts)
 
 
 class _Collective(torch.autograd.Function):
@@ -80,7 +77,7 @@ class _Collective(torch.autograd.Function):
 def attach(module: nn.Module, style: Any, sent: Sent) -> None:
     """The module has its part of the weights already."""
     is_linear, by_output = isinstance(module, nn.Linear), isinstance(style, ColwiseParallel)
-    whole: Any = module.out_features if is_linear else module.embedding_dim
+    full: Any = module.out_features if is_linear else module.embedding_dim
 
     def before(module: Any, args: Any) -> Any:
         width, own = args[0].shape[-1], module.weight.shape[1]
@@ -94,7 +91,7 @@ def attach(module: nn.Module, style: Any, sent: Sent) -> None:
             return _Collective.apply(output, sent, (width, 2), (width, 0))
         if style.output_layouts[0].is_shard():
             return output
-        return _Collective.apply(output, sent, (whole, 1), (width, 0))
+        return _Collective.apply(output, sent, (full, 1), (width, 0))
 
     module.register_forward_pre_hook(before)
     module.register_forward_hook(after)

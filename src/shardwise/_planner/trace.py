@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from shardwise import _private
+from shardwise import _hf_conventions, _private
 from shardwise._planner.ledger import Block, Freed, Ledger, Read, Work
 from shardwise._planner.outline import Outline
 from shardwise._planner.twin import (
@@ -25,11 +25,9 @@ from shardwise._planner.twin import (
     GRADIENT,
     READ,
     Event,
-    stand_in,
+    fake_of,
     twin_of,
 )
-from shardwise._spec.layout import Split
-from shardwise._transforms import blocks
 from shardwise._transforms.precision import late_casts
 from shardwise._transforms.precision.casts import Cast, tensors_in
 
@@ -39,7 +37,7 @@ ROUNDING = {"cpu": 64, "cuda": 512}
 class Level(NamedTuple):
     activations: int
     gradients: int
-    """Full ones, which wait for their reduce."""
+    """Unsharded ones, which wait for their reduce-scatter."""
 
 
 @dataclass
@@ -101,7 +99,7 @@ def trace(
     ledger = Ledger(ROUNDING[device])
     twin = twin_of(outline, ledger, recompute)
     args, kwargs = _arguments(inputs, ledger)
-    if recompute and blocks.fills_cache(twin, args, kwargs):
+    if recompute and _hf_conventions.fills_cache(twin, args, kwargs):
         kwargs["use_cache"] = False
     as_on_device = _AsOnCuda() if device == "cuda" else contextlib.nullcontext()
     try:
@@ -129,7 +127,7 @@ def _arguments(inputs: Any, ledger: Ledger) -> tuple[tuple[Any, ...], dict[str, 
         if not isinstance(value, Tensor):
             return value
         ledger.log.append(Block(value.nbytes, 0))
-        return stand_in(value, ledger)
+        return fake_of(value, ledger)
 
     if isinstance(inputs, Mapping):
         return (), _private.map_leaves(placed, dict(inputs))
@@ -144,7 +142,7 @@ def _forward(
     output = Cast(outline.precision.output_dtype)(twin(*args, **kwargs))
     logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     width = logits.shape[-1] if isinstance(logits, Tensor) and logits.dim() > 1 else None
-    is_hidden = any(each.shape[1:2] == (width,) for each in outline.weights)
+    is_hidden = any(each.split.shape[1:2] == (width,) for each in outline.weights)
     if not isinstance(value := loss(output), Tensor):
         raise TypeError(f"the loss is a {type(value).__name__}, and not a tensor")
     return value, None if is_hidden else width
@@ -167,7 +165,7 @@ def without_activations(outline: Outline, problem: str) -> Trace:
     for unit in (*others[::-1], *roots):
         log += [] if unit in roots else [Read(unit)]
         for weight in (each for each in unit.weights if each.parameter.requires_grad):
-            block = Block(Split(weight.shape, 1, None).numel * weight.dtype.itemsize, 0)
+            block = Block(weight.split.numel * weight.dtype.itemsize, 0)
             log += [block, Event(GRADIENT, unit, block)]
     return Trace(_condensed(log, None).stretches, problem=problem)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardwise import _hf_conventions
 from shardwise._options import Precision
 from shardwise._planner import tensor_axis
 from shardwise._planner.ledger import Block, Ledger
@@ -31,15 +32,15 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
     memo: dict[int, Any] = {}
     for unit in outline.units:
         for weight in unit.weights:
-            full = nn.Parameter(ledger.fake(weight.shape, weight.dtype, unit), False)
+            unsharded = nn.Parameter(ledger.fake(weight.split.shape, weight.dtype, unit), False)
             if weight.parameter.requires_grad:
-                _catch_gradient(full.requires_grad_(), unit, ledger)
-            memo[id(weight.parameter)] = full
+                _catch_gradient(unsharded.requires_grad_(), unit, ledger)
+            memo[id(weight.parameter)] = unsharded
     for module in outline.model.modules():
         own = (*module.parameters(False), *module.buffers(False), *vars(module).values())
         for each in own:
             if isinstance(each, Tensor) and id(each) not in memo:
-                memo[id(each)] = stand_in(each, ledger, outline.buffers.get(id(each)))
+                memo[id(each)] = fake_of(each, ledger, outline.buffers.get(id(each)))
     try:
         twin = copy.deepcopy(outline.model, memo).train()
     except Exception as error:
@@ -68,7 +69,7 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
     return twin
 
 
-def stand_in(tensor: Tensor, ledger: Ledger, dtype: torch.dtype | None = None) -> Tensor:
+def fake_of(tensor: Tensor, ledger: Ledger, dtype: torch.dtype | None = None) -> Tensor:
     """Indices and masks keep their values, if they have any."""
     if not tensor.is_meta and not tensor.is_floating_point() and not tensor.is_complex():
         return tensor.detach().to("cpu", copy=True)
@@ -83,7 +84,7 @@ def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled() or blocks.has_cache(args, kwargs):
+    if not torch.is_grad_enabled() or _hf_conventions.has_cache(args, kwargs):
         return forward(*args, **kwargs)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
@@ -109,7 +110,7 @@ def _as_head(
         ledger.log.append(Event(EXIT, unit))
 
 
-def _catch_gradient(full: Tensor, unit: PlannedUnit, ledger: Ledger) -> None:
+def _catch_gradient(unsharded: Tensor, unit: PlannedUnit, ledger: Ledger) -> None:
     """The engine takes a gradient as it is. What autograd does to put it in `.grad` is left out."""
 
     def before(grad: Tensor | None) -> None:
@@ -120,5 +121,5 @@ def _catch_gradient(full: Tensor, unit: PlannedUnit, ledger: Ledger) -> None:
     def after(leaf: Tensor) -> None:
         leaf.grad, ledger.is_paused = None, False
 
-    full.register_hook(before)
-    full.register_post_accumulate_grad_hook(after)
+    unsharded.register_hook(before)
+    unsharded.register_post_accumulate_grad_hook(after)

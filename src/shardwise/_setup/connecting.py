@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from shardwise import _private
 from shardwise._comm.communicator import Axis
-from shardwise._comm.transport import Collective, Transport
-from shardwise._setup.inventory import ShardOptions
-from shardwise._weights.unit import Settings
+from shardwise._comm.transport import CollectiveTransport, Transport
+from shardwise._setup.options import ShardOptions
+from shardwise._spec.dims import REPLICATE, SHARD
+from shardwise._weights.policies import Transports
 
 Operation = Callable[[Transport, torch.Tensor], list[Any]]
 
@@ -25,38 +26,38 @@ _warm: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]]" = weakref.Wea
 """What each group has run so far. All of its members have the same."""
 
 
-def connect(options: ShardOptions, wire: type[Transport], pack_below: int) -> Settings:
-    """The settings of the recipe's units, with their transports. All ranks call this."""
-    mesh, comm, near = options.mesh, options.mesh.comm, options.reshard_to
-    carrier = _connected(mesh.shard, wire, (_gather, _reduce))
-    settings = Settings(
-        options.precision, near > 0, carrier, carrier, pack_below, host=options.host
-    )
-    if mesh.replicate.ranks > 1:
-        settings.replicas = _connected(mesh.replicate, wire, (_gather, _sum))
-    if 0 < near < mesh.shard.ranks:
-        first = mesh.shard.rank // near * near
-        neighbours = comm.axis(mesh.shard.members[first : first + near], mesh.shard.like)
-        settings.neighbours = _connected(neighbours, wire, (_gather,))
-    if mesh.tensor.ranks > 1:
-        _connected(mesh.tensor, Collective, (_gather, _sum))
-    return settings
+def connect(options: ShardOptions, kind: type[Transport], pack_below: int) -> Transports:
+    """All ranks call this."""
+    mesh, near = options.mesh, options.reshard_to
+    shard, replicate = mesh.axes[SHARD], mesh.axes[REPLICATE]
+    carrier = _connected(shard, kind, (_all_gather, _reduce_scatter))
+    transports = Transports(carrier, carrier, pack_below)
+    if replicate.ranks > 1:
+        transports.all_reduce = _connected(replicate, kind, (_all_gather, _all_reduce))
+    if 0 < near < shard.ranks:
+        first = shard.rank // near * near
+        neighbours = mesh.comm.axis(shard.members[first : first + near], shard.like)
+        transports.reshard = _connected(neighbours, kind, (_all_gather,))
+    for axis in mesh.model_axes:
+        if axis.ranks > 1:
+            _connected(axis, CollectiveTransport, (_all_gather, _all_reduce))
+    return transports
 
 
-def reducer_on(axis: Axis, purpose: str, reducer: Transport) -> Transport:
-    """The same transport over the axis's group for this purpose. All ranks call this."""
-    # Not with `reducer` itself, which may call a user's collective.
-    return reducer.on(_connected(axis, Collective, (_reduce,), purpose).group)
+def on_own_group(axis: Axis, purpose: str, transport: Transport) -> Transport:
+    """The same reduce-scatter over the axis's group for this purpose. All ranks call this."""
+    # Not with `transport` itself, which may call a user's collective.
+    return transport.on(_connected(axis, CollectiveTransport, (_reduce_scatter,), purpose).group)
 
 
 def _connected(
-    axis: Axis, wire: type[Transport], operations: Sequence[Operation], purpose: str = "data"
+    axis: Axis, kind: type[Transport], operations: Sequence[Operation], purpose: str = "data"
 ) -> Transport:
-    comm, transport = axis.comm, wire(axis.group(purpose), axis.comm.pool)
+    comm, transport = axis.comm, kind(axis.group(purpose), axis.comm.pool)
     done = _warm.setdefault(transport.group, set())
     for operation in operations if axis.communicates else ():
-        if (wire, operation) not in done:
-            done.add((wire, operation))
+        if (kind, operation) not in done:
+            done.add((kind, operation))
             with _private.hidden():
                 block = torch.zeros(axis.ranks, 4, dtype=torch.float32, device=comm.device)
                 with comm.watchdog.waiting(_WHAT):
@@ -65,14 +66,14 @@ def _connected(
     return transport
 
 
-def _gather(transport: Transport, block: torch.Tensor) -> list[Any]:
-    return transport.gather([block])
+def _all_gather(transport: Transport, block: torch.Tensor) -> list[Any]:
+    return transport.all_gather([block])
 
 
-def _reduce(transport: Transport, block: torch.Tensor) -> list[Any]:
-    rows = transport.inbox_rows(narrow=transport.owner_sums)
-    return transport.reduce(block, torch.empty_like(block[:rows]))[0]
+def _reduce_scatter(transport: Transport, block: torch.Tensor) -> list[Any]:
+    rows = transport.inbox_rows(transport.ranks, is_narrow=transport.owner_sums(transport.ranks))
+    return transport.reduce_scatter(block, torch.empty_like(block[:rows]))[0]
 
 
-def _sum(transport: Transport, block: torch.Tensor) -> list[Any]:
-    return transport.sum(block)
+def _all_reduce(transport: Transport, block: torch.Tensor) -> list[Any]:
+    return transport.all_reduce(block)

@@ -1,6 +1,6 @@
 """Giving values to a model from `deferred_init`, one tensor at a time.
 
-The first rank replays each tensor and broadcasts it. So its values win, as for a real model, also
+Rank 0 replays each tensor and broadcasts it. So all ranks get its values, as for a real model, also
 where the constructor took them from NumPy, from a file or from Python's `random`.
 """
 
@@ -13,7 +13,8 @@ from shardwise._deferred import generators, replay
 from shardwise._deferred.tensor import DeferredTensor, become, view_of
 from shardwise._engine.runtime import Runtime
 from shardwise._setup import meta_attributes, same_model
-from shardwise._setup.inventory import Entry, Inventory, ShardOptions
+from shardwise._setup.options import ShardOptions
+from shardwise._spec.inventory import Entry, Inventory
 
 
 def note_extras(found: Inventory) -> None:
@@ -69,7 +70,7 @@ def _value_of(entry: Entry, device: torch.device) -> tuple[Tensor, int]:
     if not full.is_floating_point() or not replay.starts_empty(view):
         return full, 0
     unset = full.isnan()
-    return full.masked_fill_(unset, 0), int(entry.split is not None and bool(unset.any()))
+    return full.masked_fill_(unset, 0), int(entry.is_parameter and bool(unset.any()))
 
 
 def make_plain(found: Inventory, values: dict[Entry, Tensor]) -> None:
@@ -79,7 +80,7 @@ def make_plain(found: Inventory, values: dict[Entry, Tensor]) -> None:
     for entry in found.entries:
         old = entry.tensor
         if isinstance(old, DeferredTensor):
-            if entry.split is None and entry in values:
+            if not entry.is_parameter and entry in values:
                 become(old, values[entry])
             else:
                 become(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))

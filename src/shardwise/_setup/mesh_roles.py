@@ -10,12 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.communicator import Axis, Communicator, TensorAxis
+from shardwise._comm.communicator import Axis, Communicator, ModelAxis
 from shardwise._comm.mesh import ParallelMesh
+from shardwise._comm.offload import Offloader
 from shardwise._engine.runtime import Runtime
 from shardwise._options import divisors
 from shardwise._setup import axis_names, world
 from shardwise._setup.axis_names import Meaning
+from shardwise._spec.dims import MeshAxis, ParallelDims
 from shardwise._weights.unit import weight_of
 
 _ORDER = ("replicate", "tensor", "shard")
@@ -26,7 +28,7 @@ def split_meshes_of(roots: Sequence[nn.Module], ignored: Collection[int] = ()) -
     meshes: dict[DeviceMesh | None, None] = {}
     for parameter in (each for root in roots for each in root.parameters()):
         if (weight := weight_of(parameter)) is not None:
-            meshes[weight.mesh.tensor_mesh] = None
+            meshes[weight.mesh.model_mesh] = None
         elif isinstance(parameter, DTensor) and id(parameter) not in ignored:
             meshes[parameter.device_mesh] = None
     return [each for each in meshes if each is not None and each.ndim == 1]
@@ -159,7 +161,9 @@ class UserMesh:
             del roles["replicate"]
         return roles
 
-    def parallel_mesh(self, *, has_plan: bool = False, offload: bool = False) -> ParallelMesh:
+    def parallel_mesh(
+        self, *, has_plan: bool = False, offload: bool = False, pinned: bool = True
+    ) -> ParallelMesh:
         mesh, comm = self.mesh, self.runtime().comm
         roles = self._roles_in_use(comm, has_plan=has_plan)
         lines = {
@@ -170,18 +174,25 @@ class UserMesh:
 
         def axis_of(role: str) -> Axis:
             if role == "tensor" and along is not None:
-                return TensorAxis(comm, lines[role], along.get_group())
+                return ModelAxis(comm, lines[role], along.get_group())
             members = lines.get(role, [dist.get_rank()])
             return comm.axis(members, mesh.get_group(roles.get(role, 0)))
 
-        axes = {role: axis_of(role) for role in _ORDER}
-        own = self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type)
-        return ParallelMesh(comm, axes["replicate"], axes["shard"], axes["tensor"], own, along)
+        axes = {role: axis_of(role) for role in _ORDER if role != "tensor" or role in roles}
+        kept = [role for role in axes if role in roles or role == "shard"]
+        return ParallelMesh(
+            ParallelDims(tuple(MeshAxis(role, axes[role].ranks, axes[role].rank) for role in kept)),
+            comm,
+            axes,
+            self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type),
+            along,
+            Offloader(comm.device, pinned=pinned) if offload else None,
+        )
 
     def _mesh_of_shards(
         self, roles: dict[str, int], axes: dict[str, Axis], along: DeviceMesh | None, kind: str
     ) -> DeviceMesh:
-        """The user's own mesh, or an axis of it, where that has the roles in the grid's order."""
+        """The user's own mesh, or an axis of it, where that has the roles in our order."""
         mesh, table = self.mesh, self.table
         order = [roles[role] for role in _ORDER if role in roles]
         if kind == mesh.device_type and along is None and "shard" in roles:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._eager.operators import operator_of
-from shardwise._modules import module_state
+from shardwise._modules import module_state, parameter_table
 from shardwise._setup import meta_constructors, meta_init, same_model
-from shardwise._setup.inventory import Entry, Inventory
 from shardwise._setup.meta_constructors import DEFAULT_INITIALISERS, is_from
+from shardwise._spec.inventory import Entry, Inventory
 from shardwise._weights.shard_tensor import lineage_of
 from shardwise._weights.unit import ShardedWeight
 
@@ -68,7 +68,7 @@ def mark_meta(found: Inventory, *, initialises: bool, has_init: bool) -> None:
 def find(root: nn.Module, found: Inventory) -> dict[str, str]:
     """By name, why each weight is in doubt."""
     modules, doubts = _by_name(found), {}
-    weights = [entry for entry in found.entries if entry.split is not None]
+    weights = [entry for entry in found.entries if entry.is_parameter]
     for entry in (each for each in weights if not each.is_meta and _is_unwritten(each)):
         doubts[entry.name] = "comes from torch.Tensor(...) or its like, and may never have been set"
     weights = [entry for entry in weights if entry.tensor.is_meta]
@@ -137,11 +137,11 @@ def refuse_until_set(found: Inventory) -> None:
     doubts: Doubts = {}
     for entry in (each for each in found.entries if each.doubt is not None):
         module, name = entry.places[0]
-        weight = module_state.weights_of(module)[name]
+        weight = parameter_table.weights_of(module)[name]
         doubts[weight.name] = (weakref.ref(weight), str(entry.doubt))
     for state in map(module_state.of, found.modules if doubts else ()):
         if any(weight.name in doubts for weight in state.weights):
-            state.check = functools.partial(_check, doubts, state.check)
+            state.calls.check = functools.partial(_check, doubts, state.calls.check)
 
 
 def _is_untouched(weight: ShardedWeight | None) -> bool:

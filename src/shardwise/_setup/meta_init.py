@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._setup.inventory import Entry, Inventory
+from shardwise._spec.inventory import Entry, Inventory
 
 _UNSET_BYTE = 0xA5
 
@@ -73,7 +73,7 @@ def _children_first(root: nn.Module) -> Order:
 
 
 def _table(entry: Entry, module: nn.Module) -> dict[str, Any]:
-    return _private.buffers_of(module) if entry.split is None else _private.parameters_of(module)
+    return _private.buffers_of(module) if not entry.is_parameter else _private.parameters_of(module)
 
 
 def _like(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -12,14 +12,15 @@ from shardwise._hooks import unaveraged
 from shardwise._modules import late_parameters, module_state, outer_modules
 from shardwise._options import Precision
 from shardwise._setup.install import install
-from shardwise._setup.inventory import ShardOptions
+from shardwise._setup.options import ShardOptions
+from shardwise._spec.dims import SHARD
 from shardwise._spec.units import read_units
 from shardwise._transforms.precision.casts import Cast
 
 
 @_private.opaque
 def before_forward(wrapper: nn.Module, args: Any) -> None:
-    """Where this does nothing, `strays` raises if a gradient would not be averaged."""
+    """Where this does nothing, `_hooks/unaveraged.py` refuses the parameters in backward."""
     if module_state.find(wrapper) is not None:
         return outer_modules.forget(wrapper)
     if not torch.is_grad_enabled():
@@ -32,13 +33,16 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
         return None
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
-    meshes = {unit.weights[0].mesh for module in inner for unit in module_state.of(module).units}
+    meshes = {unit.mesh for module in inner for unit in module_state.of(module).units}
     is_one_mesh = len({mesh.device_mesh for mesh in meshes}) == 1
-    if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().data_ranks > 1:
+    if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().dims.data_size > 1:
         own = unaveraged.among(trainable)
         if own:
             _shard(wrapper, inner, plain, set(map(id, own)))
     return None
+
+
+on_registration = functools.partial(outer_modules.on_registration, before_forward)
 
 
 def _own(module: nn.Module) -> dict[str, Tensor]:
@@ -64,7 +68,7 @@ def _is_at_rest(module: nn.Module) -> bool:
     """Under `shardwise.fsdp`, as under FSDP2, only the user's own calls shard."""
     state = module_state.of(module)
     return not (
-        state.runtime.scopes
+        state.runtime.calls
         or _private.current_task() != _private.NO_TASK
         or module_state.of(module_state.root_of(module)).as_fsdp
         or any(weight.unsharded_param is not None for weight in state.weights)
@@ -76,15 +80,10 @@ def _shard(
 ) -> None:
     """On the inner model's mesh, and in the parameters' own dtypes."""
     state = module_state.of(inner[0])
-    unit = state.units[0]
-    mesh = unit.weights[0].mesh
+    mesh = state.units[0].mesh
+    choose_heads = read_units("auto", wrapper)
     options = ShardOptions(
-        mesh,
-        Precision(),
-        mesh.shard.ranks,
-        read_units("auto", wrapper),
-        host=unit.settings.host,
-        group=state.group,
+        mesh, Precision(), mesh.dims[SHARD].size, choose_heads, state.parallelism
     )
     left = [(m, k, p) for m in plain for k, p in _own(m).items() if id(p) not in chosen]
     frozen = [

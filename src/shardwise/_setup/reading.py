@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._comm.votes import Vote
 from shardwise._engine.runtime import Runtime
 from shardwise._files import boxes, deferred, stored, unread
 from shardwise._files.folder import Folder
 from shardwise._files.stored import Read, Stored
 from shardwise._setup import same_model
-from shardwise._setup.inventory import Entry, Inventory, ShardOptions
+from shardwise._spec.inventory import Entry, Inventory
+from shardwise._spec.plan import ShardingPlan
 
 _SAMPLED = 16
 """Elements of each tensor."""
 
 
-def reads_for(origins: Mapping[Entry, Stored], options: ShardOptions) -> dict[Entry, Read]:
+def reads_for(
+    origins: Mapping[Entry, Stored], plan: ShardingPlan, mesh: ParallelMesh
+) -> dict[Entry, Read]:
     """Each with new memory to read into."""
-    mesh, reads = options.mesh, {}
+    reads = {}
     for entry, origin in origins.items():
         box, device = origin.box, mesh.comm.device
-        if entry.split is not None:
-            placements = mesh.placements(entry.split, entry.cut)
-            box, device = _private.box_in(origin.shape, mesh.device_mesh, placements), options.home
+        if entry.is_parameter:
+            box, device = plan.params[entry].box(), mesh.shard_device
         out = torch.empty(boxes.shape_of(box), dtype=origin.dtype, device=device)
         reads[entry] = Read(origin, box, out)
     return reads
@@ -38,9 +41,9 @@ def propose(vote: Vote, found: Inventory) -> None:
 
 
 def unread_parts(
-    runtime: Runtime, verdict: Vote, found: Inventory, options: ShardOptions
+    runtime: Runtime, verdict: Vote, found: Inventory, plan: ShardingPlan, mesh: ParallelMesh
 ) -> dict[Entry, Tensor]:
-    """Of the weights that no rank has touched. If the ranks' files differ, the first one's win."""
+    """Of the weights that no rank has touched. If the ranks' files differ, nothing is read."""
     origins = {
         entry: origin
         for index, entry in enumerate(found.entries)
@@ -51,11 +54,11 @@ def unread_parts(
         return {}
     with same_model.together(runtime) as vote, _private.hidden():
         digest = _digest(origins.values())
-        vote.lowest.update(least=digest, greatest=-digest)
-    if vote.lowest["least"] != -vote.lowest["greatest"]:
+        vote.compare("digest", digest)
+    if vote.differs("digest"):
         return {}
     with same_model.together(runtime), _private.hidden():
-        reads = reads_for(origins, options)
+        reads = reads_for(origins, plan, mesh)
         stored.run(list(reads.values()), Folder.threads)
         deferred.forget()
     return {entry: read.out for entry, read in reads.items() if read.out is not None}

@@ -10,7 +10,10 @@ from collections.abc import Iterable, Iterator
 from shardwise._comm.votes import Vote
 from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
-from shardwise._setup.inventory import Inventory, ShardOptions
+from shardwise._setup.options import ShardOptions
+from shardwise._spec.dims import REPLICATE, SHARD
+from shardwise._spec.inventory import Inventory
+from shardwise._spec.plan import ShardingPlan
 from shardwise._weights.unit import ShardedWeight
 
 PHASE = "shard()"
@@ -18,7 +21,7 @@ PHASE = "shard()"
 
 @contextlib.contextmanager
 def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
-    """Run rank-local work, then a round. An error on one rank is raised on all.
+    """Run rank-local work, then an agreement. An error on one rank is raised on all.
 
     The block may fill in the vote, which afterwards holds the verdict.
     """
@@ -26,7 +29,7 @@ def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
     try:
         yield vote
     except Exception as error:
-        if not runtime.comm.watchdog.broken and not runtime.passes.agreements.joined:
+        if not runtime.comm.watchdog.broken and not runtime.passes.agreements.in_join:
             runtime.passes.agree_on(phase, error=error)
         raise
     verdict = runtime.passes.agree_on(phase, vote)
@@ -36,20 +39,22 @@ def together(runtime: Runtime, phase: str = PHASE) -> Iterator[Vote]:
 
 def same_weights(runtime: Runtime, phase: str, weights: Iterable[ShardedWeight]) -> None:
     with together(runtime, phase) as vote:
-        digest = hash(tuple((weight.unit.id, weight.index) for weight in weights))
-        vote.lowest.update(least=digest, greatest=-digest)
-    if vote.lowest["least"] != -vote.lowest["greatest"]:
+        digest = hash(tuple((weight.unit_id, weight.index) for weight in weights))
+        vote.compare("digest", digest)
+    if vote.differs("digest"):
         raise RuntimeError(f"The ranks called {phase} for different modules. Pass the same on all.")
 
 
-def describe(found: Inventory, options: ShardOptions, wire: str) -> list[str]:
-    """All that must be the same on every rank, the model's own tensors first."""
+def describe(
+    found: Inventory, plan: ShardingPlan, options: ShardOptions, transport: str
+) -> list[str]:
+    """All that must be the same on every rank. The first line that differs is reported."""
     lines = []
     for entry in found.entries:
         tensor = entry.tensor
         kind = (
             "buffer"
-            if entry.split is None
+            if not entry.is_parameter
             else "parameter"
             if tensor.requires_grad
             else "frozen parameter"
@@ -59,25 +64,28 @@ def describe(found: Inventory, options: ShardOptions, wire: str) -> list[str]:
     for extra in found.extras:
         lines.append(f"the deferred tensor {extra.name} of shape {list(extra.tensor.shape)}")
     lines.append("no further tensor")
-    for entry in found.entries:
-        if entry.split is not None:
-            unit = found.modules[entry.heads[-1]] or "the root"
-            along = "" if entry.cut is None else f", after {entry.cut}"
-            along += ", computed in its own dtype" if entry.is_exempt else ""
-            lines.append(
-                f"{entry.name} cut along dim {entry.split.dim} in the unit of {unit}{along}"
-            )
-    mesh = options.mesh
-    sizes = f"a mesh of {mesh.replicate.ranks} x {mesh.shard.ranks} x {mesh.tensor.ranks} ranks"
-    near = options.reshard_to if 0 < options.reshard_to < mesh.shard.ranks else "no number"
-    others = [f"offload={options.host is not None}", f"{near} for reshard_after_forward"]
-    return [sizes, *lines, repr(options.precision), wire, *others]
+    for entry, spec in plan.params.items():
+        unit = found.modules[entry.heads[-1]] or "the root"
+        notes = "".join(f", after {each}" for each in spec.model_splits)
+        notes += ", computed in its own dtype" * (
+            spec.codec.param_dtype != options.precision.param_dtype
+        )
+        lines.append(
+            f"{entry.name} sharded along dim {spec.split.dim} in the unit of {unit}{notes}"
+        )
+    dims = options.mesh.dims
+    sizes = (
+        f"a mesh of {dims[REPLICATE].size} x {dims[SHARD].size} x {dims.model_parallel_size} ranks"
+    )
+    near = options.reshard_to if 0 < options.reshard_to < dims[SHARD].size else "no number"
+    others = [f"offload={options.mesh.offloader is not None}", f"{near} for reshard_after_forward"]
+    return [sizes, repr(options.precision), *lines, transport, *others]
 
 
 def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
     digest = int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:16], "big")
-    vote.lowest.update(least=digest, greatest=-digest)
-    with_grad = (each.split is not None and each.tensor.grad is not None for each in found.entries)
+    vote.compare("digest", digest)
+    with_grad = (each.is_parameter and each.tensor.grad is not None for each in found.entries)
     vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
     metas = sum(each.is_meta << index for index, each in enumerate(found.entries))
     deferred = (isinstance(each.tensor, DeferredTensor) for each in found.entries)
@@ -86,7 +94,7 @@ def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
 
 def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory) -> None:
     """Raise if the models differ. A tensor counts as meta or deferred if the first rank's is."""
-    if verdict.lowest["least"] != -verdict.lowest["greatest"]:
+    if verdict.differs("digest"):
         raise ValueError(_first_difference(runtime, lines))
     for index, entry in enumerate(found.entries):
         entry.is_meta = bool(verdict.lowest["meta"][1] >> index & 1)

@@ -82,7 +82,7 @@ def _init_process_group() -> bool:
         # The launcher's store may have the keys of an earlier attempt, or of an earlier group.
         tickets = dist.PrefixStore("shardwise-attempts", store)
         store = dist.PrefixStore(attempts.token(tickets, rank, ranks, seconds), store)
-        gloo.meet(dist.PrefixStore("shardwise-start", store), ranks, seconds)
+        gloo.rendezvous(dist.PrefixStore("shardwise-start", store), ranks, seconds)
     options |= {"store": store, "rank": rank, "world_size": ranks}
     if backend == "gloo":
         with gloo.connecting():  # Not lazily: it carries DTensor's collectives.

@@ -1,86 +1,109 @@
-"""Which operations of a plan travel together, and in what order. No torch in here."""
+"""Which collectives of a pass share a bucket, and the order in which buckets are sent."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from shardwise._spec.param_spec import ParamSpec
+
 ALL_GATHER, REDUCE_SCATTER = 0, 1
 
-_SHARED_PIECES = 4
-_SHARED_RANKS = 64
+# A bucket may grow to this many times `pack_below` for each rank, counting at most this many ranks.
+# Up to that size, a collective's time is mostly latency and the host's work.
+_BUCKET_PIECES = 4
+_BUCKET_RANKS = 64
+
 _WINDOW_SHARE = 4
 
 
 class Op(NamedTuple):
-    verb: int
+    """The all-gather or the reduce-scatter of one unit."""
+
+    kind: int
     unit: int
     mask: int = 0
-    """Which of the unit's weights a reduce carries."""
-    wide: bool = False
-    """Whether a reduce carries gradients that are wider than the computation's dtype."""
+    """For a reduce-scatter, a bit for each of the unit's weights that it carries."""
+    includes_accumulated: bool = False
+    """Whether a reduce-scatter carries accumulated gradients, which have the stored dtype."""
 
 
 class BucketRule(NamedTuple):
-    """What a unit puts on the wire."""
+    """What a unit may share a bucket with."""
 
     nbytes: int
+    """The unit's own size, the same on every rank."""
     limit: int = 0
-    """It may share a message of up to this many bytes."""
+    """The largest bucket that it may join. With 0 it is sent alone."""
     route: Hashable = None
-    """With units whose route is equal."""
+    """Only units with equal routes share a bucket."""
+    lead: int = 1
+    """How many later all-gathers start before the unit's reduce-scatter."""
 
 
-def shared_limit(pack_below: int, ranks: int) -> int:
-    """Up to this size, a message's time is mostly latency and the host's work."""
-    return _SHARED_PIECES * pack_below * min(ranks, _SHARED_RANKS)
+def rule_for(first: ParamSpec, nbytes: int, pack_below: int, route: Hashable | None) -> BucketRule:
+    """For a unit of `nbytes` in all, with this first weight. Without a route it is sent alone."""
+    nbytes //= first.dims.model_parallel_size
+    limit = _BUCKET_PIECES * pack_below * min(first.split.ranks, _BUCKET_RANKS)
+    if route is None or nbytes >= limit:
+        return BucketRule(nbytes)
+    return BucketRule(nbytes, limit, route)
 
 
 def digest(rules: Mapping[int, BucketRule]) -> int:
-    """Equal on ranks that would form the same messages. A route means nothing to another rank."""
+    """Equal on ranks that would form the same buckets. A route itself means nothing to another."""
     first: dict[Hashable, int] = {}
     return hash(
-        tuple((id, c.nbytes, c.limit, first.setdefault(c.route, id)) for id, c in rules.items())
+        tuple(
+            (id, r.nbytes, r.limit, r.lead, first.setdefault(r.route, id))
+            for id, r in rules.items()
+        )
     )
 
 
-def messages(plan: Sequence[Op], rules: Sequence[BucketRule]) -> list[list[int]]:
-    """The indices of each message's operations, in the order in which messages are issued.
+def form(ops: Sequence[Op], rules: Mapping[int, BucketRule]) -> list[list[int]]:
+    """The indices of each bucket's operations, in the order in which the buckets are sent.
 
-    Gathers leave when the first of them is due, and reduces when the last is.
+    A bucket of all-gathers is sent when its first is due, and one of reduce-scatters with its last.
     """
-    found: list[list[int]] = []
+    buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], set[int], int]] = {}
-    for index, (op, bucket_rule) in enumerate(zip(plan, rules, strict=True)):
-        if bucket_rule.nbytes >= bucket_rule.limit:
-            found.append([index])
+    for index, op in enumerate(ops):
+        rule = rules[op.unit]
+        if rule.nbytes >= rule.limit:
+            buckets.append([index])
             continue
-        key = (op.verb, op.wide, bucket_rule.route)
-        message, units, room = filling.get(key) or ([], set(), -1)
-        if bucket_rule.nbytes > room or op.unit in units:
-            message, units, room = [], set(), bucket_rule.limit
-            found.append(message)
-        message.append(index)
+        key = (op.kind, op.includes_accumulated, rule.route)
+        bucket, units, room = filling.get(key) or ([], set(), -1)
+        if rule.nbytes > room or op.unit in units:
+            bucket, units, room = [], set(), rule.limit
+            buckets.append(bucket)
+        bucket.append(index)
         units.add(op.unit)
-        filling[key] = (message, units, room - bucket_rule.nbytes)
-    found.sort(key=lambda each: each[0 if plan[each[0]].verb == ALL_GATHER else -1])
-    return _gathers_first(plan, found)
+        filling[key] = (bucket, units, room - rule.nbytes)
+    buckets.sort(key=lambda each: each[0 if ops[each[0]].kind == ALL_GATHER else -1])
+    return _all_gathers_first(ops, buckets, rules)
 
 
-def _gathers_first(plan: Sequence[Op], found: list[list[int]]) -> list[list[int]]:
-    """Each gather moves ahead of the reduces just before it.
+def _all_gathers_first(
+    ops: Sequence[Op], buckets: list[list[int]], rules: Mapping[int, BucketRule]
+) -> list[list[int]]:
+    """Delay each reduce-scatter until the all-gathers that its units prefetch have started.
 
-    The wire is first come, first served, and the next unit's compute waits for its gather.
+    A process group runs collectives in order, and the next unit's compute waits for its all-gather.
     """
     order: list[list[int]] = []
-    reduces: list[list[int]] = []
-    for message in found:
-        if plan[message[0]].verb == ALL_GATHER:
-            order += [message, *reduces]
-            reduces = []
-        else:
-            reduces.append(message)
-    return order + reduces
+    delayed: list[tuple[int, list[int]]] = []
+    started = 0
+    for bucket in buckets:
+        if ops[bucket[0]].kind != ALL_GATHER:
+            delayed.append((started + max(rules[ops[each].unit].lead for each in bucket), bucket))
+            continue
+        order.append(bucket)
+        started += 1
+        while delayed and delayed[0][0] <= started:
+            order.append(delayed.pop(0)[1])
+    return order + [bucket for _, bucket in delayed]
 
 
 def window(sizes: Sequence[int]) -> float:
-    """The bytes that count as one prefetch: a share of the message that a typical byte is in."""
+    """The bytes that count as one prefetch: a quarter of the byte-weighted mean bucket size."""
     return max(sum(each**2 for each in sizes) / max(sum(sizes), 1) / _WINDOW_SHARE, 1)

@@ -14,7 +14,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _STACK_SHARE = 4
 """A block with over a quarter of the model, such as a stage, is searched for blocks itself."""
 _SPECK_SHARE = 64
-"""A block this much smaller than the largest is not worth messages of its own."""
+"""A block this much smaller than the largest is not worth collectives of its own."""
 
 
 def _size(module: nn.Module, *, recurse: bool = True) -> int:

@@ -1,7 +1,6 @@
 """Which modules are blocks, and whether a call of one is compiled or recomputed."""
 
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise import _private
+from shardwise import _hf_conventions, _private
 from shardwise._modules import module_state
 from shardwise._transforms import compiling, recomputing
 from shardwise._transforms.precision import inputs
@@ -47,24 +46,25 @@ def choose(
         each for each in modules if module_state.of(each).is_head and module_state.of(each).units
     ]
     found = candidates(heads, roots)
-    found.update(
-        each for each in heads if module_state.of(each).recomputes or module_state.of(each).compiled
-    )
+    found.update(each for each in heads if module_state.of(each).block.is_transformed)
     inner = set(innermost(found, modules))
     for module in modules:
         state = module_state.of(module)
-        state.encloses_blocks, state.is_block = _encloses(module, found), module in inner
+        state.block.encloses_blocks, state.block.is_block = (
+            _encloses(module, found),
+            module in inner,
+        )
     chosen = [each for each in modules if each in inner and each in new]
     for index, module in enumerate(chosen):
         state = module_state.of(module)
-        state.recomputes = is_recomputed(index, recompute)
-        if options is not None and not state.is_compiled_by_user:
-            state.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
-    adapted = {
-        each for each in inner if module_state.of(each).recomputes or module_state.of(each).compiled
-    }
+        state.block.recomputes = is_recomputed(index, recompute)
+        if options is not None and not state.block.is_compiled_by_user:
+            state.block.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
+    transformed = {each for each in inner if module_state.of(each).block.is_transformed}
     for module in modules:
-        module_state.of(module).encloses_adapted = bool(adapted) and _encloses(module, adapted)
+        module_state.of(module).block.encloses_transformed = bool(transformed) and _encloses(
+            module, transformed
+        )
     if (recompute or options is not None) and not chosen and any(root in new for root in roots):
         warnings.warn(
             "recompute and compile have no block to act on, since all are sharded already. "
@@ -77,65 +77,45 @@ def has_compiled(model: nn.Module) -> bool:
     """Whether the compiler will see any of it in this call."""
     found = filter(None, map(module_state.find, model.modules()))
     is_inside = compiling.outer.callback is not None
-    return is_inside or any(state.compiled or state.is_compiled_by_user for state in found)
+    return is_inside or any(
+        state.block.compiled or state.block.is_compiled_by_user for state in found
+    )
 
 
-def adapted(
+def transformed(
     module: nn.Module, forward: Callable[..., Any], enter: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The block's forward with its options. `enter` calls a function inside the engine."""
     state = module_state.of(module)
     if _private.current_task() == _private.NO_TASK:
-        state.compiler = compiling.outer.callback  # The model may itself recompute it in backward.
-    compiles = state.compiled or state.is_compiled_by_user or state.compiler is not None
-    if state.encloses_blocks or not (compiles or state.recomputes):
+        state.block.compiler = (
+            compiling.outer.callback
+        )  # The model may itself recompute it in backward.
+    compiles = (
+        state.block.compiled or state.block.is_compiled_by_user or state.block.compiler is not None
+    )
+    if state.block.encloses_blocks or not (compiles or state.block.recomputes):
         return forward
     inner = forward
     if compiles:
-        compiled = functools.partial(compiling.run, module, forward, state.compiler)
+        compiled = functools.partial(compiling.run, module, forward, state.block.compiler)
         inner = functools.partial(inputs.run_compiled, compiled)
 
     def block(*args: Any, **kwargs: Any) -> Any:
-        if has_cache(args, kwargs):
+        if _hf_conventions.has_cache(args, kwargs):
             return forward(*args, **kwargs)
-        if state.recomputes and torch.is_grad_enabled():
+        if state.block.recomputes and torch.is_grad_enabled():
             return recomputing.run(module, lambda *a, **k: enter(inner, a, k), args, kwargs)
         return inner(*args, **kwargs)
 
     return block
 
 
-# Caches of keys and values
-
-
-@functools.cache
-def _takes_use_cache(kind: Any) -> bool:
-    return "use_cache" in inspect.signature(kind.forward).parameters
-
-
-def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Transformers fills a cache even in training, which no block can repeat or share code with."""
-    if len(args) > 2 or not _takes_use_cache(type(module)):  # type: ignore[arg-type]
-        return False
-    return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
-
-
 def without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if not torch.is_grad_enabled() or not fills_cache(module, args, kwargs):
+    """The keywords for a forward whose blocks could not take a cache of keys and values."""
+    if not torch.is_grad_enabled() or not _hf_conventions.fills_cache(module, args, kwargs):
         return kwargs
     is_compiled = compiling.outer.callback is not None and module.training
-    if is_compiled or module_state.of(module).encloses_adapted:
+    if is_compiled or module_state.of(module).block.encloses_transformed:
         return {**kwargs, "use_cache": False}
     return kwargs
-
-
-def has_cache(args: Any, kwargs: Any) -> bool:
-    if not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())):
-        return False
-    if torch.is_grad_enabled():
-        warnings.warn(
-            "Blocks that are given a cache of keys and values are neither recomputed nor "
-            "compiled. Pass use_cache=False.",
-            stacklevel=1,
-        )
-    return True

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
+from shardwise._engine.runtime import runtime_of
 from shardwise._modules import module_state
-from shardwise._modules.parameter_table import at_rest
+from shardwise._modules.parameter_table import ParameterTable
 from shardwise._modules.weak_methods import WeakMethod
-from shardwise._parallel.tensor import compiled_dropout
-from shardwise._spec import pieces
 from shardwise._transforms.precision.casts import PROJECTIONS, match_input
 from shardwise._weights import aliases
-from shardwise._weights.unit import ParameterTable, weight_of
-from shardwise._weights.unsharded import UnshardedWeight
+from shardwise._weights.unit import weight_of
+from shardwise._weights.unsharded import UnshardedWeight, at_rest
 
 _HOOK = -1
 
@@ -84,10 +83,10 @@ def run(
     block: nn.Module, forward: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     state = module_state.of(block)
-    caller = state.compiled or caller_of(type(block))  # type: ignore[arg-type]
-    if not state.has_compiled or callback is not None:
-        own = (state.own_methods.get(_private.COMPILED_CALL), forward)
-        refuse_cuda_graphs(state.runtime.comm.device, state.compiled, callback, *own)
+    caller = state.block.compiled or caller_of(type(block))  # type: ignore[arg-type]
+    if not state.block.has_compiled or callback is not None:
+        own = (state.calls.own_methods.get(_private.COMPILED_CALL), forward)
+        refuse_cuda_graphs(state.runtime.comm.device, state.block.compiled, callback, *own)
     if block.training and getattr(block, "gradient_checkpointing", False):
         warnings.warn(
             "Torch does not compile blocks under gradient_checkpointing_enable(). "
@@ -97,7 +96,7 @@ def run(
     args, kwargs = tuple(map(_plain, args)), {key: _plain(each) for key, each in kwargs.items()}
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if state.is_compiled_by_user:
+        if state.block.is_compiled_by_user:
             return forward(*args, **kwargs)
         before = _private.set_compiler(callback)
         try:
@@ -106,27 +105,29 @@ def run(
             _private.set_compiler(before)
 
     with _bare(block):
-        return compiled_dropout.run(block, compiled, forward, args, kwargs)
+        return state.parallelism.run_compiled(block, compiled, forward, args, kwargs)
 
 
 def _plain(value: Any) -> Any:
     if (weight := weight_of(at_rest(value))) is not None:
-        full = weight.unit.runtime.read(weight)
-        return full.view_as(full)
+        tensor = runtime_of(weight).read(weight)
+        return tensor.view_as(tensor)
     # Torch's compiler cuts the gradient off at an input that is still pending.
     return _private.waited(value)
 
 
 @contextlib.contextmanager
 def _bare(block: nn.Module) -> Iterator[None]:
-    """The block as an ordinary module with full weights."""
+    """The block as an ordinary module with unsharded weights."""
     changes: list[tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]] = []
     for module in block.modules():
         own, state = vars(module), module_state.find(module)
         if state is None or not state.units:
             continue
         old = {name: value for name, value in own.items() if is_entry(value)}
-        new = {name: state.own_methods[name] for name in old if name in state.own_methods}
+        new = {
+            name: state.calls.own_methods[name] for name in old if name in state.calls.own_methods
+        }
         if isinstance(table := _private.parameters_of(module), ParameterTable):
             old[_private.PARAMETERS] = table
             new[_private.PARAMETERS] = {name: table[name] for name in table}
@@ -134,52 +135,52 @@ def _bare(block: nn.Module) -> Iterator[None]:
         if state.precision.param_dtype and isinstance(module, PROJECTIONS):
             changes.append((_private.pre_hooks_of(module), {}, {_HOOK: match_input}))
     state = module_state.of(block)
-    visits = (state.runtime.passes.cache.visit_of(unit) or () for unit in state.units)
-    fulls = [each for visit in visits for each in visit if type(each) is UnshardedWeight]
-    with _refusing_edits(state, fulls):
+    outputs = (unit.unsharded.outputs or () for unit in state.units if unit.unsharded is not None)
+    tensors = [each for own in outputs for each in own if type(each) is UnshardedWeight]
+    with _refusing_edits(state, tensors):
         try:
-            _swap(changes, fulls, Tensor)
+            _swap(changes, tensors, Tensor)
             yield
         finally:
-            _swap([(table, new, old) for table, old, new in changes], fulls, UnshardedWeight)
+            _swap([(table, new, old) for table, old, new in changes], tensors, UnshardedWeight)
 
 
-def _swap(changes: Any, fulls: list[UnshardedWeight], kind: type) -> None:
+def _swap(changes: Any, tensors: list[UnshardedWeight], kind: type) -> None:
     for table, old, new in changes:
         for name in old.keys() - new.keys():
             table.pop(name, None)
         table.update(new)
-    for full in fulls:
-        full.__class__ = kind
+    for tensor in tensors:
+        tensor.__class__ = kind
 
 
 @contextlib.contextmanager
 def _refusing_edits(
-    state: module_state.ModuleState, fulls: list[UnshardedWeight]
+    state: module_state.ModuleState, tensors: list[UnshardedWeight]
 ) -> Iterator[None]:
     """An edit through `.data` shows only in the values. Each new graph's first call compares."""
-    versions, graphs = list(map(_private.version, fulls)), _private.compiled_graphs()
-    sums = None if state.has_compiled else list(map(aliases.checksum, fulls))
+    versions, graphs = list(map(_private.version, tensors)), _private.compiled_graphs()
+    sums = None if state.block.has_compiled else list(map(aliases.checksum, tensors))
     yield
-    for index, full in enumerate(fulls):
+    for index, tensor in enumerate(tensors):
         if sums is not None:
-            has_changed = sums[index] != aliases.checksum(full)
+            has_changed = sums[index] != aliases.checksum(tensor)
         else:
-            has_changed = graphs != _private.compiled_graphs() and _differs_from_shard(full)
-        if has_changed or versions[index] != _private.version(full):
+            has_changed = graphs != _private.compiled_graphs() and _differs_from_shard(tensor)
+        if has_changed or versions[index] != _private.version(tensor):
             raise RuntimeError(
-                f"{full.weight.name} is edited in the forward, which a compiled block cannot do to "
-                "a sharded weight. Edit it between steps, or do not compile."
+                f"{tensor.weight.name} is edited in the forward, which a compiled block cannot "
+                "do to a sharded weight. Edit it between steps, or do not compile."
             )
-    state.has_compiled = True
+    state.block.has_compiled = True
 
 
-def _differs_from_shard(full: UnshardedWeight) -> bool:
-    weight = full.weight
-    if weight.is_rounded:
+def _differs_from_shard(tensor: UnshardedWeight) -> bool:
+    weight = tensor.weight
+    if not weight.spec.codec.is_transparent:
         return False  # It never equals its shard.
     with _private.hidden():
-        own = pieces.own_part(full, weight.split, weight.mesh.shard.rank)
+        own = weight.spec.shard_part(tensor)
         return not torch.equal(_bytes(own), _bytes(weight.local.to(own.device, own.dtype)))
 
 

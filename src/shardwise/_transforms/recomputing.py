@@ -10,13 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise import _private
 from shardwise._modules import module_state
-from shardwise._parallel.tensor import dropout
 
 _SMALL = 1 << 16
 """A buffer of more elements is copied only until a forward has left it as it was."""
 
 
-class _Moment:
+class _Snapshot:
     """A block's mode, buffers and parameters, before its forward."""
 
     def __init__(self, block: nn.Module) -> None:
@@ -41,7 +40,7 @@ class _Moment:
             return None
         if buffer.numel() > _SMALL:
             self._large.append((buffer, _private.version(buffer)))
-            if id(buffer) in self._state.still_buffers:
+            if id(buffer) in self._state.block.still_buffers:
                 self._fixed.append((name, buffer))
                 return buffer
         self._copies.add(id(copy := buffer.clone()))
@@ -49,10 +48,11 @@ class _Moment:
 
     def after_forward(self) -> None:
         still = {id(each) for each, version in self._large if _private.version(each) == version}
-        self._state.still_buffers = frozenset(still)
-        cache = self._state.runtime.passes.cache
-        cache.note_edits(self._state.units)
-        for weight in (each for each in cache.edits if each.unit in self._state.held):
+        self._state.block.still_buffers = frozenset(still)
+        edits = self._state.runtime.passes.cache.edits
+        for unit in self._state.units:
+            edits.collect(unit)
+        for weight in (each for each in edits.found if each.unit in self._state.covered):
             raise RuntimeError(
                 f"{weight.name} is edited in the forward, and recomputing its block would edit it "
                 "again. Edit it between steps, or pass recompute=False."
@@ -81,7 +81,7 @@ class _Moment:
 
 def run(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with _private.hidden():
-        moment = _Moment(block)
+        snapshot = _Snapshot(block)
     # The caller may go on to change its lists and dicts.
     leaves, rebuild = _private.flatten((args, kwargs))
     first = [(args, kwargs)]
@@ -92,13 +92,13 @@ def run(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -
             args, kwargs = first.pop()
             return forward(*args, **kwargs)
         args, kwargs = rebuild(leaves)
-        dropout.restart(block)
-        with moment.again():
+        module_state.of(block).parallelism.before_recompute(block)
+        with snapshot.again():
             return forward(*args, **kwargs)
 
     # Torch restores the random numbers of the devices that the arguments are on.
     marker = torch.empty(0, device=module_state.of(block).runtime.comm.device)
     output = checkpoint(either, marker, *leaves, use_reentrant=False)
     with _private.hidden():
-        moment.after_forward()
+        snapshot.after_forward()
     return output

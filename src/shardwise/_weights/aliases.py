@@ -1,4 +1,4 @@
-"""Noticing edits to gathered weights that their version counters do not show."""
+"""Noticing edits to unsharded weights that their version counters do not show."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from shardwise import _private
 from shardwise._weights.origins import leaves, origin_of
 
 _PROBES = "shardwise_probes"
-"""On a gathered weight's storage: functions that say whether it has been edited."""
+"""On an unsharded weight's storage: functions that say whether it has been edited."""
 
 watchers: set[object] = set()
-"""Whatever has gathered weights out at the moment. While it is empty, no alias needs a look."""
+"""Whatever has unsharded weights out at the moment. While it is empty, no alias needs a look."""
 
 
 def _probes_of(tensor: Tensor) -> list[Callable[[Tensor], bool]] | None:
@@ -35,7 +35,7 @@ def note_data(alias: Tensor) -> None:
 def note_numpy(tensor: Tensor) -> None:
     if tensor.is_cpu and (probes := _probes_of(tensor)) is not None:
         before = checksum(_storage_of(tensor))
-        probes.append(lambda full: checksum(_storage_of(full)) != before)
+        probes.append(lambda tensor: checksum(_storage_of(tensor)) != before)
 
 
 def _storage_of(tensor: Tensor) -> Tensor:
@@ -59,6 +59,12 @@ def checksum(tensor: Tensor) -> int:
     return hash(tuple(found))
 
 
-def is_edited(full: Tensor) -> bool:
+def sample(tensor: Tensor, count: int) -> Tensor:
+    """Elements from all over a tensor, at a stride that no usual shape lines up with."""
+    places = torch.arange(count, device=tensor.device) * 1_000_003 % max(tensor.numel(), 1)
+    return tensor.reshape(-1)[places] if tensor.numel() else tensor.new_zeros(count)
+
+
+def is_edited(tensor: Tensor) -> bool:
     """Through an alias that was noted."""
-    return any(probe(full) for probe in vars(full.untyped_storage()).get(_PROBES, ()))
+    return any(probe(tensor) for probe in vars(tensor.untyped_storage()).get(_PROBES, ()))

@@ -1,7 +1,7 @@
 """Noticing that the ranks have changed a weight differently, so that its parts no longer fit.
 
 Each agreement carries one hash of all the weights' lineages. Only if those differ do the ranks
-spend more rounds, to find out which weights it is.
+spend more agreements, to find out which weights it is.
 """
 
 from collections.abc import Mapping
@@ -22,14 +22,13 @@ def _lineages(units: Mapping[int, Unit]) -> list[int]:
     return [lineage_of(weight.shard).value for unit in units.values() for weight in unit.weights]
 
 
-def propose(units: Mapping[int, Unit]) -> dict[str, int]:
-    own = hash(tuple(_lineages(units)))
-    return {"least lineage": own, "most lineage": -own}
+def propose(vote: Vote, units: Mapping[int, Unit]) -> None:
+    vote.compare("lineages", hash(tuple(_lineages(units))))
 
 
 def check(comm: Communicator, verdict: Vote, units: Mapping[int, Unit]) -> None:
     """Raise on all ranks if they have drifted. `units` are those that all of them have."""
-    if verdict.lowest["least lineage"] == -verdict.lowest["most lineage"]:
+    if not verdict.differs("lineages"):
         return
     own = _lineages(units)
     pairs = enumerate(zip(own, comm.share(own, _WHAT), strict=True))

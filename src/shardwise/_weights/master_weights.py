@@ -41,30 +41,29 @@ def note_promotion(parameter: Tensor) -> None:
 
 def lacks_master(weight: ShardedWeight) -> bool:
     """Whether it would be promoted if it trained."""
-    return weight.local.dtype in HALF_DTYPES and weight.unit.settings.precision.has_master_weights
+    return weight.local.dtype in HALF_DTYPES and weight.spec.has_master
 
 
 def promote(weight: ShardedWeight) -> None:
     """With its gradient. Nothing happens to a shard that has more than 16 bits."""
     if weight.local.dtype not in HALF_DTYPES:
         return
-    shard, host, computed = weight.shard, weight.unit.settings.host, weight.dtype
+    shard, computed = weight.shard, weight.dtype
     with _private.hidden():
         note_promotion(shard)
-        local = weight.local.float()
-        _set_local(shard, local if host is None else host.holding(local))
+        _set_local(shard, weight.mesh.for_storage(weight.local.float()))
         if (grad := shard.grad) is not None:
             _set_local(grad, _private.local(grad).to(weight.grad_dtype))
     _unannounced.add(weight)
     if lineage_of(shard).weight is not None:
         _aliased.add(weight)
     if weight.dtype != computed:
-        weight.unit.runtime.invalidate(weight.unit)
-    for slots, _ in weight.slots:
+        weight.unit.set_unsharded(None)
+    for table, _ in weight.places:
         # A norm's kernel wants its weight, bias and running statistics in one dtype.
-        if (statistics := getattr(slots, "statistics", None)) is not None:
-            promote_statistics(statistics)
-            for other in slots.weights.values():
+        if table.statistics is not None:
+            promote_statistics(table.statistics)
+            for other in table.weights.values():
                 promote(other)
 
 
@@ -85,8 +84,8 @@ def propose(units: Mapping[int, Unit]) -> dict[Any, int]:
     """This rank's part of a vote: for each unit, a bit for each weight that it has promoted."""
     masks: dict[Any, int] = {}
     for weight in _unannounced or ():
-        if units.get(weight.unit.id) is weight.unit:
-            key = ("promoted", weight.unit.id)
+        if not weight.is_orphan and units.get(weight.unit_id) is weight.unit:
+            key = ("promoted", weight.unit_id)
             masks[key] = masks.get(key, 0) | 1 << weight.index
     return masks
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
@@ -43,7 +42,7 @@ def rows_of(parts: Parts) -> list[list[str]]:
 
 
 def _on(device: torch.device, tensors: Iterable[Any]) -> int:
-    inner = (_private.local(each) if isinstance(each, DTensor) else each for each in tensors)
+    inner = (_private.local_or_self(each) for each in tensors)
     plain = (leaf for each in inner for leaf in leaves(each))
     return sum(each.numel() * each.itemsize for each in plain if each.device == device)
 
@@ -64,9 +63,9 @@ def counted(comm: Communicator, units: Iterable[Unit]) -> Parts:
                 sums[index] += nbytes - excess
                 padding += excess
     pools = comm.pools()
-    gathered, around = map(sum, zip(*(pool.weights() for pool in pools), strict=True))
-    idle = sum(pool.nbytes for pool in pools) - gathered - around
-    return Parts(sums[0], sums[1], sums[2], gathered, idle, 0, padding + around)
+    unsharded, around = map(sum, zip(*(pool.weights() for pool in pools), strict=True))
+    idle = sum(pool.nbytes for pool in pools) - unsharded - around
+    return Parts(sums[0], sums[1], sums[2], unsharded, idle, 0, padding + around)
 
 
 def _status(key: str) -> int:

@@ -1,4 +1,4 @@
-"""Telling which full weight a tensor is a view of."""
+"""Telling which unsharded weight a tensor is a view of, and keeping that weight's buffer in use."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,32 +11,37 @@ from shardwise import _private
 from shardwise._comm.pool import Lease
 from shardwise._weights.unit import ShardedWeight
 
-_EXCHANGED = (torch.bfloat16, torch.float16, torch.float32)
+_DLPACK_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Origin(NamedTuple):
-    """Attached to the storage of a full weight, and so seen through every view of it.
-
-    It keeps the buffer out of the pool for as long as anything points into that storage.
-    """
+    """Attached to the storage of an unsharded weight, and so seen through every view of it."""
 
     weight: ShardedWeight
     leaf: int
+    """Which of the plain tensors inside the weight this is, if the weight is a tensor subclass."""
     version: int
-    lease: Lease | None
+    """The shard's version counter at the all-gather."""
 
 
-def alias(view: Tensor) -> Tensor:
-    """The same memory under a storage of its own, which tells a weight from its neighbours."""
-    if view.dtype in _EXCHANGED and view.numel():
-        return dlpack.from_dlpack(dlpack.to_dlpack(view))  # The quickest way, for these dtypes.
-    start = view.storage_offset() * view.itemsize
-    own = view.untyped_storage()[start : start + view.nbytes]
-    return view.new_empty(0).set_(own).view(view.shape)
+def leased(view: Tensor, lease: Lease) -> Tensor:
+    """A view of a pooled buffer under a storage of its own, which tells it from its neighbours.
+
+    The buffer stays out of the pool for as long as anything points into that storage.
+    """
+    if view.dtype in _DLPACK_DTYPES and view.numel():
+        tensor = dlpack.from_dlpack(dlpack.to_dlpack(view))  # The quickest way, for these dtypes.
+    else:
+        start = view.storage_offset() * view.itemsize
+        own = view.untyped_storage()[start : start + view.nbytes]
+        tensor = view.new_empty(0).set_(own).view(view.shape)
+    tensor.untyped_storage().shardwise_lease = lease  # type: ignore[attr-defined]
+    return tensor
 
 
-def mark(tensor: Tensor, origin: Origin) -> None:
-    tensor.untyped_storage().shardwise_origin = origin  # type: ignore[attr-defined]
+def mark(tensor: Tensor, weight: ShardedWeight, version: int) -> None:
+    for index, leaf in enumerate(leaves(tensor)):
+        leaf.untyped_storage().shardwise_origin = Origin(weight, index, version)  # type: ignore[attr-defined]
 
 
 def origin_of(tensor: Tensor) -> Origin | None:

@@ -87,9 +87,6 @@ class ShardTensor(DTensor):
         return plain.__reduce_ex__(protocol)
 
 
-_private.allow_foreach(ShardTensor)
-
-
 def marked(value: T, lineage: Lineage | None = None) -> T:
     """`value` itself, which becomes a `ShardTensor` if it is a DTensor."""
     if type(value) is DTensor:

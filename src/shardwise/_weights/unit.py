@@ -1,110 +1,31 @@
-"""A weight, and the unit of weights that are gathered together."""
+"""A sharded weight, and the unit of weights that are all-gathered together.
+
+In FSDP2 these are `FSDPParam` and `FSDPParamGroup`. Modules and autograd's graph own units, and
+units own weights. Nothing points back strongly, so a model's memory is freed with its last
+reference, and needs no garbage collection.
+"""
 
 import copy
+import dataclasses
+import enum
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.mesh import Cut, ParallelMesh
-from shardwise._comm.offload import Offloader
-from shardwise._comm.transport import Transport
-from shardwise._options import Precision, computed_in, is_rounded, summed_in
-from shardwise._spec.buckets import BucketRule, shared_limit
-from shardwise._spec.layout import Split
+from shardwise._comm.mesh import ParallelMesh, from_local
+from shardwise._options import Precision
+from shardwise._spec import buckets
+from shardwise._spec.param_spec import ParamSpec
+from shardwise._weights.parallelism import Parallelism
+from shardwise._weights.places import Places
+from shardwise._weights.policies import GradientPolicy, ReshardPolicy, Transports
 from shardwise._weights.shard_tensor import Lineage, lineage_of, marked
-
-
-@dataclass
-class Settings:
-    """What may differ between units. `shardwise.fsdp` changes these while training."""
-
-    precision: Precision
-    reshard_after_forward: bool
-    gatherer: Transport
-    reducer: Transport
-    pack_below: int
-    replicas: Transport | None = None
-    """To the ranks that hold the same shards."""
-    neighbours: Transport | None = None
-    """To the few ranks that a unit is resharded to between forward and backward."""
-    host: Offloader | None = None
-    """If the shards are offloaded."""
-    sync: bool = True
-    sync_replicas: bool = True
-    kept_as_root: bool = False
-    """Whether `reshard_after_forward` is off only until an outer module is sharded."""
-    reshard_after_backward: bool = True
-    forward_prefetch: int = 1
-    backward_prefetch: int = 1
-    reduces_in_flight: int = 1
-    divisor: float | None = None
-    after_reduce: Callable[[Tensor], None] | None = None
-    zero_unused: bool = False
-
-    def route(self) -> Hashable:
-        """Equal for units that one gather or one reduce can serve. `None` if it must be alone."""
-        if self.neighbours is not None or self.after_reduce is not None:
-            return None
-        wires = (self.gatherer, self.reducer, self.replicas)
-        sums = (self.sync_replicas, self.reduces_in_flight, self.divisor, self.zero_unused)
-        return (*(each and each.route for each in wires), self.pack_below, self.host, *sums)
-
-
-class ParameterTable(dict[str, Any]):
-    """A module's table of parameters, which also knows the weights behind them."""
-
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        super().__init__(parameters)
-        self.weights: dict[str, ShardedWeight] = {}
-        self.fresh: set[str] = set()
-        """The module's names that have been given a new parameter."""
-
-    def stored(self, name: str) -> Any:
-        return dict.get(self, name)
-
-    def store(self, name: str, value: Any) -> None:
-        dict.__setitem__(self, name, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterTable":
-        new = memo[id(self)] = type(self)({})
-        new.weights, new.fresh = copy.deepcopy((self.weights, self.fresh), memo)
-        for name, value in self.items():
-            weight = self.weights.get(name)
-            lent = weight is not None and value is weight.unsharded_param
-            new.store(name, new.weights[name].shard if lent else copy.deepcopy(value, memo))
-        return new
-
-    def __reduce_ex__(self, protocol: object) -> Any:
-        raise RuntimeError(
-            "A sharded model cannot be pickled: each rank holds only a part of it. "
-            "Use shardwise.save, shardwise.export or shardwise.full_state_dict instead."
-        )
-
-
-class Places:
-    """The tables that hold a weight, each with its name there. They own it, so this is weak."""
-
-    def __init__(self) -> None:
-        self._places: list[tuple[weakref.ref[ParameterTable], str]] = []
-
-    def append(self, place: tuple[ParameterTable, str]) -> None:
-        self._places.append((weakref.ref(place[0]), place[1]))
-
-    def __iter__(self) -> Iterator[tuple[ParameterTable, str]]:
-        return ((slots, name) for ref, name in self._places if (slots := ref()) is not None)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Places":
-        new = Places()
-        for slots, name in self:
-            new.append((copy.deepcopy(slots, memo), name))
-        return new
-
 
 _by_shard: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValueDictionary()
 
@@ -112,90 +33,79 @@ _by_shard: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValue
 def weight_of(tensor: object) -> "ShardedWeight | None":
     """The weight whose shard this is.
 
-    Found by identity: `Module.to` replaces a shard's attributes, and refuses weak references.
+    It is found by identity: `Module.to` replaces a shard's attributes, and refuses weak references.
     """
     return _by_shard.get(id(tensor))
+
+
+class WeightState(enum.Enum):
+    """Which parameter is registered in the weight's modules. A pass does not unshard this way.
+
+    While a forward runs, `module.weight` returns the unsharded weight without registering it.
+    """
+
+    SHARDED = "the shard, a DTensor"
+    UNSHARDED = "the unsharded weight in the compute dtype, after FSDPModule.unshard()"
+    FULL = "the full weight in the shard's dtype, inside shardwise.gathered()"
 
 
 class ShardedWeight:
     """One parameter of the model, however many names it has.
 
-    With a `cut`, the *full* weight is this rank's part along the tensor axis, and `split` divides
-    that. The *whole* weight is always all of it.
-
-    Modules and autograd's graph own units, and units own weights. Nothing points back strongly,
-    so a model's memory is freed with its last reference, and needs no garbage collection.
+    It owns the shard, which is the `nn.Parameter` that optimizers see. Its `state` changes only
+    when the user holds it unsharded, in `_eager/user_holds.py`.
     """
 
     index: int
+    """Its position in its unit."""
+    unit_id: int
     _unit: "weakref.ref[Unit]"
-    _empty_unit: "Unit"
     count = 0
-    """How many the process has made."""
+    """How many weights the process has made."""
 
-    def __init__(
-        self,
-        name: str,
-        shard: DTensor,
-        mesh: ParallelMesh,
-        split: Split,
-        cut: Cut | None,
-        *,
-        keeps_dtype: bool,
-    ) -> None:
+    def __init__(self, spec: ParamSpec, shard: DTensor, mesh: ParallelMesh) -> None:
         ShardedWeight.count += 1
-        self.name = name
-        self.shard = marked(shard)
-        self.shape = shard.shape
-        self.mesh, self.split, self.cut = mesh, split, cut
-        self.keeps_dtype = keeps_dtype
-        self.checks_left = 3
-        """How many more of its gradients may be compared along the tensor axis."""
-        self.slots = Places()
-        self.extension: tuple[nn.Module, Any] | None = None
-        """For a tensor subclass with gather hooks: the module and the policy that they get."""
+        self.spec, self.mesh, self.shard = spec, mesh, marked(shard)
+        self.name, self.shape, self.split = spec.name, spec.shape, spec.split
+        self.places = Places()
+        self.state = WeightState.SHARDED
         self.unsharded_param: Tensor | None = None
-        """A plain full parameter that has the shard's place for a while."""
+        """The parameter that is registered in the shard's place, in the other two states."""
+        self.is_edited: Callable[[], bool] = bool
+        """Whether that parameter has edits which the shard lacks."""
         self.has_aliases = False
-        """Whether the model has ever taken `.data` or `.numpy()` of a gathered copy."""
+        """Whether the model has ever taken `.data` or `.numpy()` of an unsharded copy."""
         self.cleared_at = 0
         """How many backwards had run when the user last cleared its gradient."""
         self.drift: str | None = None
-        """The error, once the ranks are known to have changed it differently."""
+        """The error message, once the ranks are known to have changed it differently."""
         _by_shard[id(shard)] = self
 
     @property
     def unit(self) -> "Unit":
-        """An empty one once the model is gone, which a parameter from before sharding may see."""
-        return self._unit() or self._empty_unit
+        unit = self._unit()
+        assert unit is not None, "The weight has outlived its model."
+        return unit
 
-    @unit.setter
-    def unit(self, unit: "Unit") -> None:
-        self._unit, self._empty_unit = weakref.ref(unit), unit.emptied
+    @property
+    def is_orphan(self) -> bool:
+        """Whether its model is gone. A tensor that the user has kept can keep a weight alive."""
+        return self._unit() is None
 
     @property
     def id(self) -> int:
         """The same on every rank."""
-        return hash((self.unit.id, self.index))
-
-    def check_drift(self) -> None:
-        if self.drift is not None:
-            raise RuntimeError(self.drift)
+        return hash((self.unit_id, self.index))
 
     @property
     def local(self) -> Tensor:
+        """The plain tensor inside the shard."""
         return _private.local(self.shard)
-
-    @property
-    def home(self) -> torch.device:
-        """Where the shard belongs."""
-        return self.mesh.comm.device if self.unit.settings.host is None else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that the model computes in."""
-        wanted = None if self.keeps_dtype else self.unit.settings.precision.param_dtype
-        return computed_in(self.local.dtype, wanted)
+        return self.spec.codec.compute_dtype(self.local.dtype)
 
     @property
     def is_cast_down(self) -> bool:
@@ -203,127 +113,186 @@ class ShardedWeight:
         return self.dtype.itemsize < self.local.dtype.itemsize
 
     @property
-    def is_rounded(self) -> bool:
-        """Whether it travels in 8 bits."""
-        precision = self.unit.settings.precision
-        return not self.extension and is_rounded(self.split, self.dtype, precision)
-
-    @property
     def grad_dtype(self) -> torch.dtype:
         return getattr(self.shard, "grad_dtype", None) or self.local.dtype
 
-    @property
-    def reduce_dtype(self) -> torch.dtype:
-        dtype = self.dtype
-        if self.grad_dtype != self.local.dtype and not dtype.is_complex:
-            dtype = torch.promote_types(dtype, self.grad_dtype)
-        return summed_in(dtype, self.unit.settings.precision.reduce_dtype)
+    def check_drift(self) -> None:
+        if self.drift is not None:
+            raise RuntimeError(self.drift)
 
-    def for_model(self, tensor: Tensor, *, is_whole: bool) -> Tensor:
-        """The full or whole weight, as tensor parallelism expects it."""
-        if self.cut is None:
-            return tensor
-        return self.mesh.for_model(tensor, self.cut, self.shape, is_whole=is_whole)
+    def shard_of(self, full: Tensor) -> DTensor:
+        """A copy of this rank's shard of a full tensor, laid out as the weight's own."""
+        own = self.spec.copy_shard(full, self.mesh.shard_device)
+        return _private.like(self.shard, self.mesh.for_storage(own))
 
-    def own_slots(self) -> Iterator[tuple[ParameterTable, str]]:
-        """The places that hold the shard now, and not a stand-in."""
-        return ((slots, name) for slots, name in self.slots if slots.stored(name) is self.shard)
+    def on_model_mesh(self, unsharded: Tensor) -> DTensor:
+        """The model-parallel ranks' unsharded weights, as one DTensor."""
+        placements = [each.placement for each in self.spec.model_splits]
+        return from_local(unsharded, self.mesh.model_mesh, placements, self.shape)
+
+    def keep_dtype(self) -> None:
+        """Exempt it from mixed precision."""
+        codec = dataclasses.replace(self.spec.codec, param_dtype=None)
+        self.spec = dataclasses.replace(self.spec, codec=codec)
 
     def rebind(self, shard: DTensor) -> None:
-        """Take a new parameter of the same layout as the shard, under all the weight's names."""
-        for slots, name in self.own_slots():
-            slots.store(name, shard)
+        """Make a new parameter of the same layout the shard, under all the weight's names."""
+        self.places.replace(self.shard, shard)
         del _by_shard[id(self.shard)]
         self.shard = marked(shard, Lineage(hash((lineage_of(self.shard).value, 1))))
         self.drift = None
         _by_shard[id(shard)] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedWeight":
+        if self.is_edited():
+            raise RuntimeError(
+                f"{self.name} has an edit that its shards lack so far, and so would a copy. "
+                "Copy the model after leaving shardwise.gathered(), or after reshard()."
+            )
         shard = memo.get(id(self.shard))
         if shard is None:
             with _private.hidden():
-                local, host = self.local.clone(), self.unit.settings.host
-                values = _private.like(self.shard, host.holding(local) if host else local)
-                shard = memo[id(self.shard)] = _private.as_parameter(
-                    values, self.shard.requires_grad
-                )
+                values = _private.like(self.shard, self.mesh.for_storage(self.local.clone()))
+                shard = _private.as_parameter(values, self.shard.requires_grad)
+            memo[id(self.shard)] = shard
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
-        layout = (self.mesh, self.split, self.cut)
-        new = memo[id(self)] = ShardedWeight(
-            self.name, shard, *layout, keeps_dtype=self.keeps_dtype
-        )  # type: ignore[arg-type]
-        new.index, new.drift = self.index, self.drift
-        new.unit, new.slots, new.extension = copy.deepcopy(
-            (self.unit, self.slots, self.extension), memo
-        )
+        new = memo[id(self)] = ShardedWeight(self.spec, shard, self.mesh)
+        new.drift = self.drift
+        codec, new.places, _ = copy.deepcopy((self.spec.codec, self.places, self._unit()), memo)
+        new.spec = dataclasses.replace(self.spec, codec=codec)  # A codec may refer to a module.
         return new
 
 
-class Unit:
+class Hold(enum.IntEnum):
+    """A reason for a unit to stay unsharded. It may be resharded once it has none."""
+
+    CALL = 0
+    """One of its modules is running."""
+    SAVED = 1
+    """Backward has unpacked some of the weights that a forward saved, and will need the others."""
+    NEXT_FORWARD = 2
+    """The user asked for it early, by `unshard()` or `set_reshard_after_backward(False)`."""
+
+
+@dataclass(eq=False)
+class Unsharded:
+    """A unit's weights after an all-gather."""
+
+    tensors: list[Tensor]
+    versions: list[int]
+    """The shards' version counters at the all-gather."""
+    is_validated: bool = True
+    """Whether the running pass has made it, or has checked that the shards are unchanged."""
+    outputs: tuple[Tensor, ...] | None = None
+    """The same tensors as outputs of an `UnshardFunction`, once a forward has used them."""
+    for_modules: tuple[Tensor, ...] | None = None
+    """Those outputs as modules get them, which differs under model parallelism."""
+    unpacking: dict[object, int] = field(default_factory=dict)
+    """For each `SavedGroup` that backward has begun to unpack, how many weights are left."""
+
+
+class UnitState:
+    """Whether a unit is unsharded, and why. The planner simulates a step with only this much."""
+
+    def __init__(self, id: int, name: str, reshard: ReshardPolicy) -> None:
+        self.id, self.name, self.reshard = id, name, reshard
+        self.weights: list[ShardedWeight] = []
+        self.unsharded: Unsharded | None = None
+        self.holds = [0] * len(Hold)
+        """For each `Hold`, how many there are."""
+
+    def versions(self) -> list[int]:
+        return [_private.version(weight.shard) for weight in self.weights]
+
+    def set_unsharded(self, unsharded: Unsharded | None) -> None:
+        """Replace or free the unsharded weights. Only running calls keep their holds."""
+        self.unsharded = unsharded
+        self.holds[Hold.SAVED] = self.holds[Hold.NEXT_FORWARD] = 0
+
+
+class Unit(UnitState):
+    """The weights that are all-gathered together, and whose gradients are reduced together.
+
+    It owns them, their settings, and their unsharded copies. The engine's `UnshardedCache` decides
+    when those copies are made and freed.
+    """
+
     def __init__(
-        self, name: str, weights: list[ShardedWeight], settings: Settings, runtime: Any
+        self,
+        name: str,
+        registry: "UnitRegistry",
+        mesh: ParallelMesh,
+        precision: Precision,
+        transports: Transports,
+        reshard: ReshardPolicy,
+        parallelism: Parallelism,
     ) -> None:
-        self.name = name
-        self.weights = weights
-        self.settings = settings
-        self.runtime = runtime
-        self.id: int = runtime.registry.add(self)
-        self.calls = 0
-        """How many calls of the unit's modules are running and have a scope."""
-        self.numel = sum(weight.shape.numel() for weight in weights)
-        self.emptied: Unit = copy.copy(self)
-        """The unit without its weights, for any of them that outlives it."""
-        self.emptied.weights = []
-        for index, weight in enumerate(weights):
-            weight.unit, weight.index = self, index
-            marked(weight.shard, Lineage(weight.id))
+        super().__init__(registry.add(self), name, reshard)
+        self.mesh, self.precision, self.parallelism = mesh, precision, parallelism
+        self.transports, self.grad_policy = transports, GradientPolicy()
+        self.numel, self._registry = 0, registry
+
+    def add(self, weight: ShardedWeight) -> None:
+        weight._unit, weight.unit_id, weight.index = weakref.ref(self), self.id, len(self.weights)
+        marked(weight.shard, Lineage(weight.id))
+        self.weights.append(weight)
+        self.numel += weight.shape.numel()
 
     @_private.opaque
     def __del__(self, known: Any = _by_shard) -> None:
-        """Shards that an optimizer keeps are no model's from now on, whoever holds the weights."""
+        """Shards that an optimizer keeps belong to no model from now on."""
         for weight in self.weights:
+            weight.unsharded_param, weight.is_edited = None, bool  # They refer back to the weight.
             if known.get(id(weight.shard)) is weight:
                 del known[id(weight.shard)]
 
     @property
-    def mesh(self) -> ParallelMesh:
-        return self.weights[0].mesh
+    def grad_divisor(self) -> float:
+        return self.grad_policy.divisor or self.weights[0].spec.grad_divisor
 
-    def bucket_rule(self) -> BucketRule:
-        nbytes = self.numel * self.weights[0].dtype.itemsize // self.mesh.tensor.ranks
-        limit = shared_limit(self.settings.pack_below, self.mesh.shard.ranks)
-        route = self.settings.route() if nbytes < limit else None
-        if route is None or any(weight.extension for weight in self.weights):
-            return BucketRule(nbytes)
-        return BucketRule(nbytes, limit, route)
+    def bucket_rule(self) -> buckets.BucketRule:
+        first, transports, policy = self.weights[0], self.transports, self.grad_policy
+        route = None
+        if transports.reshard is None and policy.hook is None:
+            carriers = (transports.all_gather, transports.reduce_scatter, transports.all_reduce)
+            route = (
+                *(each and each.route for each in carriers),
+                *(transports.pack_below, self.mesh.offloader, self.grad_divisor),
+                *(policy.all_reduce, policy.max_in_flight, policy.zero_unused),
+            )
+        nbytes = self.numel * first.dtype.itemsize
+        rule = buckets.rule_for(first.spec, nbytes, transports.pack_below, route)
+        return rule._replace(lead=max(self.reshard.backward_prefetch, 1))
 
     def trainable(self) -> list[ShardedWeight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]
 
     def selected(self, mask: int) -> list[ShardedWeight]:
+        """The inverse of `mask_of`."""
         return [weight for weight in self.weights if mask >> weight.index & 1]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
-        new = memo[id(self)] = Unit(self.name, [], copy.copy(self.settings), self.runtime)
-        new.numel = self.numel
-        new.weights = [copy.deepcopy(weight, memo) for weight in self.weights]
-        for weight in new.weights:
-            marked(weight.shard, Lineage(hash((new.id, weight.index))))
+        settings = (copy.copy(self.transports), copy.copy(self.reshard))
+        parallelism = copy.deepcopy(self.parallelism, memo)
+        new = Unit(self.name, self._registry, self.mesh, self.precision, *settings, parallelism)
+        memo[id(self)], new.grad_policy = new, copy.copy(self.grad_policy)
+        for weight in self.weights:
+            new.add(copy.deepcopy(weight, memo))
         return new
 
 
-def name_of(weights: list[ShardedWeight]) -> str:
-    """Of the units that share a message."""
+def mask_of(weights: Iterable[ShardedWeight]) -> int:
+    """A bit for each of these weights of one unit, which is how ranks name them to each other."""
+    return sum(1 << weight.index for weight in weights)
+
+
+def bucket_name(weights: list[ShardedWeight]) -> str:
     first, last = weights[0].unit, weights[-1].unit
     return first.name if first is last else f"{first.name} to {last.name}"
 
 
-def mask_of(weights: Iterable[ShardedWeight]) -> int:
-    return sum(1 << weight.index for weight in weights)
-
-
 class UnitRegistry:
-    """The units of all models on one set of ranks, under ids that the ranks share."""
+    """The units of all models on one set of ranks, under ids that the ranks share. It is weak."""
 
     def __init__(self) -> None:
         self.next_id = 0
@@ -345,6 +314,3 @@ class UnitRegistry:
     def remove(self, ids: list[int]) -> None:
         for id in ids:
             self._units.pop(id, None)
-
-    def weights(self) -> list[ShardedWeight]:
-        return [weight for unit in self.alive().values() for weight in unit.weights]

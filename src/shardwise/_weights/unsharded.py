@@ -1,4 +1,4 @@
-"""What the model sees in place of a parameter while it computes."""
+"""What `module.weight` is inside a forward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,104 +8,113 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._engine.lazy import ReplacedParameter
-from shardwise._weights import aliases
+from shardwise._weights import aliases, replaced
 from shardwise._weights.unit import ShardedWeight
 
 _plain: Any = torch.Tensor
 
 
 class Edits(dict[ShardedWeight, Tensor]):
-    """The full weights that this rank has edited in place during one pass."""
+    """The unsharded weights that this rank has modified in place during one pass."""
 
     def __init__(self) -> None:
         super().__init__()
         self.tracked: set[ShardedWeight] = set()
-        """Those edited in a way that autograd notices: not through `.data`."""
-        self.unseen: set[ShardedWeight] = set()
-        """Those edited in a way that only their values show."""
-        self.refused: ShardedWeight | None = None
+        """Those that were modified in a way that autograd notices, so not through `.data`."""
+        self.untracked_writes: set[ShardedWeight] = set()
+        """Those that were modified in a way that only their values show."""
+        self.with_grad: ShardedWeight | None = None
+        """One that was modified with gradients enabled, which torch refuses for a parameter."""
 
 
 class UnshardedWeight(nn.Parameter):
-    """The output of a gather, which passes for the parameter that it would be in one process."""
+    """An output of `UnshardFunction`, which passes for the parameter that one process would have.
+
+    Its gradient, hooks and attributes are the shard's. In-place edits are recorded in the pass's
+    `Edits`, and written back to the shards when the pass ends.
+    """
 
     weight: ShardedWeight
     _edits: Edits
-    _rebound = False
+    _read: Callable[[ShardedWeight], Tensor]
+    _node: type
+    _is_rebound = False
     _checksum: int | None = None
-    _version_then = 0
-    _node: Any
+    _version_at_end = 0
 
     @classmethod
-    def dress(cls, tensor: Tensor, weight: ShardedWeight, edits: Edits) -> None:
-        vars(tensor).update(weight=weight, _edits=edits, _node=type(tensor.grad_fn))
-        tensor.__class__ = cls
+    def adopt(
+        cls,
+        output: Tensor,
+        weight: ShardedWeight,
+        edits: Edits,
+        read: Callable[[ShardedWeight], Tensor],
+    ) -> None:
+        """Autograd returns plain tensors, so this sets the class. `read` is `Runtime.read`."""
+        vars(output).update(weight=weight, _edits=edits, _read=read, _node=type(output.grad_fn))
+        output.__class__ = cls
 
     def watch_values(self) -> None:
-        """For kernels that write through a pointer, and move no version counter."""
+        """Also notice kernels that write through a pointer, and so move no version counter."""
         self._checksum = aliases.checksum(self)
 
     def _is_edited(self) -> bool:
-        if _private.version(self) or self._rebound:
+        if _private.version(self) or self._is_rebound:
             return True
         if self._checksum is not None and self._checksum != aliases.checksum(self):
-            self._edits.unseen.add(self.weight)
+            self._edits.untracked_writes.add(self.weight)
             return True
         return self.weight.has_aliases and aliases.is_edited(self)
 
-    def end_of_pass(self) -> None:
-        """The model has kept this weight. Its edits so far have been written back."""
-        self._checksum, self._version_then = None, _private.version(self)
-
-    def expire(self) -> bool:
-        """From now on it stands for the current weight. Returns whether an edit is lost by that."""
-        weight, is_edited = self.weight, _private.version(self) != self._version_then
-        vars(self).clear()
-        vars(self)["shardwise_successor"], self.__class__ = weight, ReplacedParameter  # type: ignore[assignment]
-        return is_edited
-
-    def report(self) -> None:
-        """Note any edit so far. The memory of an edited weight stays until the pass ends."""
+    def report_edit(self) -> None:
+        """Record any edit so far. The memory of an edited weight stays until the pass ends."""
         if self._is_edited():
-            tracked = _private.version(self)
             self._edits[self.weight] = _plain.data.__get__(self)
-            if tracked:
+            if _private.version(self):
                 self._edits.tracked.add(self.weight)
             if type(_plain.grad_fn.__get__(self)) is not self._node:
-                self._edits.refused = self.weight
+                self._edits.with_grad = self.weight
 
     @_private.opaque
     def __del__(self) -> None:
-        self.report()
+        self.report_edit()
+
+    def end_of_pass(self) -> None:
+        """The model has kept this tensor beyond its pass. Its edits so far are written back."""
+        self._checksum, self._version_at_end = None, _private.version(self)
+
+    def expire(self) -> bool:
+        """Make it stand for the current weight. Returns whether that loses a later edit."""
+        weight, is_edited = self.weight, _private.version(self) != self._version_at_end
+        vars(self).clear()
+        replaced.redirect(self, weight)
+        return is_edited
 
     @property
     def data(self) -> Tensor:
         alias = _plain.data.__get__(self)
         aliases.note_data(alias)
-        if self.weight.is_cast_down:
-            vars(alias)["_full"], alias.__class__ = self, _Data
-        return alias
+        return _CastData.of(alias, self) if self.weight.is_cast_down else alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if type(value) is _Data and vars(value)["_full"] is self:  # As after `weight.data *= 2`.
+        if type(value) is _CastData and value.source is self:  # As after `weight.data *= 2`.
             return
         if isinstance(value, DTensor):  # As from another parameter's `.data`.
             self.weight.shard.data = value
-            return _plain.data.__set__(self, self.weight.unit.runtime.read(self.weight).detach())
+            return _plain.data.__set__(self, self._read(self.weight).detach())
         if value.shape != self.shape:
             raise RuntimeError(
                 f"{self.weight.name} cannot change its shape during forward. "
                 "Assign a new nn.Parameter between steps."
             )
-        # Not a copy into the old memory, which the caller may be keeping to swap back.
+        # This does not copy into the old memory, which the caller may be keeping to swap back.
         _plain.data.__set__(self, value.detach().to(self.dtype).contiguous())
-        self._rebound = True
+        self._is_rebound = True
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
-        """A module refuses to take a parameter that has one."""
+        """Hidden, since a module refuses to register a parameter that has one."""
         return None
 
     @property
@@ -126,7 +135,7 @@ class UnshardedWeight(nn.Parameter):
 
     def requires_grad_(self, mode: bool = True) -> Any:
         self.requires_grad = mode
-        return self.weight.unit.runtime.read(self.weight)
+        return self._read(self.weight)
 
     def register_hook(self, hook: Any) -> Any:
         return self.weight.shard.register_hook(hook)
@@ -148,16 +157,20 @@ class UnshardedWeight(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-class _Data(Tensor):
-    """The `.data` of a `UnshardedWeight` that has fewer bits than its shard."""
+class _CastData(Tensor):
+    """The `.data` of an `UnshardedWeight` that has fewer bits than its shard."""
 
     __torch_function__ = _private.NO_TORCH_FUNCTION
+    source: Any
+
+    @classmethod
+    def of(cls, alias: Tensor, source: Tensor) -> Tensor:
+        vars(alias)["source"], alias.__class__ = source, cls
+        return alias
 
     def detach(self) -> Tensor:
-        """Of this class, as `nn.Parameter` demands."""
-        alias = Tensor.detach(self)
-        vars(alias)["_full"], alias.__class__ = vars(self)["_full"], _Data
-        return alias
+        """`nn.Parameter` demands that this keeps the class."""
+        return _CastData.of(Tensor.detach(self), self.source)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
@@ -167,13 +180,13 @@ class _Data(Tensor):
 
 
 def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
-    """An edit by plain numbers is made on the shard itself, so it keeps the shard's precision."""
+    """An edit by plain numbers is repeated on the shard, where it keeps the shard's precision."""
     method = getattr(Tensor, name)
 
     @_private.opaque
-    def edit(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        full = vars(tensor).get("_full", tensor)
-        weight = full.weight if type(full) is UnshardedWeight else full.shardwise_successor
+    def edit(tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
+        source = tensor.source if type(tensor) is _CastData else tensor
+        weight = source.weight if type(source) is UnshardedWeight else source.shardwise_successor
         is_refused = tensor.requires_grad and torch.is_grad_enabled()
         has_tensors = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
         if is_refused or has_tensors or not weight.is_cast_down:
@@ -188,5 +201,10 @@ def _also_on_the_shard(name: str) -> Callable[..., Tensor]:
 
 _BY_NUMBERS = "add_ sub_ mul_ div_ clamp_ clip_ clamp_min_ clamp_max_ fill_ zero_"
 for _name in (*_BY_NUMBERS.split(), "__iadd__", "__isub__", "__imul__", "__itruediv__"):
-    for _kind in (UnshardedWeight, _Data):
+    for _kind in (UnshardedWeight, _CastData):
         setattr(_kind, _name, _also_on_the_shard(_name))
+
+
+def at_rest(value: Any) -> Any:
+    """The registered parameter, for any tensor that stands for one."""
+    return value.weight.shard if isinstance(value, UnshardedWeight) else replaced.current(value)

@@ -1,4 +1,4 @@
-"""Keeping in-place edits that were made to full weights."""
+"""Writing in-place edits of unsharded weights back to the shards."""
 
 import torch
 import torch.distributed as dist
@@ -6,8 +6,8 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Axis
-from shardwise._engine import lending
 from shardwise._spec import pieces
+from shardwise._spec.dims import REPLICATE, SHARD
 from shardwise._weights.shard_tensor import lineage_of
 from shardwise._weights.unit import ShardedWeight
 
@@ -26,10 +26,10 @@ def _differs(values: Tensor, before: Tensor) -> Tensor:
     return (values != seen) & (values.isnan() & seen.isnan()).logical_not()
 
 
-def _merged(values: Tensor, before: Tensor) -> Tensor:
-    """`before`, with each element from the first of the `values` in which it differs."""
-    changed = _differs(values, before)
-    first = values.gather(0, changed.to(torch.uint8).argmax(0, keepdim=True))[0]
+def merged(copies: Tensor, before: Tensor) -> Tensor:
+    """`before`, with each element from the first of the stacked `copies` in which it differs."""
+    changed = _differs(copies, before)
+    first = copies.gather(0, changed.to(torch.uint8).argmax(0, keepdim=True))[0]
     return torch.where(changed.any(0), first.to(before.dtype), before)
 
 
@@ -51,37 +51,30 @@ def _first_changes(axis: Axis, rows: Tensor, changed: Tensor, what: str) -> tupl
     return received.view(rows.dtype), first[axis.rank] != nobody
 
 
-def write_back(weight: ShardedWeight, full: Tensor | None, dtype: torch.dtype) -> None:
-    """Each element takes its value from the first rank that changed it.
+def write_back(weight: ShardedWeight, unsharded: Tensor | None, dtype: torch.dtype) -> None:
+    """Give each element of the shards its value from the first rank that changed it.
 
     So an edit counts once whether one rank or all of them made it, edits of different rows all
-    count, and elements that nobody changed keep their full precision. All ranks call this; those
-    without a copy pass `None`.
+    count, and elements that nobody changed keep their precision. All ranks call this. Those
+    without a copy pass `None`, and `dtype` is the copies' dtype.
     """
     split, shard, what = weight.split, weight.local, f"the edits to {weight.name}"
-    comm, axis = weight.mesh.comm, weight.mesh.shard
+    mesh = weight.mesh
+    axis, replicas = mesh.axes[SHARD], mesh.axes[REPLICATE]
     lineage_of(weight.shard).note()
     if not split.piece:
         return
-    before = shard.reshape(-1).to(comm.device)
-    padded = torch.zeros(split.piece, dtype=dtype, device=comm.device)
+    before = shard.reshape(-1).to(mesh.comm.device)
+    padded = torch.zeros(split.piece, dtype=dtype, device=mesh.comm.device)
     padded[: len(before)] = before
     seen = axis.stacked(padded, what)
     rows = seen.clone()
-    if full is not None:
-        _private.copy_all(pieces.row_parts(rows, split), pieces.full_parts(full.detach(), split))
+    if unsharded is not None:
+        edited = pieces.tensor_parts(unsharded.detach(), split)
+        _private.copy_all(pieces.row_parts(rows, split), edited)
     values, changed = _first_changes(axis, rows, _differs(rows, seen), what)
     if shard.numel():
-        merged = torch.where(changed[: len(before)], values[: len(before)].to(shard.dtype), before)
-        if weight.mesh.replicate.ranks > 1:
-            merged = _merged(weight.mesh.replicate.stacked(merged, what), before)
-        shard.copy_(merged.view(shard.shape))
-
-
-def write_back_whole(weight: ShardedWeight, whole: Tensor) -> None:
-    """`write_back`, for edits that only some ranks of the tensor axis may have made."""
-    mesh = weight.mesh
-    if mesh.tensor.ranks > 1:
-        copies = mesh.tensor.stacked(whole.detach(), f"the edits to {weight.name}")
-        whole = mesh.part_of(_merged(copies, lending.whole(weight)), weight.cut).contiguous()
-    write_back(weight, whole, weight.local.dtype)
+        after = torch.where(changed[: len(before)], values[: len(before)].to(shard.dtype), before)
+        if replicas.ranks > 1:
+            after = merged(replicas.stacked(after, what), before)
+        shard.copy_(after.view(shard.shape))

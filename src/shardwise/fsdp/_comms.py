@@ -10,10 +10,10 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.pool import Pool
-from shardwise._comm.transport import Collective, Transport
+from shardwise._comm.transport import CollectiveTransport, Transport
 
 
-class Custom(Collective):
+class Custom(CollectiveTransport):
     """Calls an object with torch's `AllGather` or `ReduceScatter` interface."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, comm: Any) -> None:
@@ -24,7 +24,7 @@ class Custom(Collective):
             group, Pool(device, lambda n: comm.allocate((n,), dtype=torch.uint8, device=device))
         )
 
-    def gather(self, blocks: Sequence[Tensor]) -> list[Any]:
+    def all_gather(self, blocks: Sequence[Tensor]) -> list[Any]:
         return [
             self._comm(
                 output_tensor=block.view(-1),
@@ -45,7 +45,7 @@ class Custom(Collective):
         )
 
 
-class CustomSum(Collective):
+class CustomSum(CollectiveTransport):
     """Calls an object with torch's `AllReduce` interface, or `dist.all_reduce` for `None`."""
 
     def __init__(self, replaced: Transport, comm: Any) -> None:
@@ -56,7 +56,7 @@ class CustomSum(Collective):
     def route(self) -> tuple[Any, ...]:
         return *super().route, id(self._comm)
 
-    def sum(self, tensor: Tensor) -> list[Any]:
+    def all_reduce(self, tensor: Tensor) -> list[Any]:
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return [self._comm(tensor=tensor, group=self.group, op=dist.ReduceOp.SUM, async_op=True)]
 

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
-from shardwise._engine.runtime import Runtime
+from shardwise._eager import user_holds
+from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._modules import module_state
 from shardwise._options import read_flag
 from shardwise._setup import connecting
 from shardwise._setup.same_model import same_weights
-from shardwise._weights.unit import Settings, Unit
+from shardwise._spec.dims import SHARD
+from shardwise._weights.policies import Transports
+from shardwise._weights.unit import Unit
 from shardwise.fsdp import _comms
 
 
@@ -26,7 +29,7 @@ class UnshardHandle:
     def wait(self) -> None:
         """Make the module's parameters the full ones. A forward does not need this."""
         for unit in self._units:
-            unit.runtime.unsharded.finish(unit)
+            user_holds.finish_unshard(unit)
 
 
 def _runtime(module: object) -> Runtime:
@@ -38,13 +41,15 @@ def _units(module: object, recurse: bool = False) -> list[Unit]:
     return state.units if recurse else state.owned
 
 
-def _settings(module: object, recurse: bool = False) -> list[Settings]:
-    return [unit.settings for unit in _units(module, recurse)]
+def _transports(module: object) -> list[Transports]:
+    return [unit.transports for unit in _units(module)]
 
 
-def _set(module: object, recurse: bool = False, **values: Any) -> None:
-    for settings in _settings(module, recurse):
-        vars(settings).update(values)
+def _set(
+    module: object, policy: Literal["reshard", "grad_policy"], recurse: bool = False, **values: Any
+) -> None:
+    for unit in _units(module, recurse):
+        vars(getattr(unit, policy)).update(values)
 
 
 def _with_pool(transport: Transport, pool: Pool, setter: str) -> Transport:
@@ -74,13 +79,13 @@ class FSDPModule:
         runtime, units = _runtime(self), _units(self)
         if runtime.computing or runtime.in_backward:
             for unit in units:
-                runtime.fetch_early(unit)
+                runtime.unshard_early(unit)
         else:
             same_weights(
                 runtime, "unshard()", (weight for unit in units for weight in unit.weights)
             )
             for unit in units:
-                runtime.unsharded.start(unit)
+                user_holds.start_unshard(unit)
         handle = UnshardHandle(units)
         if async_op:
             return handle
@@ -88,36 +93,37 @@ class FSDPModule:
         return None
 
     def reshard(self) -> None:
-        """Free the module's own gathered weights, and put the shards back."""
+        """Free the module's own unsharded weights, and put the shards back."""
         for unit in _units(self):
-            unit.runtime.unsharded.end(unit)
-            unit.runtime.invalidate(unit)
+            user_holds.reshard(unit)
+            runtime_of(unit).invalidate(unit)
 
     def reset_iter_state(self) -> None:
         """Reshard all units and drop unreduced gradients. Training goes on without this too."""
         runtime = _runtime(self)
         runtime.passes.interrupt()
         for unit in _units(self, recurse=True):
-            runtime.unsharded.end(unit)
+            user_holds.reshard(unit)
             runtime.invalidate(unit)
             runtime.passes.gradients.forget(unit)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """Either value holds already: every backward leaves complete gradients and no state."""
+        """No-op, kept for FSDP2's signature: every backward finishes its reductions."""
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """No-op, kept for FSDP2's signature: `finalize_backward` works in either mode."""
 
     def finalize_backward(self, *, async_op: bool = False) -> UnshardHandle | None:
         """Reduce the gradients that were accumulated without sync, if sync is on again."""
-        if all(each.sync and each.sync_replicas for each in _settings(self, recurse=True)):
+        policies = (unit.grad_policy for unit in _units(self, recurse=True))
+        if all(each.reduce_scatter and each.all_reduce for each in policies):
             _runtime(self).passes.flush("finalize_backward()")
         return UnshardHandle([]) if async_op else None  # Nothing is left to wait for.
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
         if keep:
             raise ValueError(
-                "set_keep_unsharded_storage(True) is not supported: gathered weights share pooled "
+                "set_keep_unsharded_storage(True) is not supported: unsharded weights share pooled "
                 "buffers, so their addresses change. Leave it out, along with CUDA graphs."
             )
 
@@ -125,51 +131,57 @@ class FSDPModule:
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         """`False` accumulates gradients without communication, as `shardwise.no_sync` does."""
-        _set(self, recurse, sync=requires_gradient_sync, sync_replicas=True)
+        _set(self, "grad_policy", recurse, reduce_scatter=requires_gradient_sync, all_reduce=True)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """`False` reduces within each replica only, until a backward with `True`, clip or step."""
-        _set(self, recurse, sync_replicas=requires_all_reduce)
+        _set(self, "grad_policy", recurse, all_reduce=requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         value = read_flag("reshard_after_forward", reshard_after_forward)
-        _set(self, recurse, reshard_after_forward=value, kept_as_root=False, neighbours=None)
+        _set(self, "reshard", recurse, after_forward=value, is_root_default=False)
+        for unit in _units(self, recurse):
+            unit.transports.reshard = None
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
-        """`False` keeps gathered weights for the next forward, unless an optimizer steps first."""
-        _set(self, recurse, reshard_after_backward=reshard_after_backward)
+        """`False` keeps unsharded weights for the next forward, unless an optimizer steps first."""
+        _set(self, "reshard", recurse, after_backward=reshard_after_backward)
 
     def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
-        """Gather this many units ahead. Which ones come next is learnt from the last pass."""
+        """Prefetch this many units. Which ones come next is learnt from the last pass."""
         check_sharded(modules, "set_modules_to_forward_prefetch")
-        _set(self, forward_prefetch=max(len(modules), 1))
+        _set(self, "reshard", forward_prefetch=max(len(modules), 1))
 
     def set_modules_to_backward_prefetch(self, modules: list["FSDPModule"]) -> None:
         """As `set_modules_to_forward_prefetch`. A list of only this module stops its prefetch."""
         check_sharded(modules, "set_modules_to_backward_prefetch")
-        _set(self, backward_prefetch=sum(each is not self for each in modules) if modules else 1)
+        _set(
+            self,
+            "reshard",
+            backward_prefetch=sum(each is not self for each in modules) if modules else 1,
+        )
 
     def set_custom_all_gather(self, comm: Any) -> None:
-        """`comm` allocates the buffers, and gathers them in place, as bytes."""
+        """`comm` allocates the buffers, and all-gathers them in place, as bytes."""
         device = _runtime(self).comm.device
-        for settings in _settings(self):
-            settings.gatherer = _comms.Custom(settings.gatherer.group, device, comm)
+        for transports in _transports(self):
+            transports.all_gather = _comms.Custom(transports.all_gather.group, device, comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """`comm` allocates the buffers, and sums them."""
-        for settings in _settings(self):
-            settings.reducer = _comms.Custom(
-                settings.reducer.group, _runtime(self).comm.device, comm
+        for transports in _transports(self):
+            transports.reduce_scatter = _comms.Custom(
+                transports.reduce_scatter.group, _runtime(self).comm.device, comm
             )
 
     def set_custom_all_reduce(self, comm: Any) -> None:
         """`comm` sums gradients among the replicas, in place. `None` restores the default."""
-        for settings in _settings(self):
-            if settings.replicas is None:
+        for transports in _transports(self):
+            if transports.all_reduce is None:
                 raise ValueError("set_custom_all_reduce needs a mesh with several replicas.")
-            settings.replicas = _comms.CustomSum(settings.replicas, comm)
+            transports.all_reduce = _comms.CustomSum(transports.all_reduce, comm)
 
     def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
         if fn is not None:
@@ -185,12 +197,14 @@ class FSDPModule:
 
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
         """The stream that uploads offloaded shards. Without offload, the current one."""
-        host = next((each.host for each in _settings(self, recurse=True) if each.host), None)
+        host = next(
+            filter(None, (unit.mesh.offloader for unit in _units(self, recurse=True))), None
+        )
         module = torch.get_device_module(_runtime(self).comm.device)
         return module.current_stream() if host is None else host.upload_stream
 
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
-        """`hook` may edit the flat result of each reduce, on `stream` if one is given."""
+        """`hook` may edit the flat result of each reduction, on `stream` if one is given."""
 
         def on_stream(result: Tensor) -> None:
             own = torch.accelerator.current_stream()
@@ -199,65 +213,67 @@ class FSDPModule:
                 hook(result)
             own.wait_stream(stream)
 
-        _set(self, after_reduce=hook if stream is None else on_stream)
+        _set(self, "grad_policy", hook=hook if stream is None else on_stream)
 
     def set_post_optim_event(self, event: Any) -> None:
-        """Later gathers wait for `event`: they all start from the current stream."""
+        """Later all-gathers wait for `event`: they all start from the current stream."""
         event.wait()
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divide the sum of the ranks' gradients by `factor`, not by the number of ranks."""
         if not factor > 0:
             raise ValueError(f"The divide factor must be positive, and is {factor!r}.")
-        _set(self, divisor=float(factor))
+        _set(self, "grad_policy", divisor=float(factor))
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         """The older name of `set_gradient_divide_factor`."""
         self.set_gradient_divide_factor(factor)
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
-        """Either value holds already: every reduce is a sum, scaled afterwards."""
+        """No-op, kept for FSDP2's signature: every reduction is a sum, scaled afterwards."""
 
     def set_reduce_scatter_unused_params(
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
         """`True` gives zeros, not `None`, to the weights of a used unit that no rank used."""
-        _set(self, recurse, zero_unused=reduce_scatter_unused_params)
+        _set(self, "grad_policy", recurse, zero_unused=reduce_scatter_unused_params)
 
     def set_reduce_scatter_max_input_buffers(
         self, max_input_buffers: int, *, recurse: bool = True
     ) -> None:
-        """How many reduces may be under way at once."""
+        """How many reduce-scatters may be under way at once."""
         if type(max_input_buffers) is not int or max_input_buffers < 1:
             raise ValueError(
                 f"max_input_buffers must be a whole number from 1 up, and is {max_input_buffers!r}."
             )
-        _set(self, recurse, reduces_in_flight=max_input_buffers)
+        _set(self, "grad_policy", recurse, max_in_flight=max_input_buffers)
 
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
-        """Reduce on a process group of its own, beside the gathers. Every rank calls this."""
+        """Reduce-scatter on a process group of its own. Every rank calls this."""
         for unit in _units(self, recurse):
-            settings, purpose = unit.settings, "reduces" if enable else "data"
-            settings.reducer = connecting.reducer_on(unit.mesh.shard, purpose, settings.reducer)
+            transports, purpose = unit.transports, "reduce-scatter" if enable else "data"
+            transports.reduce_scatter = connecting.on_own_group(
+                unit.mesh.axes[SHARD], purpose, transports.reduce_scatter
+            )
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
-        """Either value holds already: backward gathers a unit only if autograd needs a weight."""
+        """No-op, kept for FSDP2's signature: backward all-gathers only what autograd needs."""
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Take buffers from the backend's own allocator, if it has one."""
         comm, name = _runtime(self).comm, "set_allocate_memory_from_process_group_for_comm"
-        for settings in _settings(self):
-            pool = _comms.backend_pool(comm, settings.gatherer.group) if enable else comm.pool
-            settings.gatherer = _with_pool(settings.gatherer, pool, name)
-            settings.reducer = _with_pool(settings.reducer, pool, name)
+        for transports in _transports(self):
+            pool = _comms.backend_pool(comm, transports.all_gather.group) if enable else comm.pool
+            transports.all_gather = _with_pool(transports.all_gather, pool, name)
+            transports.reduce_scatter = _with_pool(transports.reduce_scatter, pool, name)
 
     def set_symm_mem_for_comm(self, backend: Literal["NCCL"] = "NCCL") -> None:
-        """Gather into symmetric memory. Ranks allocate it together, so all must run alike."""
+        """All-gather into symmetric memory. Ranks allocate it together, and must run alike."""
         if backend != "NCCL":
             raise ValueError(f"Symmetric memory has no backend {backend!r}. Use 'NCCL'.")
         comm = _runtime(self).comm
-        for settings in _settings(self):
-            pool = _comms.symmetric_pool(comm, settings.gatherer.group)
-            settings.gatherer = _with_pool(settings.gatherer, pool, "set_symm_mem_for_comm")
+        for transports in _transports(self):
+            pool = _comms.symmetric_pool(comm, transports.all_gather.group)
+            transports.all_gather = _with_pool(transports.all_gather, pool, "set_symm_mem_for_comm")

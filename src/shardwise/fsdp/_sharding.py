@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from shardwise import _options, _private
+from shardwise import _hf_conventions, _options, _private
 from shardwise._api.shard import device_type_of
-from shardwise._comm.offload import Offloader
 from shardwise._hooks import wrapping
 from shardwise._modules import module_state
-from shardwise._parallel.tensor import styles
-from shardwise._parallel.tensor.group import TensorGroup
+from shardwise._parallel.tensor.parallelism import TensorParallelism
+from shardwise._parallel.tensor.state import TENSOR
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
-from shardwise._setup.inventory import ShardOptions
 from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
+from shardwise._setup.options import ShardOptions
+from shardwise._spec.dims import SHARD
+from shardwise._weights.parallelism import Parallelism
 from shardwise.fsdp._module import FSDPModule, check_sharded
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
@@ -45,7 +46,7 @@ def fully_shard(
     Args:
         mesh: One axis, or two as (replicate, shard). Default: all ranks. The module may be split
             along a further axis already, by `parallelize_module`.
-        reshard_after_forward: `False` keeps gathered weights until backward. `None` does so for
+        reshard_after_forward: `False` keeps unsharded weights until backward. `None` does so for
             the root only. A number shares them among that many ranks.
         shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`.
         mp_policy: The dtypes of computation, reduction and outputs.
@@ -68,19 +69,21 @@ def fully_shard(
         for root in roots:
             refuse_sharded(root)
         pinned = _read_offload(offload_policy)
-        parallel_mesh = given.parallel_mesh(offload=pinned is not None)
-        for root in roots if parallel_mesh.tensor_mesh is not None else ():
-            styles.refuse_broken_ties(root)
+        parallel_mesh = given.parallel_mesh(offload=pinned is not None, pinned=bool(pinned))
+        parallelism = Parallelism()
+        if TENSOR in parallel_mesh.axes:
+            parallelism = TensorParallelism(parallel_mesh)
+            for root in roots:
+                _hf_conventions.refuse_ties_broken_by_styles(root)
         reshard = True if reshard_after_forward is None else reshard_after_forward
         options = ShardOptions(
             parallel_mesh,
             _read_policy(mp_policy),
-            _options.read_reshard(reshard, parallel_mesh.shard.ranks),
-            choose=lambda _: set(),
+            _options.read_reshard(reshard, parallel_mesh.dims[SHARD].size),
+            choose_heads=lambda _: set(),
+            parallelism=parallelism,
             dim_of=functools.partial(_dim_of, shard_placement_fn, data),
             as_fsdp=mp_policy,
-            host=None if pinned is None else Offloader(parallel_mesh.comm.device, pinned=pinned),
-            group=None if parallel_mesh.tensor_mesh is None else TensorGroup(parallel_mesh),
         )
         return roots, options, ignored
 
@@ -88,11 +91,11 @@ def fully_shard(
     for root in roots:
         root.__class__ = _sharded_class(type(root))  # type: ignore[arg-type]
         for unit in module_state.of(root).units:
-            if unit.settings.kept_as_root:
-                unit.settings.reshard_after_forward, unit.settings.kept_as_root = True, False
+            if unit.reshard.is_root_default:
+                unit.reshard.after_forward, unit.reshard.is_root_default = True, False
     for unit in (unit for root in roots for unit in module_state.of(root).owned):
-        unit.settings.kept_as_root = reshard_after_forward is None
-        unit.settings.reshard_after_forward &= reshard_after_forward is not None
+        unit.reshard.is_root_default = reshard_after_forward is None
+        unit.reshard.after_forward &= reshard_after_forward is not None
     return module
 
 
@@ -183,10 +186,10 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
-    module_state.of(module).forwards |= {method_name}
+    module_state.of(module).calls.forward_methods |= {method_name}
     wrapping.wrap(module, method_name)
 
 
 def share_comm_ctx(modules: list[FSDPModule]) -> None:
-    """Holds already: all models on the same ranks share their buffers and process groups."""
+    """No-op, kept for FSDP2's signature: models on the same ranks always share their buffers."""
     check_sharded(modules, "share_comm_ctx")

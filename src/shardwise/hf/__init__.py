@@ -10,12 +10,11 @@ from shardwise.hf import _fit
 
 _fit.check()
 
-from shardwise.hf import _accelerator, _arguments, _loading  # noqa: E402
+from shardwise.hf import _accelerator, _patches  # noqa: E402
 from shardwise.hf._accelerator import Accelerator  # noqa: E402
 from shardwise.hf._trainer import Trainer, TrainerMixin  # noqa: E402
 
 _accelerator.use_cpu_ranks()
-_arguments.install()
-_loading.install()
+_patches.install()
 
 __all__ = ["Accelerator", "Trainer", "TrainerMixin"]

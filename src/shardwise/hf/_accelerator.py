@@ -25,10 +25,10 @@ from shardwise._checkpoint.paths import refuse_url
 from shardwise._hooks.optimizers import rebind
 from shardwise._modules import module_state
 from shardwise._options import Precision
+from shardwise._patching import attributes, variables
 from shardwise._setup import world
 from shardwise.hf import _models, _saving, _sources, _states
-from shardwise.hf._keys import Said
-from shardwise.hf._replacing import attributes, variables
+from shardwise.hf._keys import ParsedKey
 from shardwise.hf._settings import settle
 
 _Stock: Any = accelerate.Accelerator
@@ -37,7 +37,9 @@ _OTHER_ENGINES = {
     "ACCELERATE_USE_MEGATRON_LM": ("megatron_lm_plugin",),
 }
 
-said_to_trainer: contextvars.ContextVar[Sequence[Said]] = contextvars.ContextVar("said", default=())
+said_to_trainer: contextvars.ContextVar[Sequence[ParsedKey]] = contextvars.ContextVar(
+    "said", default=()
+)
 
 
 def use_cpu_ranks() -> None:
@@ -178,8 +180,8 @@ class Accelerator(_Stock):
         """Each microbatch is still reduced among the ranks that shard. Only replicas wait."""
         units = module_state.units_under(model) if isinstance(model, nn.Module) else []
         with contextlib.ExitStack() as stack:
-            for unit in units if units and units[0].settings.replicas else ():
-                stack.enter_context(attributes(unit.settings, sync_replicas=False))
+            for unit in units if units and units[0].transports.all_reduce else ():
+                stack.enter_context(attributes(unit.grad_policy, all_reduce=False))
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -213,7 +215,7 @@ class Accelerator(_Stock):
     # Saving
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole tensors on the main process, and `{}` on the others."""
+        """Full tensors on the main process, and `{}` on the others."""
         model = unwrapped(model, "get_state_dict()") if unwrap else model
         return full_state_dict(model) if module_state.units_under(model) else model.state_dict()
 
@@ -224,7 +226,7 @@ class Accelerator(_Stock):
         max_shard_size: Any = None,
         safe_serialization: bool = True,
     ) -> None:
-        """As `shardwise.export`. With other arguments, the main process holds the whole model."""
+        """As `shardwise.export`. With other arguments, the main process holds the full model."""
         refuse_url(save_directory, "save_model()")
         if max_shard_size is None and safe_serialization:
             return export(save_directory, model)

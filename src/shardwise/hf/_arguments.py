@@ -1,29 +1,25 @@
-"""`TrainingArguments(fsdp=..., fsdp_config=...)`, which are read when they are made."""
+"""Parsing `fsdp` and `fsdp_config` when `TrainingArguments` are constructed."""
 
 import copy
 import functools
 import os
 from typing import Any
 
-from transformers import TrainingArguments
-
 from shardwise.hf import _keys, _sources
-from shardwise.hf._keys import Said
+from shardwise.hf._keys import ParsedKey
 from shardwise.hf._loading import SWITCH
 
 _GIVEN = "_shardwise_fsdp"
-"""The two arguments before transformers rewrites them. Plain values, since Trainer pickles it."""
+"""The attribute with both arguments as the user gave them. Trainer pickles it: keep it plain."""
 
 
-def said_in(arguments: Any) -> list[Said]:
+def said_in(arguments: Any) -> list[ParsedKey]:
     given = getattr(arguments, _GIVEN, None)
     return _sources.of_arguments(*given or (arguments.fsdp, _sources.loaded(arguments.fsdp_config)))
 
 
-@functools.cache
-def install() -> None:
-    """Transformers refuses some spellings, and drops misspelt keys, before any Trainer exists."""
-    stock: Any = TrainingArguments._process_fsdp_args
+def around_process(stock: Any) -> Any:
+    """Parse the keys before transformers does: it refuses some spellings, and drops typos."""
 
     @functools.wraps(stock)
     def process(self: Any) -> Any:
@@ -50,4 +46,4 @@ def install() -> None:
             if options and isinstance(options, (str, list)):
                 self.fsdp = options
 
-    TrainingArguments._process_fsdp_args = process  # type: ignore[method-assign]
+    return process

@@ -1,7 +1,8 @@
-"""The keys of FSDP's configs, in all their spellings, and what each one says.
+"""Parsing the keys of Accelerate's and Trainer's FSDP configs, in all their spellings.
 
-A key says one or two *facts*. `sharding_strategy: SHARD_GRAD_OP` and `reshard_after_forward: false`
-share one, which is how contradictions between keys, files and arguments are found.
+Each key is parsed into *facts*, such as {"reshard": False}. Different keys can set the same fact,
+as `sharding_strategy: SHARD_GRAD_OP` and `reshard_after_forward: false` do. That is how
+contradictions between keys, files and arguments are found.
 """
 
 import difflib
@@ -15,16 +16,16 @@ Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Said:
-    """One key with its value."""
+class ParsedKey:
+    """One parsed key of a config."""
 
     key: str
     facts: Facts
     quote: str
-    """As the user wrote it, and where."""
+    """The key and value as the user wrote them, and where, for error messages."""
 
 
-def _word(value: Any) -> str:
+def _normalized(value: Any) -> str:
     is_named = isinstance(value, enum.Enum) and not isinstance(value, str)
     text = value.name if is_named else str(getattr(value, "value", value))
     return re.sub(r"[\s-]+", "_", text.strip()).rpartition(".")[2].strip("_").upper()
@@ -32,7 +33,7 @@ def _word(value: Any) -> str:
 
 def _flag(value: Any) -> bool:
     for answer, words in ((True, "TRUE YES ON Y T 1"), (False, "FALSE NO OFF N F 0")):
-        if _word(value) in words.split() and "." not in str(value):
+        if _normalized(value) in words.split() and "." not in str(value):
             return answer
     raise ValueError("Use true or false")
 
@@ -55,25 +56,27 @@ def _size(value: Any) -> int:
 
 
 def _one_of(*names: str) -> Callable[[Any], str]:
-    """Torch's enums number these from 1."""
+    """Make a parser of these names, or of their numbers in torch's enums, which start at 1."""
 
     def read(value: Any) -> str:
         numbered = {str(number): name for number, name in enumerate(names, 1)}
-        word = numbered.get(str(value).strip(), _word(value))
+        word = numbered.get(str(value).strip(), _normalized(value))
         if word not in names:
-            raise ValueError(f"{_meant(word, names)}Use {', '.join(names[:-1])} or {names[-1]}")
+            raise ValueError(
+                f"{_did_you_mean(word, names)}Use {', '.join(names[:-1])} or {names[-1]}"
+            )
         return word
 
     return read
 
 
-def _meant(word: str, known: Iterable[str]) -> str:
+def _did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), 1, 0.7)
     return f"Did you mean {close[0]}? " if close else ""
 
 
 def _class_names(value: Any) -> tuple[str, ...]:
-    """The launcher passes a list on as its `repr`."""
+    """Parse a list, "A, B", or a list's `repr`, which is what the launcher passes on."""
     items = value if isinstance(value, (list, tuple, set)) else [value]
     names = [each for item in items for each in re.split(r"[\s,;'\"\[\]]+", str(item)) if each]
     if not all(isinstance(each, str) for each in items) or not all(map(str.isidentifier, names)):
@@ -127,10 +130,9 @@ def _ignored(value: Any) -> Facts:
     return {"ignored": modules}
 
 
-def _version(value: Any) -> Facts:
+def _version(value: Any) -> None:
     if _count(value) not in (1, 2):
         raise ValueError("Use 1 or 2")
-    return {}
 
 
 def _fact(name: str, read: Callable[[Any], Any]) -> Callable[[Any], Facts]:
@@ -142,7 +144,7 @@ def _unless_empty(name: str, read: Callable[[Any], Any]) -> Callable[[Any], Fact
 
 
 def _checked(read: Callable[[Any], Any]) -> Callable[[Any], Facts]:
-    """For a key that changes neither results nor memory here."""
+    """Make a parser for a key that is validated, but has no effect in shardwise."""
 
     def check(value: Any) -> Facts:
         read(value)
@@ -164,12 +166,12 @@ _NO_XLA = "shardwise.hf does not run on XLA. Remove the key"
 _NO_CONTEXT = "shardwise has no context or sequence parallelism across ranks. Set it to 1"
 
 FSDP: dict[str, Callable[[Any], Facts]] = {
-    "version": _version,
+    "version": _checked(_version),
     "sharding_strategy": _strategy,
     "reshard_after_forward": _reshard,
     "auto_wrap_policy": _wrap,
     "transformer_layer_cls_to_wrap": _unless_empty("classes", _class_names),
-    "min_num_params": _unless_empty("least", _count),
+    "min_num_params": _unless_empty("min_params", _count),
     "offload_params": _fact("offload", _flag),
     "activation_checkpointing": _fact("recompute", _flag),
     "activation_checkpointing_offload": _refused(
@@ -202,7 +204,7 @@ TUNING = (
     *("backward_prefetch", "forward_prefetch", "limit_all_gathers"),
     *("sync_module_states", "use_orig_params"),
 )
-"""The engine does these in its own way, whatever they say."""
+"""Keys without effect: the engine does these things in its own way."""
 
 _ALIASES = {
     "cpu_offload": "offload_params",
@@ -232,8 +234,8 @@ def suggestion(key: Any, prefix: str, cutoff: float = 0.6) -> str | None:
     return next((own + each for each in difflib.get_close_matches(name, known, 1, cutoff)), None)
 
 
-def read(given: Mapping[Any, Any], where: str, prefix: str = "fsdp_") -> list[Said]:
-    """A key that starts with `_`, `#` or `//` is a comment. One without a value says nothing."""
+def read(given: Mapping[Any, Any], where: str, prefix: str = "fsdp_") -> list[ParsedKey]:
+    """Parse a config. Keys that start with `_`, `#` or `//`, and empty values, are skipped."""
     said = []
     for key, value in given.items():
         if re.match(r"\s*(_|#|//|\$|comments?$)", str(key), re.IGNORECASE):
@@ -241,41 +243,45 @@ def read(given: Mapping[Any, Any], where: str, prefix: str = "fsdp_") -> list[Sa
         name = name_of(key, prefix)
         if name is None:
             meant = suggestion(key, prefix)
-            cure = f"Did you mean {meant}?" if meant else "docs/hugging-face.md lists the keys."
+            cure = (
+                f"Did you mean {meant}?"
+                if meant
+                else "docs/reference/hugging-face.md lists the keys."
+            )
             raise ValueError(f"{where} has the unknown key {str(key)!r:.80}. {cure}")
         if value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING):
             continue
         quote = f"{key}: {getattr(value, 'name', value)!s:.80} in {where}"
         try:
-            said.append(Said(name, _PREFIXES[prefix][name](value), quote))
+            said.append(ParsedKey(name, _PREFIXES[prefix][name](value), quote))
         except ValueError as error:
             raise ValueError(f"{quote} cannot be used. {error}.") from None
     return said
 
 
-def read_options(given: Any, where: str) -> list[Said]:
-    """The older form of `TrainingArguments.fsdp`: a list, or "full_shard auto_wrap offload"."""
+def read_options(given: Any, where: str) -> list[ParsedKey]:
+    """Parse the older form of `TrainingArguments.fsdp`: a list, or "full_shard offload"."""
     items = given if isinstance(given, (list, tuple)) else [given]
     texts = (str(getattr(each, "value", each)) for each in items if each is not None)
     said = []
-    for word in (_word(each) for text in texts for each in re.findall(r"[\w.-]+", text)):
+    for word in (_normalized(each) for text in texts for each in re.findall(r"[\w.-]+", text)):
         quote = f"{word.lower()} in {where}"
         if word in _STRATEGIES:
-            said.append(Said("sharding_strategy", _STRATEGIES[word], quote))
+            said.append(ParsedKey("sharding_strategy", _STRATEGIES[word], quote))
         elif word == "OFFLOAD":
-            said.append(Said("offload_params", {"offload": True}, quote))
+            said.append(ParsedKey("offload_params", {"offload": True}, quote))
         elif word not in ("AUTO_WRAP", "TRUE", "FALSE"):
             known = [each.lower() for each in (*_STRATEGIES, "OFFLOAD", "AUTO_WRAP")]
             raise ValueError(
                 f"{where} has the unknown option {word.lower()!r:.80}. "
-                f"{_meant(word.lower(), known)}Use {', '.join(known)}."
+                f"{_did_you_mean(word.lower(), known)}Use {', '.join(known)}."
             )
     return said
 
 
-def agreed(said: Iterable[Said]) -> dict[str, Said]:
-    """For each fact, a key that says it."""
-    found: dict[str, Said] = {}
+def agreed(said: Iterable[ParsedKey]) -> dict[str, ParsedKey]:
+    """Map each fact to the first key that sets it, and raise if two keys contradict each other."""
+    found: dict[str, ParsedKey] = {}
     for each in said:
         for fact, value in each.facts.items():
             if (first := found.setdefault(fact, each)).facts[fact] != value:
@@ -283,5 +289,5 @@ def agreed(said: Iterable[Said]) -> dict[str, Said]:
     return found
 
 
-def contradiction(first: Said, second: Said) -> ValueError:
+def contradiction(first: ParsedKey, second: ParsedKey) -> ValueError:
     return ValueError(f"{first.quote} contradicts {second.quote}. Change or remove one of them.")

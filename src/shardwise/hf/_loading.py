@@ -12,16 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import PreTrainedModel
 
 from shardwise import _private
 from shardwise._checkpoint import hf_loading, hf_saving
 from shardwise._files import sources, unread
 from shardwise._files.deferred import Deferred
 from shardwise._files.folder import Folder
-from shardwise._files.stored import Held, Stored
+from shardwise._files.stored import InMemoryTensor, Stored
+from shardwise._patching import variables
 from shardwise.hf import _keys
-from shardwise.hf._replacing import variables
 
 SWITCH = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 _LATER = "_shardwise_loads_later"
@@ -61,7 +60,7 @@ def _tensors_in(files: list[str]) -> dict[str, Any] | None:
 def _in_place_of(old: Deferred) -> Tensor:
     if not isinstance(old, nn.Parameter):
         new = old.stored.get()
-    elif isinstance(old.stored, Held) or not old.is_floating_point():
+    elif isinstance(old.stored, InMemoryTensor) or not old.is_floating_point():
         new = nn.Parameter(old.stored.get(), old.requires_grad)
     else:
         new = unread.parameter(old.stored, requires_grad=old.requires_grad)
@@ -70,11 +69,11 @@ def _in_place_of(old: Deferred) -> Tensor:
     return new
 
 
-def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
+def on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """DDP hands the weights to C++, which does not ask for their values."""
     if isinstance(wrapper, nn.parallel.DistributedDataParallel) and model is not None:
         for parameter in model.parameters():
-            unread.settled(parameter)
+            unread.materialize(parameter)
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             warnings.warn(
                 f"This {type(model).__name__} is not sharded, but wrapped in DDP. Use the "
@@ -83,11 +82,7 @@ def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None
             )
 
 
-@functools.cache
-def install() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_wrapping)
-    load, finish = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
-
+def around_load(load: Any) -> Any:
     @functools.wraps(load)
     def load_later(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kw: Any
@@ -98,6 +93,10 @@ def install() -> None:
             vars(model).update({} if state_dict is None else {_LATER: True})
         return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
 
+    return load_later
+
+
+def around_finish(finish: Any) -> Any:
     @functools.wraps(finish)
     def finish_on_all_ranks(model: Any, *args: Any, **kwargs: Any) -> Any:
         with variables(**{SWITCH: "false"}):
@@ -106,5 +105,4 @@ def install() -> None:
             hf_loading.replace_deferred(model, _in_place_of)
         return report
 
-    PreTrainedModel._load_pretrained_model = staticmethod(load_later)  # type: ignore[method-assign]
-    PreTrainedModel._finalize_model_loading = staticmethod(finish_on_all_ranks)  # type: ignore[method-assign]
+    return finish_on_all_ranks

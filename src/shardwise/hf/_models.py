@@ -16,13 +16,14 @@ from torch.distributed.tensor import DTensor
 from shardwise._api.lookup import catch_up
 from shardwise._api.shard import shard_over
 from shardwise._checkpoint.pretrained import exempt_fp32_modules
+from shardwise._hooks import patches
 from shardwise._modules import late_parameters, module_state
 from shardwise._options import Precision
 from shardwise._setup import world
 from shardwise._setup.mesh_roles import UserMesh
 from shardwise._setup.same_model import together
+from shardwise._spec.dims import REPLICATE, SHARD
 from shardwise._spec.units import is_of_class, read_units
-from shardwise._transforms.precision.master_weights import watch_optimizers
 from shardwise._weights import master_weights
 from shardwise._weights.unit import Unit
 from shardwise.hf._settings import Settings
@@ -146,7 +147,7 @@ class Sharder:
         }
         if isinstance(given, re.Pattern) and not named:
             warnings.warn(
-                f"ignored_modules: {given.pattern!r} is the whole name of no module of this "
+                f"ignored_modules: {given.pattern!r} is the full name of no module of this "
                 f"{type(model).__name__}.",
                 stacklevel=2,
             )
@@ -159,23 +160,23 @@ class Sharder:
         return list(named.values())
 
     def _check_earlier(self, model: nn.Module, unit: Unit) -> None:
-        settings, name, own = self.settings, type(model).__name__, unit.settings
-        if unit.mesh.tensor.ranks != settings.sizes[2]:
+        settings, name, dims = self.settings, type(model).__name__, unit.mesh.dims
+        if dims.model_parallel_size != settings.sizes[2]:
             raise ValueError(
-                f"This {name} is split over {unit.mesh.tensor.ranks} tensor ranks, which take the "
-                f"same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make the "
-                "two agree."
+                f"This {name} is split over {dims.model_parallel_size} tensor ranks, which take "
+                f"the same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make "
+                "the two agree."
             )
         blocks = [state for each in model.modules() if (state := module_state.find(each))]
         wanted = self.precision.param_dtype
         lacking = {
-            "mesh": settings.is_mesh_chosen and unit.mesh.shard.ranks != settings.sizes[1],
-            "precision": wanted is not None and wanted != own.precision.param_dtype,
+            "mesh": settings.is_mesh_chosen and dims[SHARD].size != settings.sizes[1],
+            "precision": wanted is not None and wanted != unit.precision.param_dtype,
             "units": settings.units != "auto",
-            "reshard_after_forward": not settings.reshard and own.reshard_after_forward,
-            "offload": settings.offload and own.host is None,
-            "recompute": settings.recompute and not any(each.recomputes for each in blocks),
-            "compile": self.compile and not any(each.compiled for each in blocks),
+            "reshard_after_forward": not settings.reshard and unit.reshard.after_forward,
+            "offload": settings.offload and unit.mesh.offloader is None,
+            "recompute": settings.recompute and not any(each.block.recomputes for each in blocks),
+            "compile": self.compile and not any(each.block.compiled for each in blocks),
             "ignore": settings.ignored,
         }
         if names := [key for key, value in lacking.items() if value]:
@@ -210,10 +211,13 @@ class Sharder:
 
 
 def _layout(unit: Unit) -> str:
-    mesh = unit.mesh
-    axes = {"replicated": mesh.replicate.ranks, "split by tensor parallelism": mesh.tensor.ranks}
+    dims = unit.mesh.dims
+    axes = {
+        "replicated": dims[REPLICATE].size,
+        "split by tensor parallelism": dims.model_parallel_size,
+    }
     more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
-    return f"sharded over {mesh.shard.ranks} rank{'s' * (mesh.shard.ranks > 1)}{more}"
+    return f"sharded over {dims[SHARD].size} rank{'s' * (dims[SHARD].size > 1)}{more}"
 
 
 def _embeddings(model: Any) -> set[nn.Module]:
@@ -233,8 +237,8 @@ def keep_master_weights(model: nn.Module) -> None:
     weight first trains.
     """
     for unit in module_state.units_under(model):
-        precision = unit.settings.precision
+        precision = unit.precision
         if precision.master_weights and precision.param_dtype is None:
             for weight in unit.trainable():
                 master_weights.promote(weight)
-            watch_optimizers()
+            patches.for_mixed_precision()

@@ -20,7 +20,7 @@ def attach(model: nn.Module) -> None:
     for module in model.modules():
         if hf_saving.is_transformers(module) or hf_saving.is_peft(module):
             state = module_state.find(module)
-            methods = state.own_methods if state is not None and state.units else vars(module)
+            methods = state.calls.own_methods if state is not None and state.units else vars(module)
             methods.setdefault("save_pretrained", types.MethodType(save_pretrained, module))
 
 

@@ -1,4 +1,4 @@
-"""From all that was said to one set of settings."""
+"""Merging the parsed FSDP keys from all sources into one `Settings`."""
 
 import math
 import os
@@ -12,31 +12,31 @@ from torch import nn
 
 from shardwise._options import divisors
 from shardwise.hf import _keys
-from shardwise.hf._keys import Said
+from shardwise.hf._keys import ParsedKey
 
-_LEAST = 100_000_000
-"""Parameters in a unit, as in torch's policy."""
+_MIN_PARAMS = 100_000_000
+"""The default number of parameters in a unit, as in torch's size-based policy."""
 _AXES = ("replicate", "shard", "tensor")
 
 
 @dataclass(frozen=True)
 class Settings:
     sizes: tuple[int, int, int]
-    """Of the mesh's axes."""
+    """The sizes of the mesh's replicate, shard and tensor axes."""
     is_mesh_chosen: bool
     reshard: bool
     units: str | int | tuple[str, ...] | Callable[..., bool]
-    """As `shard` takes it. No names at all leave the whole model one unit."""
+    """The `units` argument of `shard`. An empty tuple makes the entire model one unit."""
     offload: bool
     recompute: bool
     ignored: re.Pattern[str] | tuple[nn.Module, ...]
     exports: bool
-    """Whether Trainer's checkpoints hold the whole model in safetensors too."""
+    """Whether Trainer's checkpoints also hold the full model as safetensors."""
     idle: tuple[str, ...]
     """The keys that were given and have no effect here."""
 
 
-def settle(said: Sequence[Said], ranks: int) -> Settings:
+def settle(said: Sequence[ParsedKey], ranks: int) -> Settings:
     found = _keys.agreed(said)
     facts = {fact: each.facts[fact] for fact, each in found.items()}
     sizes = _sizes(found, facts, ranks)
@@ -53,7 +53,7 @@ def settle(said: Sequence[Said], ranks: int) -> Settings:
     )
 
 
-def _sizes(found: dict[str, Said], facts: dict[str, Any], ranks: int) -> tuple[int, int, int]:
+def _sizes(found: dict[str, ParsedKey], facts: dict[str, Any], ranks: int) -> tuple[int, int, int]:
     layout = facts.get("layout", "shard")
     replicate, shard, tensor = (facts.get(axis, 1) for axis in _AXES)
     given = [found[axis] for axis in _AXES if facts.get(axis, 1) > 1]
@@ -77,17 +77,18 @@ def _sizes(found: dict[str, Said], facts: dict[str, Any], ranks: int) -> tuple[i
     return replicate, shard, tensor
 
 
-def _units(found: dict[str, Said], facts: dict[str, Any]) -> Any:
-    policy, given = facts.get("wrap"), [found[e] for e in ("classes", "least") if e in found]
+def _units(found: dict[str, ParsedKey], facts: dict[str, Any]) -> Any:
+    policy = facts.get("wrap")
+    given = [found[fact] for fact in ("classes", "min_params") if fact in found]
     if policy == "NO_WRAP" and "classes" in found:
         raise _keys.contradiction(found["wrap"], found["classes"])
     if policy is None and len(given) > 1:
         raise _keys.contradiction(*given)
     if policy is None:
-        return facts.get("classes") or facts.get("least", "auto")
+        return facts.get("classes") or facts.get("min_params", "auto")
     fact, default = {
         "TRANSFORMER_BASED_WRAP": ("classes", "auto"),
-        "SIZE_BASED_WRAP": ("least", _LEAST),
+        "SIZE_BASED_WRAP": ("min_params", _MIN_PARAMS),
         "NO_WRAP": ("", ()),
     }.get(policy if isinstance(policy, str) else "", ("", policy))
     for each in given:

@@ -13,7 +13,7 @@ import psutil
 import yaml
 
 from shardwise.hf import _keys
-from shardwise.hf._keys import Said
+from shardwise.hf._keys import ParsedKey
 
 MAX_BYTES = 1 << 20
 
@@ -25,7 +25,7 @@ _LAUNCHERS_DEFAULTS = {
     "sharding_strategy": "full_shard",
     "min_num_params": "100000000",
 }
-"""It sets every variable, so these do not show that anyone chose them."""
+"""The launcher sets every variable, so these values do not mean that the user chose them."""
 
 
 # Files
@@ -113,14 +113,14 @@ def _read_arguments(arguments: list[str], folder: Path) -> tuple[Path | None, fr
     return folder / given.config_file, flags
 
 
-def of_launcher() -> list[Said]:
+def of_launcher() -> list[ParsedKey]:
     path, flags = _launch()
     # A pipe, as in `--config_file <(...)`, can be read only once.
     return of_file_and_variables(path if path and path.is_file() else None, flags)
 
 
-def of_file_and_variables(path: Path | None, flags: Iterable[str] = ()) -> list[Said]:
-    """A variable that differs from the file comes from a flag or from the script, and wins."""
+def of_file_and_variables(path: Path | None, flags: Iterable[str] = ()) -> list[ParsedKey]:
+    """Merge both. A variable that differs from the file is from a flag or the script, and wins."""
     config = {} if path is None else read_file(path, "Accelerate's config")
     said = []
     for block, prefix in _BLOCKS.items():
@@ -136,7 +136,7 @@ def of_file_and_variables(path: Path | None, flags: Iterable[str] = ()) -> list[
     return said
 
 
-def _of_variables(prefix: str, flagged: set[str | None]) -> list[Said]:
+def _of_variables(prefix: str, flagged: set[str | None]) -> list[ParsedKey]:
     given = {}
     for key, value in os.environ.items():
         if not key.startswith(prefix.upper()):
@@ -166,15 +166,15 @@ _PLUGINS_FIELDS = {
     "activation_checkpointing_offload": "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD",
     "ignored_modules": "FSDP_IGNORED_MODULES",
 }
-"""Each with the variable that it defaults to."""
+"""Maps each field of Accelerate's FSDP plugin to the variable that it defaults to."""
 _POLICIES = {
     "transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
     "size_based_auto_wrap_policy": "SIZE_BASED_WRAP",
 }
 
 
-def of_plugin(plugin: Any) -> list[Said]:
-    """Without the values that it took from the environment, or from its defaults."""
+def of_plugin(plugin: Any) -> list[ParsedKey]:
+    """Parse a plugin's fields, except those that it took from the environment or its defaults."""
     given = {name: getattr(plugin, name, None) for name in _PLUGINS_FIELDS}
     policy, offload = given["auto_wrap_policy"], given["cpu_offload"]
     given["auto_wrap_policy"] = _POLICIES.get(getattr(policy, "__name__", ""), policy)
@@ -190,7 +190,7 @@ def of_plugin(plugin: Any) -> list[Said]:
     return said
 
 
-def of_parallelism(config: Any) -> list[Said]:
+def of_parallelism(config: Any) -> list[ParsedKey]:
     sizes = {key: getattr(config, key, 1) for key in _keys.PARALLELISM if key.endswith("_size")}
     given = {key: size for key, size in sizes.items() if size != 1}
     if getattr(getattr(config, "tp_handler", None), "enable_async_tp", False):
@@ -199,7 +199,7 @@ def of_parallelism(config: Any) -> list[Said]:
 
 
 def loaded(config: Any) -> dict[Any, Any]:
-    """`TrainingArguments.fsdp_config` is a dict, its JSON, or the path of a file."""
+    """Load `TrainingArguments.fsdp_config`, which is a dict, its JSON, or the path of a file."""
     if isinstance(config, str) and config.lstrip().startswith("{"):
         try:
             config = json.loads(config, object_pairs_hook=_without_repeats)
@@ -210,7 +210,7 @@ def loaded(config: Any) -> dict[Any, Any]:
     return _mapping(config or None, "fsdp_config")
 
 
-def of_arguments(options: Any, config: Mapping[Any, Any]) -> list[Said]:
+def of_arguments(options: Any, config: Mapping[Any, Any]) -> list[ParsedKey]:
     said = _keys.read_options(options, "fsdp") + _keys.read(config, "fsdp_config")
     _keys.agreed(said)
     return said

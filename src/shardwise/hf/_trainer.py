@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -20,17 +19,17 @@ from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
 from shardwise._files import dcp
 from shardwise._files.sources import ADAPTER
+from shardwise._patching import attributes
 from shardwise.hf import _arguments, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
-from shardwise.hf._replacing import attributes
 
 _Stock: Any = transformers.Trainer
 _STATE = "trainer_state.json"
-"""The last file of a checkpoint."""
+"""The file that Trainer writes last, which marks a checkpoint as complete."""
 
 
 class _Sharded(_Stock):
-    """Apart from its two public names, so that a class may have both among its bases."""
+    """The shared base of `Trainer` and `TrainerMixin`, so that a class may inherit from both."""
 
     _is_checkpointing = False
 
@@ -69,20 +68,20 @@ class _Sharded(_Stock):
         _saving.attach(model)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
-        """Evaluation would skip this model if a reference model is prepared already."""
+        """Always prepare the model. Evaluation would skip it if a reference model is prepared."""
         return self.accelerator.prepare_model(model, evaluation_mode=not training)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
-        return False  # Our clipping takes any.
+        return False  # shardwise's clipping handles gradients on any meshes.
 
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank calls this. It writes the whole model, whatever the state dict type."""
+        """Write the full model, whatever the state dict type. Every rank calls this."""
         folder = self.args.output_dir if output_dir is None else output_dir
         refuse_url(folder, "save_model()")
         state = None
-        if self._is_checkpointing:
+        if self._is_checkpointing and self.args.should_save:
             self._clear(Path(folder))
         if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
             state = self.accelerator.get_state_dict(self.model)
@@ -99,11 +98,11 @@ class _Sharded(_Stock):
             super().save_model(output_dir, _internal_call=_internal_call)
 
     def _clear(self, folder: Path) -> None:
-        """An earlier run's files, which this checkpoint will not replace, must not pass for its."""
+        """Remove an earlier run's files that this checkpoint will not overwrite."""
         patterns = [_STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
         patterns += [] if self._needs_export() else ["model*.safetensors*"]
         patterns += [".metadata", "shardwise-*"] if self.args.save_only_model else []
-        for pattern in patterns if self.args.should_save else ():
+        for pattern in patterns:
             for path in folder.glob(pattern):
                 path.unlink()
 
@@ -133,7 +132,7 @@ class _Sharded(_Stock):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # The next file says that the checkpoint is whole.
+        self.accelerator.wait_for_everyone()  # The next file marks the checkpoint complete.
 
     # Resuming
 
@@ -141,18 +140,18 @@ class _Sharded(_Stock):
         refuse_url(self.args.output_dir, "output_dir")
         refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole(Path(self.args.output_dir))
-        elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
-            whole = _last_whole(Path(resume_from_checkpoint).parent, warns=False)
+            resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
+        elif resume_from_checkpoint and not _is_complete(Path(resume_from_checkpoint)):
+            last = _last_complete(Path(resume_from_checkpoint).parent, warns=False)
             raise ValueError(
-                f"{resume_from_checkpoint} is no whole checkpoint: it lacks a readable {_STATE}."
-                + (f" The last whole one is {whole}." if whole is not True else "")
+                f"{resume_from_checkpoint} is no complete checkpoint: it lacks a readable {_STATE}."
+                + (f" The last complete one is {last}." if last is not True else "")
             )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
         model = self.accelerator.prepare_model(self.model if model is None else model)
-        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours comes with the optimizer.
+        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours loads with the optimizer.
             _load_weights(Path(resume_from_checkpoint), model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
@@ -196,7 +195,7 @@ def _adapters_in(folder: Path, model: nn.Module) -> list[Path]:
     return files if any(each.exists() for each in files) else []
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         json.loads((folder / _STATE).read_bytes())
     except (OSError, ValueError):
@@ -204,11 +203,10 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _last_whole(folder: Path, *, warns: bool = True) -> str | bool:
-    """`True`, if there is none, leaves the error to transformers."""
-    found = [each for each in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-    for each in sorted(found, key=lambda each: -int(each.name.rpartition("-")[2])):
-        if _is_whole(each):
+def _last_complete(folder: Path, *, warns: bool = True) -> str | bool:
+    """Return the newest complete checkpoint, or `True`, which leaves the error to transformers."""
+    for each in reversed(_states.numbered(folder, "checkpoint-")):
+        if _is_complete(each):
             return str(each)
         if warns:
             warnings.warn(f"{each} was not saved to its end, and is passed over.", stacklevel=3)

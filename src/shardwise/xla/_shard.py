@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardwise import _options
+from shardwise import _hf_conventions, _options
 from shardwise._api import shard as main
 from shardwise._modules import module_state
 from shardwise._options import Precision
@@ -79,22 +79,6 @@ def is_new(module: nn.Module) -> bool:
     return _ROOT not in vars(module) and "shardwise_wrapped" not in vars(module)
 
 
-def _refuse_lost_ties(model: nn.Module) -> None:
-    """Only a Hugging Face model says what was tied."""
-    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        weight = getattr(head, "weight", None)
-        if weight is not None and weight.device.type == "xla":
-            names = model.named_parameters(remove_duplicate=False)
-            if sum(each is weight for _, each in names) == 1:
-                raise ValueError(
-                    f"The config of this {type(model).__name__} ties its embeddings, and they are "
-                    'separate, as .to("xla") leaves them. Call model.tie_weights() after moving '
-                    "it, or shard it from the CPU. To train them apart, set "
-                    "config.tie_word_embeddings = False."
-                )
-
-
 def check(model: Any, shard_output: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
@@ -125,7 +109,7 @@ def shard_over(
     main.check_init(init)
     fraction, ignored = _options.read_recompute(recompute), main.read_ignore(ignore, model)
     chosen = read_units(units, model)(model) | {model}
-    _refuse_lost_ties(model)
+    _hf_conventions.refuse_ties_broken_by_xla(model)
     _weights.place(model, layout, precision, chosen, init, ignored)
 
     modules = list(model.modules())

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._spec.layout import split
+from shardwise._spec.dims import SHARD, ParallelDims
+from shardwise._spec.param_spec import ParamSpec
 
 try:
     import torch_xla
@@ -41,13 +42,19 @@ class Layout:
             "shardwise.save, or torch.save its state_dict()."
         )
 
-    def of_weight(self, shape: torch.Size) -> Any:
-        """The longest dim that the axis divides. If none, as the main engine would cut it."""
-        devices = self.mesh.shape()["fsdp"]
-        even = [dim for dim, size in enumerate(shape) if size and size % devices == 0]
-        cut = max(even, key=shape.__getitem__) if even else split(tuple(shape), devices).dim
-        spec = tuple("fsdp" if dim == cut else None for dim in range(len(shape)))
-        return self.mesh.get_op_sharding(spec)
+    @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims.of_sizes(**{SHARD: self.mesh.shape()["fsdp"]})
+
+    def dim_of(self, weight: Tensor) -> int | None:
+        """The longest dim that the axis divides, since XLA would pad any other."""
+        devices = self.dims[SHARD].size
+        even = [dim for dim, size in enumerate(weight.shape) if size % devices == 0]
+        return max(even, key=weight.size, default=None)
+
+    def of_weight(self, spec: ParamSpec) -> Any:
+        axes = ("fsdp" if dim == spec.split.dim else None for dim in range(len(spec.shape)))
+        return self.mesh.get_op_sharding(tuple(axes))
 
     def of_batch(self, dims: int) -> Any:
         axes = self.data_axes if len(self.data_axes) > 1 else self.data_axes[0]

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise import _private
+from shardwise import _hf_conventions, _private
 from shardwise._options import Precision
-from shardwise._transforms import blocks
 from shardwise._transforms.precision.casts import (
     PROJECTIONS,
     Cast,
@@ -74,7 +73,9 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
         ):
             first.register_hook(functools.partial(_after_backward, module))
         recomputes = head.recomputes and torch.is_grad_enabled()
-        run = _recomputed if recomputes and not blocks.has_cache(args, kwargs) else _computed
+        run = (
+            _recomputed if recomputes and not _hf_conventions.has_cache(args, kwargs) else _computed
+        )
         output = inputs.run(lambda *a, **k: run(module, a, k), args, kwargs)
         if is_outermost and precision.output_dtype is not None:
             output = Cast(precision.output_dtype)(output)
@@ -91,7 +92,7 @@ def _before_all(module: nn.Module, head: Head, args: Any, kwargs: Any) -> Any:
         _weights.place(module, head.layout, head.precision)
     if torch.is_grad_enabled():
         _weights.before_training(module)
-    if torch.is_grad_enabled() and blocks.fills_cache(module, args, kwargs):
+    if torch.is_grad_enabled() and _hf_conventions.fills_cache(module, args, kwargs):
         heads = (head_of(each) for each in module.modules())
         if any(each is not None and each.recomputes for each in heads):
             return {**kwargs, "use_cache": False}
@@ -168,7 +169,7 @@ def _in_own_dtype(module: Any, forward: Any, first: Any, /, *args: Any, **kwargs
 
 
 def _after_backward(module: nn.Module, grad: Tensor | None) -> None:
-    """Else XLA may put off all reduces to the end, and hold every full gradient until then."""
+    """Else XLA may put off all reductions to the end, and hold every full gradient."""
     grads = [each.grad for each in module.parameters() if each.grad is not None]
     if grads and grad is not None:
         _spmd.barrier([*grads, grad])

@@ -1,25 +1,24 @@
 """Putting weights on the device, and keeping their gradients and optimizer state sharded."""
 
-import functools
+import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from shardwise import _options, _private
+from shardwise import _private
 from shardwise._checkpoint import on_xla
 from shardwise._files import unread
+from shardwise._hooks import patches
 from shardwise._options import Precision
-from shardwise._setup import inventory
-from shardwise._setup.install import keeps_dtype
-from shardwise._setup.inventory import Entry
 from shardwise._setup.meta_init import materialise
+from shardwise._setup.options import NOT_META
+from shardwise._setup.survey import survey
+from shardwise._spec.inventory import Entry
+from shardwise._spec.param_spec import ParamSpec
+from shardwise._spec.plan import ShardingPlan, make_plan
 from shardwise._transforms.precision import master_weights
 from shardwise._weights.master_weights import PROMOTED_FROM, note_promotion, promote_statistics
 from shardwise.xla import _spmd
@@ -32,16 +31,13 @@ _ATTRIBUTE = "shardwise_xla"
 class Placed:
     """What we keep on a parameter or a buffer."""
 
-    sharding: Any = None
+    spec: ParamSpec | None = None
     """`None` for a buffer, and for a parameter that the user has chosen to ignore."""
-    dtype: torch.dtype | None = None
-    """To compute in, if not its own."""
-    has_master: bool = False
-    """Whether it becomes fp32 when it first trains."""
+    sharding: Any = None
     is_hooked: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placed":
-        return Placed(self.sharding, self.dtype, self.has_master)
+        return Placed(self.spec, self.sharding)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -60,51 +56,53 @@ def place(
     ignored: Collection[int] = (),
 ) -> None:
     """Those that are placed already stay as they are."""
-    loaded: set[nn.Module] = set()
-    for entry, is_ignored in move(model, layout, heads, init, ignored).items():
+    entries, plan = move(model, layout, heads, precision, init, ignored)
+    for entry in entries:
         tensor, own = entry.tensor, Placed()
-        if entry.split is not None:
-            entry.is_exempt = _options.is_exempt(tensor, entry.name, precision)
-        wanted = Precision() if is_ignored or keeps_dtype(entry) else precision
-        if entry.split is None:
-            if wanted.buffer_dtype and tensor.is_floating_point():
-                _set_buffer(entry, tensor.to(wanted.buffer_dtype))
-        elif not is_ignored:
+        if entry in plan.buffer_dtypes:
+            _set_buffer(entry, tensor.to(plan.buffer_dtypes[entry]))
+        elif (spec := plan.params.get(entry)) is not None:
             is_split = _spmd.is_split(tensor)
-            sharding = _spmd.sharding_of(tensor) if is_split else layout.of_weight(tensor.shape)
-            own = Placed(sharding, wanted.param_dtype, precision.has_master_weights)
+            own = Placed(spec, _spmd.sharding_of(tensor) if is_split else layout.of_weight(spec))
             _ready(tensor, own)
-            loaded.update(module for module, _ in entry.places if own.has_master)
         vars(entry.tensor)[_ATTRIBUTE] = own
-    for module in loaded:
-        master_weights.attach(module)
-    _watch_optimizers()
+    if precision.has_master_weights:
+        for module in {module for entry in plan.params for module, _ in entry.places}:
+            master_weights.attach(module)
+    if precision.param_dtype is not None:
+        patches.for_mixed_precision()
+    patches.for_xla(_mark_state)
 
 
 def move(
     model: nn.Module,
     layout: Layout,
     heads: Collection[nn.Module],
+    precision: Precision = Precision(),  # noqa: B008
     init: Any = None,
     ignored: Collection[int] = (),
-) -> dict[Entry, bool]:
-    """To the device, and returns whether each is ignored. Nothing changes until all is known."""
-    found = inventory.of_one_process(model, Precision(), lambda _: set(heads), ())
+) -> tuple[list[Entry], ShardingPlan]:
+    """Move the new tensors to the device. Returns them, and the plan for those not ignored."""
+    found = survey([model], lambda _: set(heads), ())
     found.entries = [each for each in found.entries if placed(each.tensor) is None]
     skipped = {id(b) for each in model.modules() if id(each) in ignored for b in each.buffers()}
-    is_ignored = {e: id(e.tensor) in ignored or id(e.tensor) in skipped for e in found.entries}
+    skipped.update(ignored)
+    planned = [each for each in found.entries if id(each.tensor) not in skipped]
+    plan = make_plan(
+        dataclasses.replace(found, entries=planned), layout.dims, precision, dim_of=layout.dim_of
+    )
     for entry in found.entries:
         entry.is_meta = entry.tensor.is_meta
     if init is not None and not any(entry.is_meta for entry in found.entries):
-        raise ValueError(inventory.NOT_META)
+        raise ValueError(NOT_META)
 
     def moved(entry: Entry, value: Tensor) -> Tensor:
         if value.device.type != "xla":
             value = value.detach().to(DEVICE)
-            if entry.split is not None:
+            if entry.is_parameter:
                 value = nn.Parameter(value, entry.tensor.requires_grad)
-        if entry.split is not None and not is_ignored[entry]:
-            _spmd.mark(value, layout.of_weight(value.shape))
+        if entry in plan.params:
+            _spmd.mark(value, layout.of_weight(plan.params[entry]))
         return value
 
     values: dict[Entry, Tensor] = {}
@@ -113,13 +111,13 @@ def move(
         for entry, value in materialise(model, found, init, seed, torch.device("cpu")):
             values[entry] = moved(entry, value)
     for entry in found.entries:
-        old = unread.settled(entry.tensor)
+        old = unread.materialize(entry.tensor)
         value = values.pop(entry) if entry in values else moved(entry, old)
-        if entry.split is None:
+        if not entry.is_parameter:
             _set_buffer(entry, value)
         elif value is not entry.tensor:
             _take_place(entry.tensor, value)
-    return is_ignored
+    return found.entries, plan
 
 
 def _set_buffer(entry: Entry, value: Tensor) -> None:
@@ -148,7 +146,11 @@ def before_training(model: nn.Module) -> None:
 
 def _promote(parameter: Tensor) -> None:
     own = placed(parameter)
-    if own is None or not own.has_master or parameter.dtype not in _options.HALF_DTYPES:
+    if (
+        own is None
+        or own.spec is None
+        or own.spec.trained_dtype(parameter.dtype) == parameter.dtype
+    ):
         return
     note_promotion(parameter)
     grad, parameter.grad = parameter.grad, None
@@ -167,10 +169,10 @@ def settle_statistics(norm: nn.Module) -> None:
 def for_forward(parameter: Tensor) -> Tensor:
     """It may have been loaded, copied, converted or unfrozen since the last one."""
     own = placed(parameter)
-    if own is None or own.sharding is None:
+    if own is None or own.spec is None:
         return parameter
     _ready(parameter, own)
-    dtype = _options.computed_in(parameter.dtype, own.dtype)
+    dtype = own.spec.codec.compute_dtype(parameter.dtype)
     return parameter if dtype == parameter.dtype else parameter.to(dtype)
 
 
@@ -196,9 +198,5 @@ def _mark_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                 _spmd.mark(state[key], own.sharding)  # type: ignore[union-attr]
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_mark_state)
-    register_optimizer_step_post_hook(_mark_state)
-    on_xla.restorers.append(_mark_state)
-    master_weights.other_engines.append(_promote)
+on_xla.restorers.append(_mark_state)
+master_weights.other_engines.append(_promote)

@@ -1,1 +1,1 @@
-"""Tensor parallelism, on torch's `ParallelStyle`s."""
+"""Tensor parallelism, on torch's `ParallelStyle`s. Start reading at `parallelism.py`."""

@@ -7,7 +7,7 @@ the block is not compiled.
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,24 +15,27 @@ from torch import Tensor, nn
 
 from shardwise import _private
 from shardwise._comm.votes import Vote
-from shardwise._modules import module_state
 from shardwise._parallel.tensor import dropout
 from shardwise._parallel.tensor.rng_streams import OWN, SHARED, streams_of
+from shardwise._parallel.tensor.state import TensorState
+from shardwise._weights.parallelism import Forward
 
-Forward = Callable[..., Any]
 
-
-def run(block: nn.Module, compiled: Forward, plain: Forward, args: Any, kwargs: Any) -> Any:
-    """`plain` is the block's forward, which the user may have compiled."""
-    state = module_state.of(block)
-    is_split = state.group is not None and state.group.mesh.tensor.ranks > 1
-    if not is_split or state.group.is_off or not block.training:
-        return compiled(*args, **kwargs)
-    streams = streams_of(state.group.mesh)
+def run(
+    state: TensorState,
+    known: dict[Any, tuple[int, int]],
+    block: nn.Module,
+    compiled: Forward,
+    plain: Forward,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """`known` keeps the block's trials. `plain` is its forward, perhaps compiled by the user."""
+    streams = streams_of(state.mesh)
     key = (streams.current, _switches(block))
-    if key not in state.draws:
-        state.draws[key] = _try_out(block, plain, args, kwargs)
-    drawn, last = state.draws[key]
+    if key not in known:
+        known[key] = _try_out(state, block, plain, args, kwargs)
+    drawn, last = known[key]
     if drawn == SHARED | OWN:
         warnings.warn(
             f"{type(block).__name__} is not compiled: it has dropout both on split and on "
@@ -61,9 +64,11 @@ def _switches(block: nn.Module) -> tuple[bool, ...]:
     return (*(module.training for module in modules), *map(bool, rates))
 
 
-def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[int, int]:
+def _try_out(
+    state: TensorState, block: nn.Module, plain: Forward, args: Any, kwargs: Any
+) -> tuple[int, int]:
     """The streams that any rank draws from, and the one that is in use at the end."""
-    mesh = module_state.of(block).group.mesh
+    mesh = state.mesh
     with (
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
@@ -77,7 +82,7 @@ def _try_out(block: nn.Module, plain: Forward, args: Any, kwargs: Any) -> tuple[
     dropout.restart(block)
     # A rank whose part is empty draws nothing.
     vote = Vote({}, {"drawn": result[0]})
-    verdict = mesh.tensor.control.agree(vote, "the others along the tensor axis")
+    verdict = state.axis.control.agree(vote, "the others along the tensor axis")
     return verdict.union["drawn"], result[1]
 
 

@@ -1,7 +1,7 @@
 """Following whether activations are split, so that dropout draws from the right stream.
 
 Features are split between a module's last colwise layer and its rowwise one. A sequence is split
-from the style that cuts it to the style that gathers it, which shows in what their hooks do to a
+from the style that splits it to the style that gathers it, which shows in what their hooks do to a
 tensor. Compiled code runs none of this: see `compiled_dropout`.
 """
 
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise import _private
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._parallel.tensor.rng_streams import OWN, SHARED, streams_of
+from shardwise._parallel.tensor.state import TENSOR, TensorState
 from shardwise._spec.layout import Split
 
 _BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3d")
@@ -25,7 +26,7 @@ _BY_SAMPLE = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3
 class _Region:
     def __init__(self, columns: Sequence[nn.Linear], mesh: ParallelMesh) -> None:
         self._streams, self._columns, self._passed = streams_of(mesh), len(columns), 0
-        ranks = mesh.tensor.ranks
+        ranks = mesh.dims[TENSOR].size
         # A rank without features draws nothing, so it cannot tell whether the others did.
         self._is_blind = any(
             not Split((each.out_features,), ranks, 0).span(ranks - 1)[1] for each in columns
@@ -79,8 +80,8 @@ def _tensors(*values: Any) -> list[Tensor]:
 class _Observer:
     """Sees a module's inputs, or its outputs, before and after the hooks of its style."""
 
-    def __init__(self, group: Any) -> None:
-        self._group, self._streams = group, streams_of(group.mesh)
+    def __init__(self, state: TensorState) -> None:
+        self._state, self._streams = state, streams_of(state.mesh)
         self._before: list[tuple[torch.Size, bool]] = []
 
     def before_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -104,15 +105,15 @@ class _Observer:
         self._before = [(each.shape, isinstance(each, DTensor)) for each in tensors]
 
     def _follow(self, module: nn.Module, tensors: list[Tensor]) -> None:
-        for (shape, was_spread), tensor in zip(self._before, tensors, strict=False):
-            stream = self._stream_for(module, shape, tensor, was_spread=was_spread)
+        for (shape, was_dtensor), tensor in zip(self._before, tensors, strict=False):
+            stream = self._stream_for(module, shape, tensor, was_dtensor=was_dtensor)
             if stream is not None:
                 if module.training:
                     self._switch(stream)
                 return
 
     def _stream_for(
-        self, module: nn.Module, before: torch.Size, tensor: Tensor, *, was_spread: bool
+        self, module: nn.Module, before: torch.Size, tensor: Tensor, *, was_dtensor: bool
     ) -> int | None:
         """`None` if the tensor does not tell, or if it is the features that are split."""
         if isinstance(tensor, DTensor):
@@ -121,7 +122,7 @@ class _Observer:
                 return SHARED
             return None if dim % tensor.dim() == tensor.dim() - 1 else OWN
         if len(before) != tensor.dim() or before == tensor.shape:
-            return SHARED if was_spread else None
+            return SHARED if was_dtensor else None
         dim = next(dim for dim, length in enumerate(before) if length != tensor.size(dim))
         if dim == tensor.dim() - 1:
             return None
@@ -129,8 +130,8 @@ class _Observer:
             return SHARED
         if before[dim] == 1:
             return SHARED  # As the first rank takes it, whose part is all of it.
-        ranks = self._group.mesh.tensor.ranks
-        if before[dim] % ranks and not self._group.is_planned:
+        ranks = self._state.axis.ranks
+        if before[dim] % ranks and not self._state.is_planned:
             raise ValueError(
                 f"A {type(module).__name__} splits a length of {before[dim]} among {ranks} ranks, "
                 "and torch's styles would take the plain parts for equal ones. Pad it to a "
@@ -141,8 +142,8 @@ class _Observer:
     def _switch(self, stream: int) -> None:
         if (
             stream == OWN
-            and self._group.drops_layers
-            and self._group.mesh.comm.device.type == "cpu"
+            and self._state.drops_layers
+            and self._state.mesh.comm.device.type == "cpu"
         ):
             raise ValueError(
                 "With layerdrop and sequence parallelism on a CPU, the ranks of the tensor axis "
@@ -151,9 +152,9 @@ class _Observer:
         self._streams.use(stream)
 
 
-def follow_style(module: nn.Module, group: Any) -> None:
+def follow_style(module: nn.Module, state: TensorState) -> None:
     """For a module that has the hooks of a style, whoever applied it."""
-    observer = _Observer(group)
+    observer = _Observer(state)
     module.register_forward_pre_hook(observer.before_inputs, prepend=True, with_kwargs=True)
     module.register_forward_pre_hook(observer.after_inputs, with_kwargs=True)
     module.register_forward_hook(observer.before_outputs, prepend=True)

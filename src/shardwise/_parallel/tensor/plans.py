@@ -60,10 +60,17 @@ def _matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
     ]
 
 
-def read(plan: Any, modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
-    """Pairs of a module's name and its style, in the plan's order."""
-    if isinstance(plan, str) and plan == "auto":
-        return _own_plan(modules)
+def read(
+    plan: Any, modules: Mapping[str, nn.Module], tensor: int, ranks: int
+) -> list[tuple[str, Any]]:
+    """Pairs of a module's name and its style, for a tensor axis of this size among all `ranks`."""
+    is_auto = isinstance(plan, str) and plan == "auto"
+    styles = _own_plan(modules) if is_auto else _given_plan(plan, modules)
+    _check_heads(styles, modules, tensor, ranks)
+    return styles
+
+
+def _given_plan(plan: Any, modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
     if not isinstance(plan, Mapping) or not plan or not all(isinstance(k, str) for k in plan):
         raise ValueError(
             f'tensor_plan={plan!r:.80} is not understood. Use "auto" for a transformers model, or '
@@ -116,14 +123,14 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
     words = _own_words(modules)
     known = [name for name, word in words.items() if _can_apply(word, modules.get(name))]
     # Modules under one parent hand each other split tensors, so all are split or none.
-    whole = {_parent(name) for name in words.keys() - known if words[name] != "replicate"}
-    left = {name for name in known if any(name.startswith(f"{each}.") for each in whole)}
+    unsplit = {_parent(name) for name in words.keys() - known if words[name] != "replicate"}
+    left = {name for name in known if any(name.startswith(f"{each}.") for each in unsplit)}
     # A weight beside them that the plan does not name may be applied to those split tensors.
     for parent in {_parent(name) for name, word in words.items() if word in _SPLITTING}:
         # Gemma 3n's plan splits the features over which its sparsity takes a mean.
         is_sparse = getattr(modules[parent], "activation_sparsity", 0)
         if is_sparse or _has_other_weights(parent, modules[parent], words):
-            whole.add(parent)
+            unsplit.add(parent)
             left.update(name for name in known if _parent(name) == parent)
     found = [(name, _STYLES[words[name]]) for name in known if name not in left]
     if not found:
@@ -132,8 +139,8 @@ def _own_plan(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
             f"{type(modules['']).__name__} has none. Pass a dict of names to ParallelStyles, such "
             'as {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}.'
         )
-    if whole:
-        names = sorted({re.sub(r"\b\d+\b", "*", each) for each in whole})
+    if unsplit:
+        names = sorted({re.sub(r"\b\d+\b", "*", each) for each in unsplit})
         warnings.warn(
             f'tensor_plan="auto" does not split {", ".join(names)}: the model\'s plan has styles '
             "there that torch lacks, or would give other results. They are sharded, and each rank "
@@ -154,7 +161,7 @@ def _has_other_weights(name: str, module: nn.Module, planned: Collection[str]) -
 
 
 def for_tied(module: nn.Module, dim: int | None) -> Any:
-    """The style for a module outside the plan, whose weight is tied to one that is cut."""
+    """The style for a module outside the plan, whose weight is tied to one that is split."""
     if dim is None or not isinstance(module, (nn.Linear, nn.Embedding)):
         return None
     by_output = (dim == 0) == isinstance(module, nn.Linear)
@@ -165,7 +172,7 @@ def _number(module: nn.Module, names: tuple[str, ...]) -> int | None:
     return next((v for name in names if type(v := getattr(module, name, None)) is int), None)
 
 
-def check_heads(
+def _check_heads(
     styles: list[tuple[str, Any]], modules: Mapping[str, nn.Module], tensor: int, ranks: int
 ) -> None:
     counts = {}

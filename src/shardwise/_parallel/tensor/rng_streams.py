@@ -18,6 +18,7 @@ import torch
 
 from shardwise import _generators, _private
 from shardwise._comm.mesh import ParallelMesh
+from shardwise._parallel.tensor.state import TENSOR
 
 SHARED, OWN = 1, 2
 """As bits, for a set of streams."""
@@ -129,4 +130,4 @@ _streams = functools.cache(Streams)
 
 def streams_of(mesh: ParallelMesh) -> Streams:
     """One for all parts of a model, as the generator is."""
-    return _streams(mesh.comm.device, mesh.tensor.rank)
+    return _streams(mesh.comm.device, mesh.dims[TENSOR].rank)

@@ -12,55 +12,56 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from shardwise._comm.mesh import from_local
+from shardwise._parallel.tensor.state import TensorState
 
 Layouts = dict[int | str, tuple[Placement | None, Placement | None]]
 """For a position or a keyword: how the style takes that tensor, and how it hands on a plain one."""
 
 
-def _spread(part: Tensor, dim: int, length: int, group: Any) -> DTensor:
+def _as_dtensor(part: Tensor, dim: int, length: int, state: TensorState) -> DTensor:
     shape = (*part.shape[:dim], length, *part.shape[dim + 1 :])
-    return from_local(part, group.mesh.tensor_mesh, (Shard(dim),), shape)
+    return from_local(part, state.mesh.model_mesh, (Shard(dim),), shape)
 
 
 class _Width:
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, state: TensorState) -> None:
+        self.state = state
 
     def __call__(self, module: Any, args: Any) -> Any:
         part = args[0] if args else None
         if part is None or isinstance(part, DTensor) or part.size(-1) == module.in_features:
             return None
-        return (_spread(part, part.dim() - 1, module.in_features, self.group), *args[1:])
+        return (_as_dtensor(part, part.dim() - 1, module.in_features, self.state), *args[1:])
 
 
-def attach_to_rowwise(module: Any, group: Any) -> None:
+def attach_to_rowwise(module: Any, state: TensorState) -> None:
     """Its weight says how wide its input is."""
-    if module.in_features % group.mesh.tensor.ranks:
-        module.register_forward_pre_hook(_Width(group), prepend=True)
+    if module.in_features % state.axis.ranks:
+        module.register_forward_pre_hook(_Width(state), prepend=True)
 
 
 class _Lengths:
     """Nothing says how long a sequence is. Once one has been uneven, the ranks add up theirs."""
 
-    def __init__(self, layouts: Layouts, group: Any) -> None:
-        self.layouts, self.group = layouts, group
+    def __init__(self, layouts: Layouts, state: TensorState) -> None:
+        self.layouts, self.state = layouts, state
 
     def _sized(self, key: int | str, value: Any) -> Any:
         if key not in self.layouts or not isinstance(value, Tensor):
             return value
-        (taken, handed), group = self.layouts[key], self.group
+        (taken, handed), state = self.layouts[key], self.state
         if isinstance(taken, Shard) and not isinstance(value, DTensor):
             dim = taken.dim % value.dim()
-            if dim in group.uneven_dims:
+            if dim in state.uneven_dims:
                 length = torch.tensor(value.size(dim), device=value.device)
-                dist.all_reduce(length, group=group.mesh.tensor_mesh.get_group())
-                value = _spread(value, dim, int(length), group)
+                dist.all_reduce(length, group=state.axis.group())
+                value = _as_dtensor(value, dim, int(length), state)
             elif handed is None or getattr(handed, "dim", dim) % value.dim() == dim:
                 return value
         if isinstance(handed, Shard):
             dim = handed.dim % value.dim()
-            if dim not in group.uneven_dims and value.size(dim) % group.mesh.tensor.ranks:
-                group.uneven_dims = (*group.uneven_dims, dim)
+            if dim not in state.uneven_dims and value.size(dim) % state.axis.ranks:
+                state.uneven_dims = (*state.uneven_dims, dim)
         return value
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -110,14 +111,14 @@ def takes_parts(style: Any) -> bool:
     )
 
 
-def attach_for_style(module: nn.Module, style: Any, group: Any) -> None:
+def attach_for_style(module: nn.Module, style: Any, state: TensorState) -> None:
     inputs, outputs = _layouts(style)
     if isinstance(module, nn.Linear):
         inputs = _not_widths(inputs)
-        if module.out_features % group.mesh.tensor.ranks == 0:
+        if module.out_features % state.axis.ranks == 0:
             outputs = _not_widths(outputs)
     if inputs:
-        hook = _Lengths(inputs, group).before
+        hook = _Lengths(inputs, state).before
         module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
     if outputs:
-        module.register_forward_hook(_Lengths(outputs, group).after, prepend=True)
+        module.register_forward_hook(_Lengths(outputs, state).after, prepend=True)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
-from shardwise import _private
+from shardwise import _hf_conventions, _private
 from shardwise._comm.offload import moved
 from shardwise._options import is_packed
 from shardwise._transforms.precision import late_casts
 
-_MAX_DEPTH = 16
+MAX_DEPTH = 16
 _OPAQUE = (str, bytes, int, float, type, type(None), nn.Module, torch.optim.Optimizer)
 
 
@@ -56,7 +56,7 @@ def match_inputs(modules: Iterable[nn.Module]) -> None:
 
 def tensors_in(value: Any, *, objects: bool) -> Iterator[Tensor]:
     """Searches containers and dataclasses, and with `objects` the attributes of anything."""
-    stack, seen = [(value, _MAX_DEPTH)], set()
+    stack, seen = [(value, MAX_DEPTH)], set()
     while stack:
         value, depth = stack.pop()
         if isinstance(value, Tensor):
@@ -95,7 +95,7 @@ class Cast:
         self._originals: dict[int, tuple[Any, Any]] = {}
         self._changed: list[Any] = []
 
-    def __call__(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
+    def __call__(self, value: Any, depth: int = MAX_DEPTH) -> Any:
         if isinstance(value, _OPAQUE) or not depth:
             return value
         if id(value) not in self._done:
@@ -169,13 +169,12 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return bool(used.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
-def cast_arguments(cast: Cast, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:
-    """Not the count that Trainer passes as a float tensor: the loss is divided by it."""
+def cast_arguments(cast: Cast, args: Any, kwargs: Any, depth: int = MAX_DEPTH) -> tuple[Any, Any]:
     named = {
-        key: cast.only_moved(each) if key == "num_items_in_batch" else cast(each, *depth)
+        key: cast.only_moved(each) if key == _hf_conventions.LOSS_DIVISOR else cast(each, depth)
         for key, each in kwargs.items()
     }
-    return [cast(each, *depth) for each in args], named
+    return [cast(each, depth) for each in args], named
 
 
 def _replace_in(container: Any, replace: Callable[[Any], Any]) -> bool:

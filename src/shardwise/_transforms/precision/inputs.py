@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._options import Precision
 from shardwise._transforms.precision import late_casts
-from shardwise._transforms.precision.casts import Cast, cast_arguments, tensors_in
+from shardwise._transforms.precision.casts import MAX_DEPTH, Cast, cast_arguments, tensors_in
 from shardwise._transforms.precision.late_casts import CastMode
 
 _WAS_OUTERMOST = "_shardwise_was_outermost"
@@ -77,18 +77,20 @@ class Inputs:
         elif (dtype := self._dtype if precision.cast_forward_inputs else None) or device:
             self.cast = Cast(dtype, device)
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *depth: int) -> Any:
-        args, kwargs = self.convert(args, kwargs, *depth)
+    def call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, depth: int = MAX_DEPTH
+    ) -> Any:
+        args, kwargs = self.convert(args, kwargs, depth)
         try:
             return self.run(function, args, kwargs)
         finally:
             if self.cast is not None:
                 self.cast.undo()
 
-    def convert(self, args: Any, kwargs: Any, *depth: int) -> tuple[Any, Any]:
+    def convert(self, args: Any, kwargs: Any, depth: int = MAX_DEPTH) -> tuple[Any, Any]:
         if self.cast is None:
             return args, kwargs
-        return cast_arguments(self.cast, args, kwargs, *depth)
+        return cast_arguments(self.cast, args, kwargs, depth)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         cast = self.cast

@@ -25,9 +25,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _private
-from shardwise._engine.lazy import Lazy
+from shardwise._engine.runtime import weight_in_use
 from shardwise._weights.shard_tensor import ShardTensor
-from shardwise._weights.unit import weight_of
 
 _PRODUCTS = frozenset({
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "dot", "inner", "einsum"),
@@ -118,7 +117,7 @@ def narrowed(tensor: Tensor) -> Tensor:
 
 def _dtype_of(tensor: Tensor) -> torch.dtype:
     """In backward a shard reports its own dtype, and is gathered in the compute dtype."""
-    weight = weight_of(tensor) if type(tensor) is Lazy else None
+    weight = weight_in_use(tensor) if type(tensor) is ShardTensor else None
     return tensor.dtype if weight is None else weight.dtype
 
 
@@ -176,7 +175,7 @@ def _refuses_dtypes(error: RuntimeError, func: Any, args: Any, kwargs: Any) -> b
     """Whether the error may be torch's complaint about two dtypes. Those about shards are ours."""
     name = _name_of(func)
     on_shards = isinstance(_written(name, args, kwargs), ShardTensor) or any(
-        type(each) is ShardTensor for each in _operands(args, kwargs)
+        type(each) is ShardTensor and not weight_in_use(each) for each in _operands(args, kwargs)
     )
     return "type" in str(error).lower() and name not in _AUTOGRAD and not on_shards
 
@@ -194,7 +193,6 @@ class CastMode(TorchFunctionMode):
         super().__init__()
         self.dtype = dtype
         _modes.add(self)
-        _watch_backward()
 
     def keep_for(self, outputs: Iterable[Tensor]) -> None:
         """Their backward may recompute, or run a custom Function that saved an exact tensor."""
@@ -332,14 +330,10 @@ def in_backward() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if mode is None or is_on() else mode
 
 
-@functools.cache
-def _watch_backward() -> None:
-    def wrap(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(run_backward)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with in_backward():
-                return run_backward(*args, **kwargs)
+def around_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run_backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with in_backward():
+            return run_backward(*args, **kwargs)
 
-        return run
-
-    _private.wrap_backward(wrap)
+    return run

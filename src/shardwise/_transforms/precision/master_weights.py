@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
 from shardwise import _private
-from shardwise._engine.lazy import current
-from shardwise._modules import module_state
+from shardwise._modules import parameter_table
 from shardwise._options import HALF_DTYPES
 from shardwise._weights.master_weights import (
     PROMOTED_FROM,
@@ -26,6 +25,7 @@ from shardwise._weights.master_weights import (
     promotions,
     rebind_aliases,
 )
+from shardwise._weights.replaced import current
 from shardwise._weights.unit import Unit, weight_of
 
 other_engines: list[Callable[[Tensor], None]] = []
@@ -47,13 +47,12 @@ _seen: "weakref.WeakKeyDictionary[Optimizer, _Seen]" = weakref.WeakKeyDictionary
 def attach(module: nn.Module) -> None:
     """For each module that has weights of its own under mixed precision."""
     module.register_load_state_dict_pre_hook(_before_load_state_dict)
-    watch_optimizers()
 
 
 def before_training(units: Iterable[Unit]) -> None:
     with _private.no_torch_function():
         for unit in units:
-            for weight in unit.weights if unit.settings.precision.has_master_weights else ():
+            for weight in unit.weights if unit.precision.has_master_weights else ():
                 is_half = weight.shard.dtype in HALF_DTYPES
                 if is_half and weight.shard.requires_grad and weight.unsharded_param is None:
                     promote(weight)
@@ -79,7 +78,7 @@ def _promote(parameter: Tensor) -> None:
 
 
 def _before_load_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    weights = module_state.weights_of(module)
+    weights = parameter_table.weights_of(module)
     for name, parameter in _private.parameters_of(module).items():
         value, weight = state.get(prefix + name), weights.get(name)
         if parameter is None or not isinstance(value, Tensor) or value.shape != parameter.shape:
@@ -98,7 +97,8 @@ def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (current(each) for group in optimizer.param_groups for each in group["params"])
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+@_private.opaque
+def before_step(optimizer: Optimizer, *_: Any) -> None:
     """State from before a promotion, such as Adagrad's, follows its parameter, once."""
     seen = _seen.get(optimizer) or _seen.setdefault(optimizer, _Seen())
     if seen.promotions == promotions():
@@ -118,7 +118,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     rebind_aliases()
 
 
-def _loading_into_masters(load: Callable[[Optimizer, Any], None]) -> Callable[..., None]:
+def around_load_state_dict(load: Callable[[Optimizer, Any], None]) -> Callable[..., None]:
     """Torch casts the state that it loads to each parameter's dtype."""
 
     @functools.wraps(load)
@@ -138,9 +138,3 @@ def _loading_into_masters(load: Callable[[Optimizer, Any], None]) -> Callable[..
             seen.parameters.update(map(id, promoted))
 
     return load_state_dict
-
-
-@functools.cache
-def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_private.opaque(_before_step))
-    Optimizer.load_state_dict = _loading_into_masters(Optimizer.load_state_dict)  # type: ignore[method-assign]
