@@ -530,6 +530,10 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+"""CUDA's memory-efficient kernel, which also runs on fake tensors of the CPU."""
+
+
 class dispatching(TorchDispatchMode):
     """Hands each operator, with its arguments and keywords, to a function."""
 

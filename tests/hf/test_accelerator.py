@@ -6,7 +6,7 @@ import shutil
 import accelerate
 import pytest
 import torch
-from accelerate.utils import ProjectConfiguration
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, wrap
 from torch.distributed.tensor import DTensor
@@ -173,6 +173,34 @@ def test_numbered_checkpoints_rotate_and_a_broken_one_is_passed_over(tmp_path):
             shutil.rmtree(folder)
     with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         job.accelerator.load_state()
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_clipping_by_value_and_unwrapping_follow_ddp():
+    found = []
+    for kind in (accelerate.Accelerator, Accelerator):
+        launched(ACCELERATE_MIXED_PRECISION="bf16")
+        accelerator = kind()
+        model = accelerator.prepare(built(Net))
+        inputs = torch.full((2, 6), rank() + 1.0, device=accelerator.device)
+        with accelerator.no_sync(model):
+            loss = model(inputs).sum()
+        with accelerator.trigger_sync_in_backward(model):
+            accelerator.backward(loss)
+        accelerator.clip_grad_value_(model.parameters(), 0.1)
+        output = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(inputs).float()
+        found.append([output.detach(), *(full(each.grad) for each in model.parameters())])
+    assert_same(*found, **BF16)
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_joining_can_make_batches_even():
+    launched(**FSDP)
+    accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False))
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(3)))
+    with accelerator.join_uneven_inputs([], even_batches=True):
+        assert len(list(loader)) == 2
+    assert len(list(loader)) == 2 - rank()
 
 
 def heads(model):

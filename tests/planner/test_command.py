@@ -1,7 +1,9 @@
 """`shardwise plan`, and its page."""
 
 import html
+import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -13,8 +15,9 @@ from PIL import Image
 from torch import nn
 
 import shardwise as sw
-from shardwise._cli import models
+from shardwise._cli import limits, models
 from shardwise._cli.main import main
+from shardwise._planner import page as pages
 from tests.harness.commands import run
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "vocab_size": 100}
@@ -146,6 +149,59 @@ def test_a_pipeline_on_the_hub_is_searched(monkeypatch):
 )
 def test_bad_input(config, flags, code, text, command):
     assert re.search(text, command(config, *flags, code=code))
+
+
+FLUX = {**CONFIGS["FluxTransformer2DModel"], "_class_name": "FluxTransformer2DModel"}
+UNET = {"_class_name": "UNet2DConditionModel"}
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "most"),
+    [
+        ({**LLAMA, "model_type": "qwen3", "num_hidden_layers": 10**9}, "num_hidden_layers", 2048),
+        ({"model_type": "gpt2", "n_layer": 2049}, "n_layer", 2048),
+        ({"model_type": "bart", "decoder_layers": 10**9}, "decoder_layers", 2048),
+        ({"model_type": "swin", "depths": [2, 10**9]}, "depths", 2048),
+        ({"model_type": "llava", "text_config": {"n_layers": 10**9}}, "text_config.n_layers", 2048),
+        ({**BERT, "num_labels": 10**9}, "num_labels", 2**22),
+        ({"model_type": "mixtral", "num_local_experts": 10**9}, "num_local_experts", 2**22),
+        (
+            {"model_type": "marian", "max_position_embeddings": 10**9},
+            "max_position_embeddings",
+            2**26,
+        ),
+        ({**FLUX, "num_single_layers": 10**9}, "num_single_layers", 2048),
+        ({**UNET, "layers_per_block": 10**9}, "layers_per_block", 2048),
+        (
+            {**UNET, "transformer_layers_per_block": [[1, 10**9]]},
+            "transformer_layers_per_block",
+            2048,
+        ),
+    ],
+    ids=range(11),
+)
+def test_a_huge_count_is_refused_at_once(config, name, most, command):
+    assert re.search(f'"{name}" in .* the limit is {most:,}', command(config, code=1))
+
+
+def test_large_numbers_that_cost_nothing_are_planned(command):
+    large = {"rope_theta": 10**9, "vocab_size": 10**9, "max_position_embeddings": 10485760}
+    large |= {"model_max_length": 10**30, "created_at": 1712345678, "num_train_tokens": 10**13}
+    large |= {"vocab_size_per_layer_input": 262144, "label2id": {"building blocks": 9000}}
+    assert command({**LLAMA, **large}, "--json")["parameters"] > 10**11
+
+
+def test_a_count_with_an_unknown_name_meets_the_deadline(command, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BUILD_SECONDS", 0.2)
+    monkeypatch.setattr(
+        models, "_of_transformers", lambda raw, *_: [0 for _ in range(raw["z"]) if 0]
+    )
+    assert '"z", 1,000,000,000,000' in command({**LLAMA, "z": 10**12}, code=1)
+
+
+def test_each_part_has_its_own_colour():
+    colours = [tuple(bytes.fromhex(each[1:])) for each in pages._COLOURS]
+    assert min(itertools.starmap(math.dist, itertools.combinations(colours, 2))) > 60
 
 
 def test_a_configs_code_runs_only_when_asked(command, tmp_path, monkeypatch):

@@ -36,6 +36,39 @@ def planned(model=None, rows=16, **options):
     return sw.plan(model, **{"ranks": 8, "inputs": inputs, "device": "cuda", **options})
 
 
+class Attention(nn.Module):
+    def __init__(self, keys, values, mask):
+        super().__init__()
+        self.widths, self.mask = [keys, keys, values], mask
+        self.project = nn.Linear(64, 8 * sum(self.widths))
+        self.bias = nn.Parameter(torch.empty(8, 1, 1))
+
+    def forward(self, x):
+        heads = self.project(x).view(1, len(x), 8, -1).transpose(1, 2).split(self.widths, -1)
+        masks = {
+            "trained": self.bias.expand(1, 8, 1, len(x)),
+            "three dims": torch.ones(1, 1, len(x), dtype=torch.bool),
+        }
+        mask = masks.get(self.mask)
+        return nn.functional.scaled_dot_product_attention(*heads, mask, 0.1, mask is None)
+
+
+def test_attention_is_fused_where_it_is_on_cuda():
+    def found(keys, values, mask=None, device="cuda"):
+        inputs = torch.empty(4096, 64, device="meta")
+        model = Attention(keys, values, mask)
+        facts = sw.plan(model, ranks=2, inputs=inputs, device=device, precision="bf16").to_dict()
+        assert facts["left_out"] is None
+        return facts["peak_bytes"], facts["time_estimate"]["step_seconds"]
+
+    scores, wide, narrow = 2 * 8 * 4096**2, found(192, 192), found(128, 128)
+    for between in (found(192, 128), found(128, 192)):
+        assert narrow[0] < between[0] < wide[0] < scores and narrow[1] < between[1] < wide[1]
+    assert found(192, 192, "three dims")[0] == pytest.approx(wide[0], rel=0.02)
+    assert scores < found(192, 192, "trained")[0] < wide[0] + scores  # The mask's own gradient.
+    assert found(192, 128, device="cpu")[0] > 3 * scores < found(192, 127)[0]
+
+
 def test_sizes_that_follow_from_the_model(monkeypatch):
     found = planned(precision="bf16").to_dict()
     block = 8192 * 8192

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise._checkpoint import hf_configs, hf_private, hub
 from shardwise._checkpoint.hf_saving import CONFIG
-from shardwise._cli import diffusion
+from shardwise._cli import diffusion, limits
 from shardwise._cli.diffusion import floats
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
@@ -22,7 +22,6 @@ from shardwise._transforms.precision.casts import Cast
 MAX_TENSORS = 100_000
 SEQUENCE, LATENTS, TEXT = 2048, 4096, 256
 """The default numbers of tokens."""
-_DEPTHS = ("num_hidden_layers", "num_layers", "num_single_layers", "n_layer", "n_layers")
 _PIPELINE = ("transformer", "unet")
 """The subfolders in which a diffusers pipeline keeps the model that is trained."""
 _ONE_LABEL = re.compile(r"For(Sequence|Image|Audio|Video)Classification")
@@ -108,17 +107,17 @@ def example_of(
     """`code` says where to find the model's own code, if the user trusts it."""
     with contextlib.closing(Folder(path.parent)) as folder:
         config = folder.read_json(path.name)
-    for key in _DEPTHS:
-        if isinstance(config.get(key), int) and config[key] < 0:
-            raise BadFileError(f'"{key}" in {path} is {config[key]}, which is impossible.')
+    limits.check(config, str(path))
     if "_class_name" in config and "model_type" not in config:
         kind = diffusion.class_of(config, str(path))
-        with _building(str(path)):
+        with limits.deadline(config, str(path)), _building(str(path)):
             model = kind.from_config(config)
         tokens = shape.sequence or LATENTS, shape.text or TEXT
         example = Example(model, diffusion.inputs_for(model, shape.batch, *tokens), [])
     else:
-        example = _example_for(_of_transformers(config, str(path), code), shape)
+        with limits.deadline(config, str(path)):
+            model = _of_transformers(config, str(path), code)
+        example = _example_for(model, shape)
     if shape.text and "encoder_hidden_states" not in example.inputs[0]:
         raise ValueError(f"--text-tokens is for a diffusion model with a prompt, unlike {path}.")
     if "quantization_config" in config:

@@ -15,11 +15,12 @@ _NOT_ECHOED = (Exception, StopIteration)
 class BackwardError(torch.OutOfMemoryError):
     """Stands for an error in backward, which autograd shows only to its own caller.
 
-    The one such error that training loops catch and survive is running out of memory.
+    The one such error that training loops catch and survive is running out of memory. They know
+    it by its class or, as Accelerate's `find_executable_batch_size` does, by " out of memory.".
     """
 
     def __init__(self, *args: Any) -> None:
-        default = "Its backward raised, perhaps because it ran out of memory: see its log."
+        default = "Its backward raised, perhaps because it ran out of memory. See its log."
         super().__init__(*args or [default])
 
 

@@ -1,4 +1,4 @@
-"""A note on an out-of-memory error in a step, which says where the memory is."""
+"""Out-of-memory errors in a step: a note on where the memory is, and telling the other ranks."""
 
 import contextlib
 
@@ -11,11 +11,28 @@ from shardwise._text import size, table
 from shardwise._weights import memory_usage
 
 
+def _is_own(error: BaseException) -> bool:
+    """Whether this rank ran out of memory, and has not just heard that another did."""
+    is_echo = isinstance(error, BackwardError) or type(error).__module__ == "shardwise"
+    is_memory = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    return is_memory and not is_echo
+
+
+def is_unseen(error: BaseException) -> bool:
+    """Whether this rank ran out of memory outside the model, its backward and the optimizer."""
+    return _is_own(error) and not vars(error).get("shardwise_explained")
+
+
+def tell_others(error: BaseException, during: str, runtime: Runtime) -> None:
+    """Fail the other ranks' next agreement, if this rank ran out of memory between two passes."""
+    if _is_own(error) and not runtime.comm.watchdog.broken:
+        with contextlib.suppress(Exception):  # Nothing may hide the error itself.
+            runtime.passes.agree_on(during, error=error)
+
+
 def explain(error: BaseException, during: str, runtime: Runtime | None = None) -> None:
     """Without a `runtime`, it reports on the models that have the most ranks."""
-    is_own = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
-    is_echo = isinstance(error, BackwardError) or type(error).__module__ == "shardwise"
-    if not is_own or is_echo or vars(error).get("shardwise_explained"):
+    if not is_unseen(error):
         return
     in_use = (each for each in meshes.runtimes() if each.registry.alive())
     if (runtime := runtime or max(in_use, key=lambda each: each.comm.ranks, default=None)) is None:

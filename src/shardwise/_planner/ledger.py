@@ -179,11 +179,14 @@ def _is_small(tensor: Tensor) -> bool:
 
 def _work(func: Any, args: Any, kwargs: Any, result: Any, tensors: list[Tensor]) -> Work:
     name, flops = func.name(), 0.0
-    if "flash_attention_for_cpu" in name:
+    if "flash_attention_for_cpu" in name or "dot_product_efficient_attention" in name:
         is_backward = "backward" in name
-        query, key = args[is_backward : is_backward + 2]
-        is_causal = kwargs.get("is_causal", any(each is True for each in args))
-        flops = (10 if is_backward else 4) * query.numel() * key.shape[-2] / (1 + is_causal)
+        query, key, value = args[is_backward : is_backward + 3]
+        is_causal = kwargs.get("is_causal", any(each is True for each in args[5:]))
+        scores = math.prod(query.shape[:-1]) * key.shape[-2] / (1 + is_causal)
+        # Backward has three products as wide as the keys, and two as wide as the values.
+        widths = (1 + 2 * is_backward) * key.shape[-1] + (1 + is_backward) * value.shape[-1]
+        flops = 2 * scores * widths
     elif "grouped_mm" in name:
         flops = 2 * args[0].numel() * args[1].shape[-1]
     elif (count := flop_registry.get(func.overloadpacket)) is not None:

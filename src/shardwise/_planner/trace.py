@@ -71,11 +71,43 @@ class _AsOnCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
-            kwargs = {key: value for key, value in kwargs.items() if key != "dropout_p"}
-        elif func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            return _attention(*args, **kwargs)
+        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Attention that keeps no matrix of scores wherever a fused kernel of CUDA keeps none.
+
+    The CPU's fused kernel refuses dropout, values of another width than the keys, and a mask that
+    trains or has three dims. CUDA's memory-efficient kernel takes all of those.
+    """
+    mask, operands = attn_mask, (query, key, value)
+    is_refused_on_cpu = key.shape[-1] != value.shape[-1] or (
+        mask is not None and (mask.requires_grad or mask.dim() == 3)
+    )
+    is_fused_on_cuda = query.itemsize <= 4 and all(
+        each.dim() == 4
+        and each.shape[:2] == query.shape[:2]
+        and each.stride(-1) == 1
+        and each.shape[-1] * each.itemsize % 16 == 0
+        for each in operands
+    )
+    if not (is_refused_on_cpu and is_fused_on_cuda and any(map(_private.is_fake, operands))):
+        return functional.scaled_dot_product_attention(*operands, mask, 0.0, is_causal, **options)
+    if mask is not None:
+        mask = mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
+    keeps = torch.is_grad_enabled()
+    return _private.EFFICIENT_ATTENTION(*operands, mask, keeps, is_causal=is_causal)[0]
 
 
 def own_loss(output: Any) -> Tensor:

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import inspect
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,18 @@ from torch import Tensor, nn
 
 from shardwise import _options
 from shardwise._api.clip import clip_grad_norm_
+from shardwise._api.lookup import runtimes_of
 from shardwise._api.state import full_state_dict
-from shardwise._checkpoint.export import export
 from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.paths import refuse_url
+from shardwise._engine.runtime import Runtime
+from shardwise._hooks import out_of_memory
 from shardwise._hooks.optimizers import rebind
 from shardwise._modules import module_state
 from shardwise._options import Precision
 from shardwise._patching import attributes, variables
 from shardwise._setup import world
-from shardwise.hf import _models, _saving, _sources, _states
+from shardwise.hf import _model_files, _models, _saving, _sources, _states
 from shardwise.hf._keys import ParsedKey
 from shardwise.hf._settings import settle
 
@@ -184,18 +187,43 @@ class Accelerator(_Stock):
                 stack.enter_context(attributes(unit.grad_policy, all_reduce=False))
             yield
 
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """All ranks raise if one runs out of memory, even before backward reaches the model."""
+        runtime = self._runtime()
+        before = None if runtime is None else runtime.passes.backward_count
+        try:
+            super().backward(loss, **kwargs)
+        except RuntimeError as error:
+            if runtime is not None and runtime.passes.backward_count == before:
+                out_of_memory.tell_others(error, "backward", runtime)
+            raise
+
+    def _runtime(self) -> Runtime | None:
+        """The runtime of the prepared models, found without walking those that are sharded."""
+        for model in self._models:
+            state = module_state.find(model)
+            for runtime in (
+                [state.runtime] if state else runtimes_of(module_state.units_under(model))
+            ):
+                return runtime
+        return None
+
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         self.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
     @contextlib.contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: Any = None) -> Iterator[None]:
-        if not (self.even_batches if even_batches is None else even_batches and self.even_batches):
+        if not (self.even_batches if even_batches is None else even_batches):
             raise ValueError(
                 "join_uneven_inputs cannot be honoured, since all ranks take part in each step. "
                 "Keep even_batches, or put forward and backward inside shardwise.join(model)."
             )
-        yield
+        with contextlib.ExitStack() as stack:
+            for loader in self._dataloaders:
+                if hasattr(sampler := loader.batch_sampler, "even_batches"):
+                    stack.enter_context(attributes(sampler, even_batches=True))
+            yield
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """The ranks along the tensor axis have one batch, which counts once."""
@@ -223,24 +251,52 @@ class Accelerator(_Stock):
         self,
         model: nn.Module,
         save_directory: Any,
-        max_shard_size: Any = None,
+        max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
-        """As `shardwise.export`. With other arguments, the main process holds the full model."""
+        """Every rank calls this. For `.bin` files, the main process holds the full model."""
         refuse_url(save_directory, "save_model()")
-        if max_shard_size is None and safe_serialization:
-            return export(save_directory, model)
-        super().save_model(model, save_directory, max_shard_size or "10GB", safe_serialization)
+        if os.path.isfile(save_directory):
+            raise NotADirectoryError(
+                f"save_model() takes a folder, and {save_directory} is a file."
+            )
+        if safe_serialization:
+            return _model_files.save_model(model, save_directory, max_shard_size)
+        super().save_model(model, save_directory, max_shard_size, safe_serialization)
         return self.wait_for_everyone()
 
-    def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
+    def save_state(
+        self, output_dir: Any = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
+    ) -> Path:
         """One checkpoint, which resumes on any number of ranks. It never holds a pickle."""
+        idle = [*save_model_func_kwargs] + ([] if safe_serialization else ["safe_serialization"])
+        if idle:  # Under DDP the keywords have no effect either: they are DeepSpeed's.
+            warnings.warn(
+                f"save_state() writes a whole shardwise checkpoint, so {', '.join(idle)} has no "
+                "effect. For a file of weights, use save_model().",
+                stacklevel=2,
+            )
         return _states.save_state(self, output_dir)
 
-    def load_state(self, input_dir: Any = None, *, strict: bool = True, **placing: Any) -> None:
+    def load_state(
+        self,
+        input_dir: Any = None,
+        load_kwargs: dict[str, Any] | None = None,
+        *,
+        strict: bool = True,
+        map_location: str | None = None,
+        assign: bool = False,
+    ) -> None:
         """It also opens what the stock class has saved. Each tensor goes where its shard is."""
-        if unknown := placing.keys() - {"map_location", "load_kwargs"}:
-            raise TypeError(f"load_state has no argument {min(unknown)}.")
+        if map_location not in (None, "cpu", "on_device"):
+            raise TypeError(f"map_location is {map_location!r}. Use None, 'cpu' or 'on_device'.")
+        # `weights_only` and `mmap` change no value that is loaded.
+        refused = [*sorted({*(load_kwargs or ())} - {"weights_only", "mmap"}), *["assign"] * assign]
+        if refused:
+            raise ValueError(
+                f"load_state() cannot honour {refused[0]}, since it reads tensors into the shards "
+                "that exist, and unpickles no objects. Leave it out."
+            )
         _states.load_state(self, input_dir, strict=strict)
 
 

@@ -1,6 +1,7 @@
 """Saving a run in shardwise's format, and loading that or Accelerate's and Trainer's own."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +11,12 @@ from accelerate.checkpointing import load_accelerator_state
 from torch import nn
 
 from shardwise._checkpoint import hf_saving
-from shardwise._checkpoint.group import unwrapped
+from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.save import save
-from shardwise._files import dcp, manifest, safetensors
+from shardwise._files import dcp, manifest, safetensors, sources
+from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import ADAPTER
 
@@ -133,9 +135,10 @@ def save_state(accelerator: Any, given: Any) -> Path:
         raise ValueError("save_state needs a folder, or automatic_checkpoint_naming.")
     else:
         folder = read_path(given, "save_state()")
-    for hook in accelerator._save_model_state_pre_hook.values():
-        folder.mkdir(parents=True, exist_ok=True)
-        hook(accelerator._models, [], str(folder))
+    # Accelerate passes a `Path` on as it is, and makes a string of a numbered folder.
+    _run_save_hooks(
+        accelerator, folder if isinstance(given, Path) and not is_numbered else str(folder)
+    )
     model, optimizer, extra = _parts(accelerator)
     save(folder, model, optimizer, extra=extra)
     project.iteration += 1
@@ -148,6 +151,18 @@ def save_state(accelerator: Any, given: Any) -> Path:
     return folder
 
 
+def _run_save_hooks(accelerator: Any, folder: Path | str) -> None:
+    """The hooks get lists of their own. What they pop, often on one rank only, is still saved."""
+    if not (hooks := list(accelerator._save_model_state_pre_hook.values())):
+        return
+    with group_of(_parts(accelerator)[0], "save_state()", writes=True).together():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        models = list(accelerator._models)
+        weights = [each.state_dict() for each in models]
+        for hook in hooks:
+            hook(models, weights, folder)
+
+
 def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
     if given is not None:
         folder = read_path(given, "load_state()")
@@ -157,20 +172,54 @@ def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
         folder = found[-1]
     else:
         raise FileNotFoundError(f"{accelerator.project_dir} has no complete checkpoint.")
-    if not folder.is_dir():
-        raise ValueError(f"There is no folder {folder} to load the state from. Check the path.")
-    for hook in accelerator._load_model_state_pre_hook.values():
-        hook([], str(folder))
-    if is_ours(folder):
+    group = group_of(_parts(accelerator)[0], "load_state()", writes=False)
+    with group.together() as vote:
+        if not folder.is_dir():
+            raise ValueError(f"There is no folder {folder} to load the state from. Check the path.")
+        if strict and group.is_first:
+            _check_custom_objects(accelerator, folder)
+        left = list(accelerator._models)
+        for hook in accelerator._load_model_state_pre_hook.values():
+            hook(left, str(folder))
+        vote.compare("left", sum(1 << i for i, m in enumerate(accelerator._models) if m in left))
+    if is_ours(folder):  # It has every model, exactly, whereas a hook's own file may be rounded.
         model, optimizer, extra = _parts(accelerator)
         accelerator.step = load(folder, model, optimizer, extra=extra, strict=strict)["step"]
+    elif any(folder.glob("pytorch_model_fsdp*")):  # Under FSDP, hooks cannot pop a model either.
+        _load_stock_state(accelerator, folder, accelerator._models, strict=strict)
+    elif vote.differs("left"):
+        raise RuntimeError(
+            f"The load hooks popped different models on different ranks, and {folder} has only "
+            "those that its save hooks left. Pop and load them on every rank."
+        )
     else:
-        _load_stock_state(accelerator, folder, strict=strict)
+        _load_stock_state(accelerator, folder, left, strict=strict)
 
 
-def _load_stock_state(accelerator: Any, folder: Path, *, strict: bool) -> None:
+def _check_custom_objects(accelerator: Any, folder: Path) -> None:
+    """Objects are matched by their order, so with one too few, the rest may get another's state."""
+    with contextlib.closing(Folder(folder)) as files:
+        own = sources.open_any(files, None).manifest if is_ours(folder) else None
+        names = files.listing() if own is None else own.states
+    pattern = re.compile(r"extra\.custom_\d+|custom_checkpoint_\d+\.pkl")
+    saved = sum(pattern.fullmatch(name) is not None for name in names)
+    if saved != (registered := len(accelerator._custom_objects)):
+        raise _CountError(
+            f"{folder} has the states of {saved} custom objects, and {registered} are registered. "
+            "Call register_for_checkpointing as the run that saved it did, or pass strict=False."
+        )
+
+
+class _CountError(MismatchError, RuntimeError):
+    """Accelerate raises a `RuntimeError` here, and `load` a `MismatchError`."""
+
+
+def _load_stock_state(
+    accelerator: Any, folder: Path, saved: list[nn.Module], *, strict: bool
+) -> None:
+    """`saved` are the models that have a file there, which is numbered by its place among them."""
     models = accelerator._models or [nn.Module()]
-    for index, model in enumerate(accelerator._models):
+    for index, model in enumerate(saved):
         if (found := stock_model(folder, index)) is None:
             raise FileNotFoundError(f"{folder} has no weights for model {index}. Check the path.")
         load(found, model, strict=strict)

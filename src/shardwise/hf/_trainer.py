@@ -19,6 +19,7 @@ from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
 from shardwise._files import dcp
 from shardwise._files.sources import ADAPTER
+from shardwise._hooks import out_of_memory
 from shardwise._patching import attributes
 from shardwise.hf import _arguments, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
@@ -73,6 +74,16 @@ class _Sharded(_Stock):
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         return False  # shardwise's clipping handles gradients on any meshes.
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """All ranks retry with a smaller batch, also if one runs out of memory in its own loss."""
+        try:
+            return super().training_step(*args, **kwargs)
+        except RuntimeError as error:
+            runtime = self.accelerator._runtime()
+            if self.args.auto_find_batch_size and runtime and out_of_memory.is_unseen(error):
+                out_of_memory.tell_others(error, "backward", runtime)
+            raise
 
     # Saving
 
