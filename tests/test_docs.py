@@ -26,9 +26,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from tests.checkpoint import tiny_diffusers
 from tests.harness.commands import ROOT
 from tests.harness.jobs import FSDP, launched, save_tiny, shared_tiny
 from tests.harness.oracle import assert_same, full, is_sharded, rank, ranks
+from tests.harness.published import publish
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, first_ranks
 
 DOCS = ROOT / "docs"
@@ -125,6 +127,43 @@ def test_fine_tuning(tmp_path):
     assert page.generated.shape[1] > page.prompt.input_ids.shape[1]
     dtypes = {(each.requires_grad, each.dtype) for each in page.lora.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
+
+
+@pytest.mark.needs("diffusers")
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_diffusers(tmp_path):
+    with inside(tmp_path):
+        original = tiny_diffusers.tiny("WanTransformer3DModel")
+        publish(original, "Wan-AI/Wan2.1-T2V-1.3B-Diffusers/transformer")
+        page = run("guides/diffusers.md")
+    assert not torch.equal(page.tuned.proj_out.weight, original.proj_out.weight.bfloat16().float())
+    assert_same(dict(page.tuned.state_dict()), weights_of(page.model), rtol=0.01, atol=0)
+    adapted = {k.replace("default_0", "default"): v for k, v in page.adapted.state_dict().items()}
+    assert_equal(adapted, weights_of(page.lora))
+    assert all(each.any() for name, each in adapted.items() if "lora_B" in name)
+    assert page.adapted.peft_config["default_0"].lora_alpha == 16
+
+
+@pytest.mark.needs("diffusers")
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_the_diffusion_example(tmp_path):
+    diffusers = tiny_diffusers.library()
+    torch.set_default_device(None)
+    with (
+        inside(tmp_path),
+        mock.patch.object(sys, "argv", ["diffusion_lora.py"]),
+        mock.patch.object(dist, "destroy_process_group"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(ROOT / "examples/diffusion_lora.py"))
+    losses = [float(each) for each in re.findall(r"loss (\S+)", first_ranks(printed.getvalue()))]
+    assert losses[-1] < losses[0]
+    model = diffusers.FluxTransformer2DModel.from_pretrained(
+        tmp_path / "runs/tiny-flux/transformer"
+    )
+    pipeline = diffusers.FluxPipeline(*[None] * 6, transformer=model)
+    pipeline.load_lora_weights(tmp_path / "runs/flux-lora")
+    assert model.transformer_blocks[0].attn.to_q.scaling == {"default_0": 2.0}
 
 
 @pytest.mark.needs("trl")

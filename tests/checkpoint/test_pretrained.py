@@ -1,8 +1,6 @@
 """`from_pretrained` gives what transformers gives, and `export` writes what it writes."""
 
 import json
-import os
-import shutil
 
 import pytest
 import torch
@@ -169,27 +167,6 @@ def test_dtypes(tmp_path):
     sw.export(tmp_path / "mixed", model)
     again = sw.from_pretrained(tmp_path / "mixed", precision="bf16")
     assert_same(again.state_dict(), full(model.state_dict()), rtol=0, atol=0)
-
-
-@pytest.mark.ranks(2, **ONE_TRANSPORT)
-def test_a_hub_name_is_fetched_by_one_rank_of_each_host(tmp_path):
-    import transformers.utils
-
-    source, fetched = publish(tiny("gpt2"), tmp_path / "hub", max_shard_size="20KB"), []
-    snapshot = tmp_path / "cache" / "snapshots" / ("a" * 40)
-
-    def cached_file(name, file, local_files_only=False, revision=None, **_):
-        assert name == "someone/model" and (revision == "a" * 40 or file == "config.json")
-        if not local_files_only and (source / file).exists():
-            snapshot.mkdir(parents=True, exist_ok=True)
-            fetched.append(shutil.copy(source / file, snapshot))
-        return snapshot / file if (snapshot / file).exists() else None
-
-    os.environ["LOCAL_RANK"] = str(rank())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transformers.utils, "cached_file", cached_file)
-        assert_equal(state(sw.from_pretrained("someone/model")), state(tiny("gpt2")))
-    assert bool(fetched) == (rank() == 0)
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

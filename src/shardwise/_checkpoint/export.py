@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.gathered import gathered
-from shardwise._checkpoint import hf_saving, parts
+from shardwise._checkpoint import diffusers_saving, hf_saving, parts
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._comm import errors
 from shardwise._comm.votes import Vote
-from shardwise._files import boxes, checks, deferred, weight_files
+from shardwise._files import boxes, checks, deferred, sources, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import InMemoryTensor, Stored, bytes_of
 from shardwise._modules import module_state
@@ -31,7 +31,8 @@ def export(
 
         shardwise.export("runs/model", model, dtype=torch.bfloat16)
 
-    For a transformers or PEFT model, the folder gets what `save_pretrained` would write. The
+    For a transformers, diffusers or PEFT model, the folder gets what `save_pretrained` would
+    write. For a diffusers model with LoRA, it gets what a pipeline's `save_lora_weights` would. The
     weights pass through host memory a piece at a time, and take no memory on the device.
 
     Args:
@@ -89,16 +90,27 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any) -> None:
-    one_file = weight_files.is_one_file(path)
-    with weight_files.staged(path, is_adapter=hf_saving.has_adapters(model)) as stage:
+    one_file, has_lora = weight_files.is_one_file(path), hf_saving.has_lora(model)
+    stem = sources.TRANSFORMERS
+    if hf_saving.is_diffusers(model):
+        stem = sources.LORA if has_lora else sources.DIFFUSERS
+    with weight_files.staged(path, stem, is_adapter=hf_saving.has_adapters(model)) as stage:
         if hf_saving.has_adapters(model):
             return hf_saving.write_adapters(stage, model, tensors, dtype, one_file=one_file)
+        if has_lora:
+            return diffusers_saving.write_lora(stage, model, tensors, dtype, one_file=one_file)
         if hf_saving.is_transformers(model):
             hf_saving.write_configs(stage, model, dtype)
             tensors = hf_saving.as_published(model, tensors, dtype)
         else:
-            tensors = weight_files.as_dtype(tensors, dtype, parts.buffer_names(model))
-        weight_files.write(stage, tensors, one_file=one_file)
+            kept = parts.buffer_names(model)
+            if hf_saving.is_diffusers(model):
+                hf_saving.write_config(
+                    stage / hf_saving.CONFIG, hf_saving.diffusers_config(model), None
+                )
+                kept |= hf_saving.kept_in_fp32(model, dtype, tensors)
+            tensors = weight_files.as_dtype(tensors, dtype, kept)
+        weight_files.write(stage, stem, tensors, one_file=one_file)
 
 
 # The first rank asks for a box in one agreement, and hears in the next who holds which part of it.

@@ -14,7 +14,11 @@ from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored, bytes_of
 
-_EXPORTS = (*sources.WEIGHT_FILES, sources.ADAPTER)
+_EXPORTS = (
+    *sources.usual_names(sources.TRANSFORMERS),
+    *sources.usual_names(sources.DIFFUSERS),
+    *(sources.ADAPTER, f"{sources.LORA}.safetensors"),
+)
 
 
 def open_both(folder: Folder, file: str | None) -> Source:

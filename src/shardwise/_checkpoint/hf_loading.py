@@ -16,10 +16,17 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardwise import _private
-from shardwise._checkpoint import hf_private, hf_saving, parts, randomness
+from shardwise._checkpoint import (
+    diffusers_private,
+    diffusers_saving,
+    hf_private,
+    hf_saving,
+    parts,
+    randomness,
+)
 from shardwise._checkpoint.restore import matched_names
-from shardwise._files import checks, deferred
-from shardwise._files.checks import MismatchError
+from shardwise._files import checks, deferred, distributed_safetensors
+from shardwise._files.checks import BadFileError, MismatchError
 from shardwise._files.deferred import Deferred
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
@@ -29,7 +36,7 @@ _NO_HEAD = r"\.\d+\..*\.|\b(embed_tokens|word_embeddings|wte)\.|^(model\.)?norm\
 
 
 @contextlib.contextmanager
-def _bounded(elements: int, label: str) -> Iterator[None]:
+def _bounded(elements: int, label: str, cure: str) -> Iterator[None]:
     """Limit the elements that transformers initialises, which for the wrong files is all."""
     new: dict[int, int] = {}
 
@@ -39,25 +46,40 @@ def _bounded(elements: int, label: str) -> Iterator[None]:
             if sum(new.values()) > elements:
                 raise MismatchError(
                     f"{label} lacks much of the model, such as {type(module).__name__}.{name}. "
-                    "Check that its config and model_class belong to these weights."
+                    + cure
                 )
 
     with register_module_parameter_registration_hook(count):
         yield
 
 
-def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options: Any) -> Any:
-    """Return the model, whose loaded tensors are `Deferred`, and transformers' loading report."""
-    tensors = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
-    elements = sum(each.nbytes // each.dtype.itemsize for each in tensors.values())
+@contextlib.contextmanager
+def on_the_host() -> Iterator[None]:
+    """Build a model as the libraries do by default, whatever context the caller is in."""
     is_elsewhere = torch.get_default_device().type != "cpu"
     with (
-        _bounded(elements // 2 + _FREE_ELEMENTS, label),
         torch.device("cpu") if is_elsewhere else contextlib.nullcontext(),
         torch.inference_mode(False),
     ):
+        yield
+
+
+def build(
+    kind: Any, config: Any, tensors: dict[str, Any], source: Source, /, **options: Any
+) -> Any:
+    """Return the model, whose loaded tensors are `Deferred`, and transformers' loading report."""
+    label, is_converted = source.label, source.format == distributed_safetensors.FORMAT
+    cure = "Check that its config and model_class belong to these weights."
+    cure = distributed_safetensors.CURE if is_converted else cure
+    tensors = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
+    elements = sum(each.nbytes // each.dtype.itemsize for each in tensors.values())
+    with (
+        _bounded(elements // 2 + _FREE_ELEMENTS, label, cure),
+        on_the_host(),
+        hf_private.without_conversions() if is_converted else contextlib.nullcontext(),
+    ):
         try:
-            return kind.from_pretrained(
+            model, report = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=hf_saving.as_deferred(tensors),
@@ -66,12 +88,19 @@ def build(kind: Any, config: Any, tensors: dict[str, Any], label: str, **options
                 **options,
             )
         except RuntimeError as error:
+            if "aten::equal" in str(error):  # It compares tied weights that it has not loaded.
+                raise MismatchError(
+                    f"{label} has tied weights in another shape than the model's. {cure}"
+                ) from error
             if "conversion" not in str(error):
                 raise
             raise MismatchError(
                 f"{label} has tensors that transformers cannot convert for this model, perhaps "
                 "because one expert is missing or has another shape. Its report names them."
             ) from error
+    if is_converted:
+        hf_private.forget_conversions(model)
+    return model, report
 
 
 def replace_deferred(model: nn.Module, make: Callable[[Deferred], Tensor]) -> None:
@@ -92,6 +121,21 @@ def check_shapes(report: dict[str, Any], label: str, cure: str) -> None:
         raise MismatchError(
             f"{label} has {name} with shape {list(found)}, and the model has {list(wanted)}. {cure}"
         )
+
+
+def check_nothing_lost(report: dict[str, Any], source: Source) -> None:
+    """Raise if what the model lacks or finds too small is due to a file that is lost or stale."""
+    missing = sorted(report["missing_keys"])
+    for name, problem in source.gone.items():
+        # One of the two names may have the base model's prefix.
+        if any(f".{k}".endswith(f".{name}") or name.endswith(f".{k}") for k in missing):
+            raise BadFileError(problem)
+    if source.format == distributed_safetensors.FORMAT:
+        check_shapes(report, source.label, distributed_safetensors.CURE)
+        if missing:
+            raise MismatchError(
+                f"{source.label} lacks {checks.some(missing)}. {distributed_safetensors.CURE}"
+            )
 
 
 def check_complete(model: Any, report: dict[str, Any], label: str, *, is_own_class: bool) -> None:
@@ -117,14 +161,20 @@ def under_own_names(
     model: Any, tensors: dict[str, Any], source: Source, *, strict: bool = False
 ) -> tuple[Any, bool]:
     """Convert published weights to the model's state dict. Also return if it may be partial."""
-    if not hf_saving.is_transformers(model) and not hf_saving.is_peft(model):
+    is_diffusers = hf_saving.is_diffusers(model)
+    if not (hf_saving.is_transformers(model) or hf_saving.is_peft(model) or is_diffusers):
         return tensors, False
     state = {parts.plain_name(name): each for name, each in parts.state_of(model).items()}
     tensors = matched_names(tensors, list(state))
-    if hf_saving.has_adapters(model):
+    if hf_saving.has_adapters(model) or hf_saving.has_lora(model):
         if tensors.keys() <= state.keys():
             return tensors, False
-        return _adapter(model, _adapter_in(model, source, strict=strict), tensors, state)
+        adapter = _adapter_in(model, source, strict=strict)
+        if is_diffusers:
+            tensors = diffusers_saving.lora_in(model, adapter, tensors, source)
+        return _adapter(model, adapter, tensors, state)
+    if is_diffusers:
+        return diffusers_private.under_current_names(model, tensors), False
     absent = hf_private.not_saved(model, {name: id(each) for name, each in state.items()})
     # Equal names may still hide a conversion, if this is a model's folder.
     may_differ = source.has_config and hf_private.converts(model, values_only=True)
@@ -133,7 +183,7 @@ def under_own_names(
 
     with hf_private.quiet(reports=False), randomness.undisturbed():
         config = copy.deepcopy(model.config)
-        twin, report = build(type(model), config, tensors, source.label, dtype=_widest(state))
+        twin, report = build(type(model), config, tensors, source, dtype=_widest(state))
     found = {
         name: each.stored
         for name, each in twin.state_dict(keep_vars=True).items()
@@ -182,7 +232,7 @@ def _adapter(
     saved = get_peft_model_state_dict(
         model, hf_saving.as_deferred(stored), adapter, save_embedding_layers=False
     )
-    prefix = "" if hf_saving.is_peft(model) else "base_model.model."
+    prefix = "base_model.model." if hf_saving.is_transformers(model) else ""
     names = {prefix + k: own_name.get(id(deferred.stored_of(v)), k) for k, v in saved.items()}
     found = {names.get(name, name.removeprefix(prefix)): each for name, each in tensors.items()}
     return found, names.keys() <= tensors.keys()

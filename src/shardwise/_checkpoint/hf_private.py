@@ -54,6 +54,27 @@ def revert_conversions(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return revert_weight_conversion(model, state)
 
 
+@contextlib.contextmanager
+def without_conversions() -> Iterator[None]:
+    """Load a state dict that has the model's own names and layout, and not the published ones."""
+    from transformers import modeling_utils
+
+    with _patching.attributes(modeling_utils, get_model_conversion_mapping=lambda *_, **__: []):
+        yield
+
+
+def forget_conversions(model: Any) -> None:
+    """Save the model in its class's published layout, whatever it was loaded from."""
+    vars(model).pop("_weight_conversions", None)
+
+
+def with_generation(kind: Any) -> Any:
+    """Give `generate` to a class of remote code that expects it from `PreTrainedModel`."""
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    return add_generation_mixin_to_remote_model(kind)
+
+
 def is_model_class(kind: Any) -> bool:
     known = hasattr(kind, "_model_mapping") or hasattr(kind, "base_model_prefix")
     return isinstance(kind, type) and known
@@ -83,10 +104,14 @@ def mark_as_loaded(tensor: Any) -> None:
     tensor._is_hf_initialized = True
 
 
-def files_named_by(config: dict[str, Any]) -> tuple[str | None, tuple[str, ...]]:
+def files_named_by(config: Any) -> tuple[str | None, tuple[str, ...]]:
     """Return the weight file that a config names, if any, and its class's extra files."""
     from transformers import CONFIG_MAPPING
 
+    if not isinstance(config, dict):
+        return getattr(config, "transformers_weights", None), getattr(
+            type(config), "extra_files", ()
+        )
     name = config.get("model_type")
     kind = CONFIG_MAPPING[name] if isinstance(name, str) and name in CONFIG_MAPPING else None
     return config.get("transformers_weights"), getattr(kind, "extra_files", ())

@@ -1,6 +1,6 @@
-"""What the `save_pretrained` of transformers and of PEFT would write.
+"""What the `save_pretrained` of transformers, diffusers and PEFT would write.
 
-Neither library is imported here unless the model is theirs.
+No library is imported here unless the model is its own.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._checkpoint import hf_private, parts
+from shardwise._checkpoint import diffusers_private, hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
@@ -31,6 +31,12 @@ def is_transformers(model: nn.Module) -> bool:
     return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_diffusers(model: nn.Module) -> bool:
+    """Containers such as `MultiControlNetModel` have no config, and count as plain modules."""
+    has_config = _is_a(model, "diffusers.configuration_utils", "ConfigMixin")
+    return has_config and _is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
+
+
 def is_peft(model: nn.Module) -> bool:
     return _is_a(model, "peft.peft_model", "PeftModel")
 
@@ -39,13 +45,19 @@ def has_adapters(model: nn.Module) -> bool:
     return is_peft(model) or (is_transformers(model) and hf_private.has_adapters(model))
 
 
+def has_lora(model: nn.Module) -> bool:
+    """Whether it is a diffusers model with adapters. A `peft_config` may outlive its layers."""
+    layers = (_is_a(each, "peft.tuners.tuners_utils", "BaseTunerLayer") for each in model.modules())
+    return is_diffusers(model) and bool(vars(model).get("peft_config")) and any(layers)
+
+
 def as_deferred(tensors: dict[str, Stored]) -> dict[str, Any]:
     return {name: Deferred(each) for name, each in tensors.items()}
 
 
 def kept_in_fp32(model: Any, dtype: Any, names: Iterable[str]) -> set[str]:
-    """Return those of `names` that transformers keeps in fp32 when it loads in `dtype`."""
-    pattern = hf_private.kept_in_fp32(model, dtype)
+    """Return those of `names` that the model's library keeps in fp32 when it loads in `dtype`."""
+    pattern = (diffusers_private if is_diffusers(model) else hf_private).kept_in_fp32(model, dtype)
     return {name for name in names if pattern and re.search(pattern, name)}
 
 
@@ -70,6 +82,12 @@ def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
     name = checks.dtype_name(dtype)
     keys = ("dtype", "torch_dtype")
     return {k: name if k in keys and v else _with_dtype(v, dtype) for k, v in config.items()}
+
+
+def diffusers_config(model: Any) -> dict[str, Any]:
+    config = json.loads(model.to_json_string())
+    config["_class_name"] = config["_class_name"].removeprefix("FSDP")  # From `fully_shard`.
+    return config
 
 
 def write_config(path: Path, config: Any, dtype: torch.dtype | None) -> None:
@@ -120,26 +138,40 @@ def write_adapters(
 
 def describe(model: Any) -> dict[str, Any] | None:
     """Return what the `shardwise export` command needs to turn a checkpoint into a model folder."""
-    if not is_transformers(model) or has_adapters(model):
+    if (
+        not (is_transformers(model) or is_diffusers(model))
+        or has_adapters(model)
+        or has_lora(model)
+    ):
         return None
     try:
-        config = json.loads(model.config.to_json_string())
-        files = {CONFIG: config}
-        if model.can_generate():
-            text = model.generation_config.to_json_string(ignore_metadata=False)
-            files[GENERATION_CONFIG] = json.loads(text)
-    except TypeError:  # A setting that is no JSON must not cost anyone a checkpoint.
+        files = {CONFIG: diffusers_config(model)} if is_diffusers(model) else _configs_of(model)
+    except (TypeError, AttributeError):  # A config that is no JSON must not cost a checkpoint.
         return None
-    config["architectures"] = [type(model).__name__]
-    config["dtype"] = checks.dtype_name(model.dtype)
     identities = {name: id(each) for name, each in model.state_dict(keep_vars=True).items()}
-    return {
+    kept = {
+        checks.dtype_name(dtype): sorted(kept_in_fp32(model, dtype, identities))
+        for dtype in (torch.float16, torch.bfloat16)
+    }
+    described: dict[str, Any] = {
         "files": files,
+        "not_saved": [],
+        "kept_in_fp32": kept,
+        "converts": False,
+    }
+    if is_diffusers(model):
+        return described
+    return described | {
         "not_saved": sorted(hf_private.not_saved(model, identities)),
-        "kept_in_fp32": {
-            checks.dtype_name(dtype): sorted(kept_in_fp32(model, dtype, identities))
-            for dtype in (torch.float16, torch.bfloat16)
-        },
         "converts": hf_private.converts(model),
         "base": next(e.__name__ for e in type(model).__mro__ if e.__module__.startswith(_PACKAGE)),
     }
+
+
+def _configs_of(model: Any) -> dict[str, Any]:
+    config = json.loads(model.config.to_json_string())
+    config |= {"architectures": [type(model).__name__], "dtype": checks.dtype_name(model.dtype)}
+    if not model.can_generate():
+        return {CONFIG: config}
+    generation = json.loads(model.generation_config.to_json_string(ignore_metadata=False))
+    return {CONFIG: config, GENERATION_CONFIG: generation}

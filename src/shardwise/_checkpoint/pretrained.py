@@ -1,9 +1,9 @@
 """`from_pretrained`."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,20 @@ from torch import Tensor, nn
 
 from shardwise import _options, _private
 from shardwise._api.shard import shard_over
-from shardwise._checkpoint import hf_configs, hf_loading, hf_private, hub
+from shardwise._checkpoint import (
+    diffusers_loading,
+    diffusers_private,
+    hf_configs,
+    hf_loading,
+    hf_options,
+    hf_private,
+    hf_saving,
+    hub,
+)
 from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_configs import Published
+from shardwise._checkpoint.hf_options import HfOptions
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.streaming import SharedFolder
 from shardwise._comm.mesh import ParallelMesh
@@ -33,7 +43,7 @@ _SHARD_OPTIONS = (
     *("units", "precision", "reshard_after_forward", "init", "ignore"),
     *("tensor_plan", "recompute", "offload", "compile"),
 )
-_FLAGS = ("trust_remote_code", "ignore_mismatched_sizes")
+_CUSTOM_GENERATE = "custom_generate/generate.py"
 
 
 def from_pretrained(
@@ -42,20 +52,21 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     **options: Any,
 ) -> Any:
-    """Load a transformers model, sharded. Every rank calls this, and reads only its own parts.
+    """Load a transformers or diffusers model, sharded. Every rank calls this, and reads its parts.
 
         model = shardwise.from_pretrained("HuggingFaceTB/SmolLM2-135M", precision="bf16")
+        model = shardwise.from_pretrained("facebook/DiT-XL-2-256", subfolder="transformer")
 
-    The weights and buffers are those that transformers' `from_pretrained` gives, and as there,
+    The weights and buffers are those that the library's `from_pretrained` gives, and as there,
     the model is in evaluation mode. Ranks that lack the files are sent their parts by the first.
 
     Args:
         path: A folder, or a name on the Hugging Face hub.
         model_class: An `Auto` class or a concrete one. The default is what the config names.
-        dtype: Of the shards. "auto" keeps the model's. With `precision` it keeps each weight's
-            dtype in the files, until the weight trains and gets an fp32 shard.
+        dtype: Of the shards. "auto" is the library's choice. With `precision` it keeps each
+            weight's dtype in the files, until the weight trains and gets an fp32 shard.
         **options: Those of `shard`, where `ignore` takes names and `init` sets new modules. Also
-            transformers' own, such as `revision`, `attn_implementation` or `num_labels`.
+            the library's own, such as `revision`, `variant` or `num_labels`.
     """
     try:
         import transformers  # noqa: F401
@@ -63,70 +74,72 @@ def from_pretrained(
         raise ImportError(f"{_PHASE} needs transformers. Install shardwise[hf].") from None
     mesh = world.read_mesh(options.pop("mesh", None), None)
     group = CheckpointGroup(UserMesh(mesh).runtime(), _PHASE)
-    sharding, fetching, loading = (
-        {key: options.pop(key) for key in keys if key in options}
-        for keys in (_SHARD_OPTIONS, hub.OPTIONS, hf_configs.LOADING_OPTIONS)
-    )
-    if "torch_dtype" in options and dtype == "auto":  # Transformers' older name.
-        dtype = options.pop("torch_dtype") or dtype
-    trusts, reshapes = (options.pop(key, False) for key in _FLAGS)
+    sharding = {key: options.pop(key) for key in _SHARD_OPTIONS if key in options}
+    if (older := options.pop("torch_dtype", None)) and dtype in ("auto", None):
+        dtype = older
     with group.together():
-        own = read_path(path, _PHASE)
+        own, name = read_path(path, _PHASE), os.fspath(path)
         computed = _options.read_precision(sharding.get("precision")).param_dtype
         wanted = read_dtype(None if dtype == "auto" else dtype)
-        if model_class is not None and not hf_private.is_model_class(model_class):
-            raise ValueError(
-                f"model_class={model_class!r:.80} is not a class of transformers. "
-                "Pass one such as AutoModelForCausalLM, or None."
-            )
+        asked = _with_config_read(hf_options.read(model_class, options))
 
-    folder = _find(group, os.fspath(path), own, fetching)
-    code = {"pretrained_model_name_or_path": os.fspath(path), **fetching} if trusts else None
+    folder, repository = _find(group, name, own, asked)
+    code = None
+    if asked.trust_remote_code:
+        code = {"pretrained_model_name_or_path": name, "code_revision": asked.code_revision}
+        code |= repository.options if repository else asked.fetching
     with hf_private.quiet(reports=group.is_first):
         shared = SharedFolder(
             group,
             lambda: (folder, None),
             lambda _: folder,
-            lambda found, _: hf_configs.read_folder(found, model_class, options, code),
+            lambda found, _: hf_configs.read_folder(found, asked, code),
         )
     with contextlib.closing(shared):
         with shared.reading(), hf_private.quiet(reports=group.is_first):
-            # The config names one dtype, which would round files that have both 16 and 32 bits.
-            loading["dtype"] = wanted or (torch.float32 if computed else "auto")
-            model = _build(shared.found, loading, reshapes=reshapes)
-            model.name_or_path = model.config.name_or_path = os.fspath(path)
-            _initialise_new(model, sharding.pop("init", None))
+            found, init = shared.found, sharding.pop("init", None)
+            if diffusers_loading.is_model_class(found.kind):
+                with hf_loading.on_the_host(), diffusers_private.quiet(reports=group.is_first):
+                    model, report = _build_diffusers(found, asked, wanted, init)
+                diffusers_private.set_origin(model, name)
+            else:
+                # The config names one dtype, which would round files that have 16 and 32 bits.
+                loaded = wanted or (torch.float32 if computed else "auto")
+                model, report = _build_transformers(found, asked, loaded, init)
+                model.name_or_path = model.config.name_or_path = name
             ignored = _read_ignored(model, sharding.pop("ignore", ()))
             as_saved = _kept_as_saved(model, computed) if computed and not wanted else set()
             origins = _to_meta(model, ignored, as_saved)
+        if code and asked.generation_config is None and hasattr(model, "load_custom_generate"):
+            _load_custom_generate(group, model, own, repository, code)
         read = functools.partial(_read_parts, shared, origins)
         shard_over(mesh, model, ignore=_named(model, ignored), read=read, **sharding)
 
     exempt_fp32_modules(model)
-    if as_saved:
+    if as_saved and hf_saving.is_transformers(model):
         model.config.dtype = model.dtype
-    return model
+    return (model, report) if asked.output_loading_info else model
 
 
 def exempt_fp32_modules(model: nn.Module) -> None:
-    """What a sharded transformers model keeps in fp32 is not cast to the compute dtype."""
-    from transformers import PreTrainedModel
-
-    for inner in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
-        for name, parameter in inner.named_parameters(remove_duplicate=False):
-            if (weight := weight_of(parameter)) is not None:
-                kept = hf_private.kept_in_fp32(inner, weight.unit.precision.param_dtype)
-                if kept and re.search(kept, name):
+    """What a sharded model's library keeps in fp32 is not cast to the compute dtype."""
+    for inner in model.modules():
+        if hf_saving.is_transformers(inner) or hf_saving.is_diffusers(inner):
+            for name, parameter in inner.named_parameters(remove_duplicate=False):
+                weight = weight_of(parameter)
+                if weight and hf_saving.kept_in_fp32(
+                    inner, weight.unit.precision.param_dtype, [name]
+                ):
                     weight.keep_dtype()
 
 
 def _kept_as_saved(model: nn.Module, computed: torch.dtype) -> set[int]:
     """The ids of the parameters that the model casts anyway, and so need not be fp32 at rest."""
-    kept = hf_private.kept_in_fp32(model, computed)
-    wide = [each for name, each in model.named_parameters() if kept and re.search(kept, name)]
+    parameters = dict(model.named_parameters())
+    wide = [parameters[name] for name in hf_saving.kept_in_fp32(model, computed, parameters)]
     norms = (each for each in model.modules() if isinstance(each, _private.RunningStatsNorm))
     wide += [each for norm in norms for each in norm.parameters()]
-    return set(map(id, model.parameters())) - set(map(id, wide))
+    return set(map(id, parameters.values())) - set(map(id, wide))
 
 
 def _saved_dtype(tensor: Deferred) -> torch.dtype:
@@ -136,35 +149,84 @@ def _saved_dtype(tensor: Deferred) -> torch.dtype:
     return first if is_half else tensor.dtype
 
 
-def _find(group: CheckpointGroup, name: str, own: Path, options: dict[str, Any]) -> Path:
+def _with_config_read(asked: HfOptions) -> HfOptions:
+    """If `config` is a path or a name on the hub, replace it with what is there."""
+    if not isinstance(asked.config, (str, os.PathLike)):
+        return asked
+    where = {"pretrained_model_name_or_path": os.fspath(asked.config), **asked.fetching}
+    config, rest = hf_configs.read_config(
+        where, asked.kind, asked.settings, trusts=asked.trust_remote_code
+    )
+    return dataclasses.replace(asked, config=config, settings=rest)
+
+
+def _find(
+    group: CheckpointGroup, name: str, own: Path, asked: HfOptions
+) -> tuple[Path, hub.Repository | None]:
     """The folder on this host, which need not exist. The first rank says what the name means."""
     if group.share(own.is_dir()):
-        return own / (options.get("subfolder") or "")
+        return own / (asked.fetching.get("subfolder") or ""), None
     with group.together():
         if group.is_first and own.exists():
             raise NotADirectoryError(f"{own} is a file. Pass the folder that has config.json.")
         if group.is_first and not hub.NAME.fullmatch(name):
             raise FileNotFoundError(f"There is no folder {own}. Check the path.")
-    return hub.download(group, group.share(name), options) or own
-
-
-def _build(found: Published, options: dict[str, Any], *, reshapes: bool) -> Any:
-    kind, label = found.kind, found.source.label
-    model, report = hf_loading.build(
-        kind,
-        found.config,
-        found.source.weights(),
-        label,
-        generation_config=found.generation,
-        **options,
+    pinned, folder = hub.download(
+        group,
+        hub.Repository(group.share(name), asked.fetching),
+        functools.partial(hf_configs.files_for, asked),
+        needs_config=asked.config is None,
     )
-    if type(getattr(model, "generation_config", None)) is type(found.generation):
-        model.generation_config = found.generation  # A copy would count as edited, and be checked.
-    if not reshapes:
+    return folder or own, pinned
+
+
+def _check_report(report: dict[str, Any], found: Published, asked: HfOptions) -> None:
+    hf_loading.check_nothing_lost(report, found.source)
+    if not asked.ignore_mismatched_sizes:
         cure = "To start it from random values, pass ignore_mismatched_sizes=True."
-        hf_loading.check_shapes(report, label, cure)
-    hf_loading.check_complete(model, report, label, is_own_class=found.is_own_class)
-    return model
+        hf_loading.check_shapes(report, found.source.label, cure)
+
+
+def _build_diffusers(found: Published, asked: HfOptions, dtype: Any, init: Any) -> Any:
+    source = found.source
+    model, report = diffusers_loading.build(found.kind, found.config, source, dtype, found.keywords)
+    _check_report(report, found, asked)
+    diffusers_loading.initialise_new(model, report, source.label, init)
+    return model, report
+
+
+def _build_transformers(found: Published, asked: HfOptions, dtype: Any, init: Any) -> Any:
+    source = found.source
+    options = {"dtype": dtype, "generation_config": found.generation, **found.keywords}
+    model, report = hf_loading.build(found.kind, found.config, source.weights(), source, **options)
+    copied = getattr(model, "generation_config", None)
+    is_from_files = asked.generation_config is None and type(copied) is type(found.generation)
+    if is_from_files and copied == found.generation:
+        model.generation_config = found.generation  # A copy would count as edited, and be checked.
+    _check_report(report, found, asked)
+    hf_loading.check_complete(model, report, source.label, is_own_class=found.is_own_class)
+    _initialise_new(model, init)
+    return model, report
+
+
+def _load_custom_generate(
+    group: CheckpointGroup,
+    model: Any,
+    own: Path,
+    repository: hub.Repository | None,
+    code: dict[str, Any],
+) -> None:
+    """The first rank says whether there is one, so that no rank goes on without it."""
+
+    def exists() -> bool:
+        if repository is None:
+            return (own / _CUSTOM_GENERATE).is_file()
+        return group.is_first and bool(repository.but(subfolder=None).fetch(_CUSTOM_GENERATE))
+
+    if group.share(group.patiently(exists)):
+        with group.together():
+            generate = model.load_custom_generate(**code, trust_remote_code=True)
+        model.generate = functools.partial(generate, model=model)
 
 
 def _initialise_new(model: nn.Module, init: Any) -> None:
@@ -236,7 +298,7 @@ def _read_parts(
     with shared.reading(), _private.hidden():
         for entry in entries:
             if id(entry.tensor) not in origins:
-                raise ValueError(f"transformers leaves {entry.name} without values.")
+                raise ValueError(f"Loading leaves {entry.name} without values.")
         reads = reading.reads_for({each: origins[id(each.tensor)] for each in entries}, plan, mesh)
         values = {entry: read.out for entry, read in reads.items() if read.out is not None}
         total = sum(each.nbytes for each in values.values())

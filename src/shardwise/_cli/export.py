@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from shardwise import _text as text
-from shardwise._checkpoint import hf_configs, hf_saving, parts
+from shardwise._checkpoint import diffusers_loading, hf_configs, hf_saving, parts
+from shardwise._checkpoint.diffusers_saving import LORA_METADATA
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import matched_names
-from shardwise._files import checks, sources, weight_files
+from shardwise._files import checks, distributed_safetensors, sources, weight_files
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
@@ -26,6 +27,9 @@ _PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)(_[a-z0-9_]+)?$")
 
 def _skeleton(config: Any, label: str, base: str | None = None) -> Any:
     """Build the model on meta. Call this only where needed: importing transformers is slow."""
+    if diffusers_loading.is_config(config):
+        with torch.device("meta"):
+            return diffusers_loading.class_of(config, label).from_config(config)
     config, _ = hf_configs.read_configs({CONFIG: config}, label, None, {}, None)
     config.architectures = [*(config.architectures or ()), *([base] if base else [])]
     kind, config = hf_configs.concrete(None, config, label)
@@ -74,6 +78,21 @@ def _as_published(
     return hf_saving.reverted(model, tensors)
 
 
+def _from_ranks(tensors: dict[str, Stored], config: Any, label: str) -> dict[str, Stored]:
+    """Check the tensors of distributed safetensors, and give them their published layout."""
+    if config is None or "auto_map" in config:
+        _warn(f"these files do not say how many ranks wrote them. {distributed_safetensors.CURE}")
+        return tensors
+    model = _skeleton(config, label)
+    for name, each in model.state_dict().items():
+        if name in tensors and tensors[name].shape != each.shape:
+            raise ValueError(
+                f"{label} has {name} with shape {list(tensors[name].shape)}, and its config says "
+                f"{list(each.shape)}. {distributed_safetensors.CURE}"
+            )
+    return hf_saving.reverted(model, tensors) if hf_saving.is_transformers(model) else tensors
+
+
 def _warn(warning: str) -> None:
     print(f"shardwise export: {warning}", file=sys.stderr)
 
@@ -95,14 +114,20 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
         tensors = _as_published(tensors, described, dtype, kept, source.label)
     else:
         tensors = weight_files.as_dtype(tensors, dtype, kept)
+    if source.format == distributed_safetensors.FORMAT:
+        tensors = _from_ranks(tensors, files.get(CONFIG), source.label)
     if "auto_map" in files.get(CONFIG, ()):
         _warn("this model has code of its own. Copy its .py files beside the result.")
-    if any(name.startswith("base_model.model.") for name in tensors):
+    lora = {key: value for key, value in source.metadata.items() if key == LORA_METADATA}
+    if any(name.startswith("base_model.model.") or ".base_layer." in name for name in tensors):
         _warn("this is a PEFT model, written as plain tensors. shardwise.export writes an adapter.")
-    with weight_files.staged(out) as stage:
+    is_diffusers = diffusers_loading.is_config(files.get(CONFIG, {}))
+    stem = sources.LORA if lora else sources.DIFFUSERS if is_diffusers else sources.TRANSFORMERS
+    with weight_files.staged(out, stem) as stage:
         for name, value in files.items():
-            hf_saving.write_config(stage / name, value, dtype)
-        weight_files.write(stage, tensors, one_file=weight_files.is_one_file(out))
+            hf_saving.write_config(stage / name, value, None if is_diffusers else dtype)
+        one_file = weight_files.is_one_file(out)
+        weight_files.write(stage, stem, tensors, one_file=one_file, metadata=lora)
     return tensors
 
 

@@ -144,12 +144,16 @@ class Deferred(Tensor):
     stored: Stored
     _as_view: Callable[[], Tensor] | None
 
-    def __new__(cls, stored: Stored, as_view: Callable[[], Tensor] | None = None) -> "Deferred":
+    def __new__(
+        cls, stored: Any, as_view: Callable[[], Tensor] | None = None, **kwargs: Any
+    ) -> Any:
+        if isinstance(stored, Tensor):  # For `type(parameter)(values)`.
+            return torch.nn.Parameter(stored, **kwargs)
         new = _private.empty_wrapper(cls, stored.shape, stored.dtype)
         new.stored, new._as_view = stored, as_view
         return new
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -4,25 +4,31 @@ import errno
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardwise._files import checks, dcp, manifest, safetensors, torch_save, trees
+from shardwise._files import (
+    checks,
+    dcp,
+    distributed_safetensors,
+    manifest,
+    safetensors,
+    torch_save,
+    trees,
+)
 from shardwise._files.checks import BadFileError, MismatchError, RefusedError
 from shardwise._files.folder import Folder, Window
 from shardwise._files.manifest import Manifest
 from shardwise._files.stored import Stored
 
 INDEX = ".index.json"
-WEIGHT_FILES = (
-    *("model.safetensors", f"model.safetensors{INDEX}"),
-    *("pytorch_model.bin", f"pytorch_model.bin{INDEX}"),
-)
-"""In the order in which transformers looks for them."""
-
+TRANSFORMERS, DIFFUSERS, LORA = "model", "diffusion_pytorch_model", "pytorch_lora_weights"
+"""The names of the libraries' weight files, without a suffix."""
 ADAPTER = "adapter_model.safetensors"
 
+_INDEX = re.compile(r"\.index(\.[^/]+)?\.json$", re.IGNORECASE)
+_VARIANT = re.compile(r"(?:\w+_)?model(?:-\d+-of-\d+)?\.(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 _PART = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
@@ -37,11 +43,15 @@ class Source:
     """Another program's nested state dict, with a `Stored` for each tensor."""
     manifest: Manifest | None = None
     has_config: bool = False
-    """Whether its folder has a transformers config."""
+    """Whether its folder has a config of transformers or diffusers."""
     is_named: bool = False
     """Whether the path named this file, and not only its folder."""
     export: "tuple[str, Source] | None" = None
     """The path and contents of an export in a checkpoint's folder. Set by `open_both`."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """From the header of a single safetensors file, or for `from_pretrained` from the index."""
+    gone: dict[str, str] = field(default_factory=dict)
+    """For each tensor that an index names and no file has, the error if it is needed."""
 
     def top(self) -> dict[str, Any]:
         """Return `contents` without a wrapper such as the {"app": ...} of torch's tutorials."""
@@ -96,6 +106,8 @@ def open_any(folder: Folder, file: str | None) -> Source:
         _check_metadata_not_lost(folder)
     if file is not None or not folder.has(dcp.METADATA):
         source = open_files(folder, [file] if file else find_weights(folder))
+        if source.gone:
+            raise BadFileError(min(source.gone.values()))
         source.has_config, source.is_named = folder.has("config.json"), file is not None
         return source
     stamp = manifest.read_stamp(folder)
@@ -116,12 +128,45 @@ def _check_metadata_not_lost(folder: Folder) -> None:
         )
 
 
+def is_index(name: str) -> bool:
+    return bool(_INDEX.search(name))
+
+
+def usual_names(
+    stem: str, variant: str | None = None, use_safetensors: bool | None = None
+) -> list[str]:
+    """The names of a model's file or index, in the order in which its library looks for them."""
+    tag, names = f".{variant}" if variant else "", []
+    bin_stem = "pytorch_model" if stem == TRANSFORMERS else stem
+    for base, suffix in ((stem, "safetensors"), (bin_stem, "bin")):
+        if use_safetensors in (None, suffix == "safetensors"):
+            single, index = f"{base}{tag}.{suffix}", f"{base}.{suffix}.index{tag}.json"
+            older = [f"{base}.{suffix}{tag}{INDEX}"] if tag else []
+            names += [single, index] if stem == TRANSFORMERS else [index, *older, single]
+    return names
+
+
 def find_weights(folder: Folder) -> list[str]:
-    for name in WEIGHT_FILES:
-        if folder.has(name):
-            return [name]
-    names = folder.listing()
-    visible = [name for name in names if not name.startswith(".")]
+    """Choose the files of a folder, whatever wrote it."""
+    usual = [next(filter(folder.has, usual_names(e)), None) for e in (TRANSFORMERS, DIFFUSERS)]
+    if all(usual):
+        raise MismatchError(f"{folder.path} has both {usual[0]} and {usual[1]}. Name the file.")
+    return distributed_files(folder) or [name for name in usual if name] or other_files(folder)
+
+
+def distributed_files(folder: Folder) -> list[str]:
+    """If ranks have written files of their own, transformers reads all safetensors beside them."""
+    names = [name for name in folder.listing() if name.endswith(".safetensors")]
+    return names if any(map(distributed_safetensors.FILE.fullmatch, names)) else []
+
+
+def variants_in(folder: Folder) -> list[str]:
+    return sorted({found[1] for found in map(_VARIANT.fullmatch, folder.listing()) if found})
+
+
+def other_files(folder: Folder) -> list[str]:
+    """Choose among files that do not have the usual names."""
+    visible = [name for name in folder.listing() if not name.startswith(".")]
     for suffixes in ((INDEX,), (".safetensors",), (".bin", ".pt", ".pth")):
         found = [name for name in visible if name.lower().endswith(suffixes)]
         if found := [name for name in found if name != "training_args.bin"]:
@@ -157,32 +202,63 @@ def files_in(folder: Folder, index: str) -> dict[str, list[str]]:
 def open_files(folder: Folder, names: Sequence[str]) -> Source:
     files: dict[str, list[str]] = {}
     for name in names:
-        files |= files_in(folder, name) if name.lower().endswith(INDEX) else {name: []}
-    sources = []
+        files |= dict(sorted(files_in(folder, name).items())) if is_index(name) else {name: []}
+    opened = {}
     for file, promised in files.items():
         folder.size(file, checks.some(promised))
-        sources.append(source := _open_file(folder, file))
-        if absent := [name for name in promised if name not in source.contents]:
-            raise BadFileError(
-                f"{source.label} lacks {checks.some(absent)}, which {names[0]} says it has. "
-                "The two may be from different saves: copy or download the folder again."
-            )
-    if len(sources) == 1:
-        return sources[0]
-    chosen = {name: file for file, promised in files.items() for name in promised}
+        opened[file] = _open_file(folder, file)
+    source = _assembled(folder, opened) or _merged(folder, opened, files)
+    for file, promised in files.items():
+        absent = [name for name in promised if name not in source.contents]
+        source.gone |= dict.fromkeys(
+            absent,
+            f"{opened[file].label} lacks {checks.some(absent)}, which {names[0]} says it has. "
+            "The two may be from different saves: copy or download the folder again.",
+        )
+    with checks.parsing(str(folder.path)):
+        checks.count_tensors(len(source.contents))
+    return source
+
+
+def _merged(folder: Folder, opened: dict[str, Source], promised: dict[str, list[str]]) -> Source:
+    first, *others = opened.values()
+    if not others:
+        return first
+    weights = {file: each.weights() if each.contents else {} for file, each in opened.items()}
+    chosen = {name: file for file in opened for name in promised[file] if name in weights[file]}
     contents: dict[str, Any] = {}
-    for file, source in zip(files, sources, strict=True):
-        for name, value in source.weights().items():
+    for file, source in opened.items():
+        for name, value in weights[file].items():
             if name in contents and name not in chosen:
                 raise BadFileError(
-                    f"{name} is both in {source.label} and in another file of that folder. "
-                    "Pass the one file that you mean, or remove the stale one."
+                    f"{name} is both in {source.label} and in another file of that folder. If "
+                    "they are two saves, pass the one file that you mean. If each has a rank's "
+                    "part, merge them with the program that wrote them."
                 )
             if chosen.get(name, file) == file:
                 contents[name] = value
-    with checks.parsing(str(folder.path)):
-        checks.count_tensors(len(contents))
-    return Source(str(folder.path), sources[0].format, contents)
+    return Source(str(folder.path), first.format, contents)
+
+
+def _assembled(folder: Folder, opened: dict[str, Source]) -> Source | None:
+    """Join the shards that torch's ranks wrote, or return `None` if the files have full tensors."""
+    shards: dict[str, list[Any]] = {}
+    plain = []
+    for each in opened.values():
+        found = dict(distributed_safetensors.shards_in(each.label, each.contents, each.metadata))
+        plain += [] if found else [each.contents]
+        for name, shard in found.items():
+            shards.setdefault(name, []).append(shard)
+    is_offset = any(any(starts) for own in shards.values() for starts, _ in own)
+    if not is_offset and not (shards and any(map(distributed_safetensors.FILE.fullmatch, opened))):
+        return None
+    contents = {
+        name: distributed_safetensors.assemble(
+            folder, name, own, [each[name] for each in plain if name in each]
+        )
+        for name, own in shards.items()
+    }
+    return Source(str(folder.path), distributed_safetensors.FORMAT, contents)
 
 
 def _open_file(folder: Folder, file: str) -> Source:
@@ -192,7 +268,8 @@ def _open_file(folder: Folder, file: str) -> Source:
         raise BadFileError(f"{label} is only a Git LFS pointer. Run `git lfs pull` there.")
     is_zip = start.startswith(torch_save.ZIP_START)
     if not is_zip and (start[8:9] == b"{" or file.lower().endswith(".safetensors")):
-        return Source(label, "safetensors", dict(safetensors.read(folder, file)))
+        tensors, metadata = safetensors.read_with_metadata(folder, file)
+        return Source(label, "safetensors", dict(tensors), metadata=metadata)
     if not is_zip and not start.startswith(b"\x80"):
         raise BadFileError(f"{label} is damaged, or is neither safetensors nor from torch.save.")
     contents = torch_save.read(Window(folder, file, 0, size))

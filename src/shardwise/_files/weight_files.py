@@ -10,17 +10,18 @@ from pathlib import Path
 
 import torch
 
-from shardwise._files import durable, safetensors
+from shardwise._files import distributed_safetensors, durable, safetensors
 from shardwise._files.boxes import Box
 from shardwise._files.deferred import Cast
-from shardwise._files.sources import INDEX
+from shardwise._files.sources import INDEX, TRANSFORMERS
 from shardwise._files.stored import Stored
 
 MAX_FILE_BYTES = 50_000_000_000
 """The default `max_shard_size` of transformers' `save_pretrained`."""
 
-_SINGLE = "model.safetensors"
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_SINGLE = f"{TRANSFORMERS}.safetensors"
+_WEIGHTS = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
+"""What follows the stem in the names of an export's weight files."""
 _STAGE = ".shardwise-export"
 
 
@@ -63,7 +64,7 @@ def as_dtype(
 
 
 @contextlib.contextmanager
-def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
+def staged(path: Path, stem: str, *, is_adapter: bool = False) -> Iterator[Path]:
     """Yield a staging folder, whose files move to `path` once all of them are on disk."""
     folder = path.parent if is_one_file(path) else path
     others = (_SINGLE, f"{_SINGLE}{INDEX}") if is_adapter else ("adapter_config.json",)
@@ -73,6 +74,12 @@ def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
                 f"{folder} has {name}, and transformers would put the adapter on top of the full "
                 "weights beside it. Export to another folder, or remove the earlier export."
             )
+    beside = os.listdir(path) if path.is_dir() and not is_adapter else ()
+    if name_of_shard := next(filter(distributed_safetensors.FILE.fullmatch, beside), None):
+        raise FileExistsError(
+            f"{folder} has {name_of_shard}, and transformers would mix the weights of the two "
+            "saves. Export to another folder."
+        )
     stage = folder / _STAGE
     durable.make_folder(folder)
     with durable.locked(folder):
@@ -81,20 +88,20 @@ def staged(path: Path, *, is_adapter: bool = False) -> Iterator[Path]:
             durable.make_folder(stage)
             yield stage
             if is_one_file(path):
-                os.replace(stage / _SINGLE, path)
+                os.replace(stage / f"{stem}.safetensors", path)
             else:
-                _move_in(stage, folder)
+                _move_in(stage, folder, re.compile(stem + _WEIGHTS))
             durable.flush(folder)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
 
 
-def _move_in(stage: Path, folder: Path) -> None:
+def _move_in(stage: Path, folder: Path, own: re.Pattern[str]) -> None:
     new = sorted(each.relative_to(stage) for each in stage.rglob("*") if each.is_file())
     for each in new:
         durable.flush(stage / each)
-    weights = [str(each) for each in new if _WEIGHTS.fullmatch(str(each))]
-    old = [name for name in os.listdir(folder) if weights and _WEIGHTS.fullmatch(name)]
+    weights = [str(each) for each in new if own.fullmatch(str(each))]
+    old = [name for name in os.listdir(folder) if weights and own.fullmatch(name)]
     if len(weights) > 1:
         # No rename swaps several files. With the old ones gone, a kill cannot leave a mixture.
         for name in sorted(old, reverse=True):
@@ -106,11 +113,18 @@ def _move_in(stage: Path, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def write(stage: Path, tensors: Mapping[str, Stored], *, one_file: bool) -> None:
+def write(
+    stage: Path,
+    stem: str,
+    tensors: Mapping[str, Stored],
+    *,
+    one_file: bool,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     groups: list[dict[str, Stored]] = [{}]
     size = 0
     for name, stored in tensors.items():
-        safetensors.code_of(stored.dtype, name)
+        safetensors.code_of(stored, name)
         if groups[-1] and size + stored.nbytes > MAX_FILE_BYTES and not one_file:
             groups.append({})
             size = 0
@@ -118,11 +132,12 @@ def write(stage: Path, tensors: Mapping[str, Stored], *, one_file: bool) -> None
         size += stored.nbytes
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else _SINGLE
+        part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
+        file = f"{stem}{part}.safetensors"
         with durable.writing(stage / file) as put:
-            safetensors.write(put, group)
+            safetensors.write(put, group, metadata)
         weight_map |= dict.fromkeys(group, file)
     if len(groups) > 1:
         total = sum(each.nbytes for each in tensors.values())
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        durable.write(stage / f"{_SINGLE}{INDEX}", [json.dumps(index, indent=2).encode()])
+        durable.write(stage / f"{stem}.safetensors{INDEX}", [json.dumps(index, indent=2).encode()])

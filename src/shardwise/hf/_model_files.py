@@ -18,7 +18,7 @@ from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
-from shardwise._files import weight_files
+from shardwise._files import sources, weight_files
 from shardwise._patching import attributes
 
 _PHASE = "save_model()"
@@ -65,7 +65,7 @@ def _publish(model: nn.Module, scratch: Path, folder: Path) -> None:
     is_beside_config = has_adapters and (folder / hf_saving.CONFIG).exists()
     if has_adapters and not is_beside_config:
         (folder / "adapter_config.json").unlink(missing_ok=True)
-    with weight_files.staged(folder, is_adapter=is_beside_config) as stage:
+    with weight_files.staged(folder, sources.TRANSFORMERS, is_adapter=is_beside_config) as stage:
         if hf_saving.is_transformers(model) and not has_adapters:
             hf_saving.write_configs(stage, model, None)
         for each in list(scratch.glob("*/*")):
