@@ -33,6 +33,7 @@ _shared = {}
 
 def pytest_addoption(parser):
     parser.addoption("--all-pairs", action="store_true", help="each size on each transport")
+    parser.addoption("--one-case", action="store_true", help="one case of each test, as in CI")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
         _skip_for_missing_libraries(items)
     if not config.getoption("--all-pairs"):
         _share_out_jobs(items)
+    if config.getoption("--one-case"):
+        _keep_one_case(items)
     # A long file that starts last would leave the other worker idle.
     items.sort(key=lambda item: item.path.name not in _LONG_FILES)
     gc.freeze()  # What was imported needs no collecting.
@@ -82,6 +85,15 @@ def _share_out_jobs(items):
                     break
             dropped.update(left)
     items[:] = [item for item in items if item not in dropped]
+
+
+def _keep_one_case(items):
+    """The same one in each run. The tests that exist only for the device keep all of theirs."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item if item.path.parent.name == "device" else item.function].append(item)
+    kept = {each[zlib.crc32(each[0].originalname.encode()) % len(each)] for each in cases.values()}
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
