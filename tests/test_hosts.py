@@ -127,7 +127,7 @@ def test_a_round_takes_a_logarithmic_number_of_messages_and_connections(ranks):
 
     control = ControlGroup.__new__(ControlGroup)
     inbox = torch.empty(1000, dtype=torch.uint8)
-    vars(control).update(rank=5, ranks=ranks, _is_fake=False, _inbox=inbox.numpy())
+    vars(control).update(rank=5, ranks=ranks, is_fake=False, _inbox=inbox.numpy())
     control._inbox_tensor = inbox
     control.watchdog = SimpleNamespace(waiting=lambda _: contextlib.nullcontext(), patience=None)
     control._control = SimpleNamespace(send=send, recv=lambda _, rank, tag: peers.add(rank) or done)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,15 +17,19 @@ def drops_layers(module: nn.Module) -> bool:
     return bool(vars(module).get("layerdrop"))
 
 
-def check_method(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """Before a method runs on shards. This one would fail on rank 0, and leave the rest waiting."""
-    if name != "save_pretrained" or kwargs.get("state_dict", args[2:]) not in (None, (), (None,)):
-        return
-    if getattr(function, "__module__", "").startswith("transformers."):
-        raise RuntimeError(
-            "save_pretrained cannot write shards. Call shardwise.export(path, model) on "
-            "every rank, which writes the same files."
-        )
+def only_saves(method: str) -> bool:
+    """Whether a model's method of this name only writes weights out, so one rank may call it."""
+    return method.startswith(("save", "push_to_hub")) or "state_dict" in method
+
+
+def is_transformers_save(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name == "save_pretrained" and function.__module__.startswith("transformers.")
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Whether a transformers model has adapters from its own `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 # Caches of keys and values

@@ -163,12 +163,11 @@ def test_what_does_not_count_as_setting_it():
         nn.init.zeros_(model.stem.weight)
     with pytest.raises(RuntimeError, match=CURE):
         model.head(batch())
-    if rank() == 0:
-        nn.init.zeros_(model.head.weight)
-    with pytest.raises(RuntimeError, match=f"{CURE}|drifted"):
+    with pytest.raises(RuntimeError, match="Only some ranks change the weights"):
+        sw.full_state_dict(model) if rank() else nn.init.zeros_(model.head.weight)
+    with pytest.raises(RuntimeError, match=CURE):
         model(batch().double())
-    if rank() != 0:
-        nn.init.zeros_(model.head.weight)
+    nn.init.zeros_(model.head.weight)
     assert model(batch().double()).isfinite().all()
 
 

@@ -154,7 +154,7 @@ def test_distributed_safetensors(tmp_path, family):
     theirs = publish(original, tmp_path / "theirs")
     folder = save_distributed(sw.from_pretrained(theirs), tmp_path / "saved")
     files = sorted(each.name for each in folder.glob("shard-*"))
-    assert len(files) == 3
+    assert len(files) == torch.distributed.get_world_size()
     model = sw.from_pretrained(tmp_path / "absent" if rank() == 1 else folder)
     assert_equal(state(model), state(original))
     sw.export(tmp_path / "out", model)

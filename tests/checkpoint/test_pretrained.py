@@ -208,8 +208,9 @@ def test_export_replaces_its_own_files_and_no_others(tmp_path):
         assert mine < names and len(names - mine) == 2 + count + (count > 1), names
         assert_equal(state(type(model).from_pretrained(tmp_path)), state(model))
     if rank() == 0:
-        with pytest.raises(RuntimeError, match=r"Call shardwise\.export\(path, model\)"):
-            model.save_pretrained(tmp_path / "direct")
+        model.save_pretrained(tmp_path / "direct")
+        assert_equal(state(type(model).from_pretrained(tmp_path / "direct")), state(model))
+    dist.barrier()
 
 
 @pytest.mark.ranks(3, **ONE_TRANSPORT)

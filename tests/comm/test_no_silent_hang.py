@@ -51,13 +51,6 @@ def test_one_rank_has_a_batch_more():
 
 
 @pytest.mark.ranks(2, **ONE)
-def test_one_rank_takes_a_norm_alone():
-    model = sw.shard(Net())
-    with pytest.raises(RuntimeError, match=r"rank 0 is at a computation with a sharded tensor"):
-        model(torch.randn(3, 6)) if rank() else model.head.weight.norm()
-
-
-@pytest.mark.ranks(2, **ONE)
 def test_only_one_rank_asks_for_gradients_to_be_returned():
     model = sw.shard(Net())
     loss = model(torch.randn(3, 6)).sum()

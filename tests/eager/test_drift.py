@@ -35,21 +35,16 @@ def _own_state(model, optimizer):
 
 
 DRIFTS = {
-    "a skipped step": lambda model, optimizer: rank() or optimizer.step(),
     "a learning rate": _plateau,
     "zero_grad": _stale_gradients,
     "a clip": _own_clip,
     "the optimizer's state": _own_state,
-    "load_state_dict": lambda model, _: rank() or model.load_state_dict(Net().state_dict()),
-    "assign": lambda model, _: rank() or model.load_state_dict(Net().state_dict(), assign=True),
     "other files": lambda model, _: model.load_state_dict(
         {"head.bias": torch.ones(5) * rank()}, False
     ),
     "a NumPy factor": lambda model, _: model.head.weight.data.mul_(numpy.float32(1 + rank())),
-    "an edit": lambda model, _: rank() or model.head.weight.data.zero_(),
     "a factor": lambda model, _: model.head.weight.data.mul_(1 + rank()),
     "a row": lambda model, _: model.head.weight.data.__setitem__(rank(), 0),
-    "data =": lambda model, _: rank() or setattr(model.head.bias, "data", torch.ones(5)),
 }
 
 
@@ -67,6 +62,27 @@ def test_drift_is_refused_until_a_checkpoint_is_loaded(drift, tmp_path):
             work()
     check(Net, steps=1)  # Other models go on.
     sw.load(tmp_path, model)
+    assert_same(model(x), expected)
+
+
+ALONE = {
+    "a skipped step": lambda model, optimizer: rank() or optimizer.step(),
+    "load_state_dict": lambda model, _: rank() or model.load_state_dict(Net().state_dict()),
+    "assign": lambda model, _: rank() or model.load_state_dict(Net().state_dict(), assign=True),
+    "an edit": lambda model, _: rank() or model.head.weight.data.zero_(),
+    "data =": lambda model, _: rank() or setattr(model.head.bias, "data", torch.ones(5)),
+}
+
+
+@pytest.mark.parametrize("change", ALONE)
+def test_a_change_on_one_rank_is_refused_before_it_is_made(change):
+    model, x = sw.shard(built(Net)), torch.ones(6)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    plain_step(model, 0, 0)
+    expected = model(x)
+    with pytest.raises(RuntimeError, match="Only some ranks change the weights: rank 0"):
+        ALONE[change](model, optimizer)
+        model(x)
     assert_same(model(x), expected)
 
 
@@ -97,7 +113,7 @@ def test_a_plain_tensor_in_the_models_optimizer():
 
 def test_a_save_is_the_next_agreement(tmp_path):
     model = sw.shard(Net())
-    rank() or model.head.weight.data.zero_()
+    model.head.weight.data.fill_(rank())
     with pytest.raises(RuntimeError, match="drifted apart"):
         sw.save(tmp_path / "run", model)
     assert not (tmp_path / "run").exists()
@@ -106,7 +122,7 @@ def test_a_save_is_the_next_agreement(tmp_path):
 def test_a_load_mends_drift_that_nobody_has_heard_of(tmp_path):
     model = sw.shard(built(Net))
     sw.save(tmp_path, model)
-    rank() or model.head.weight.data.zero_()
+    model.head.weight.data.fill_(rank())
     sw.load(tmp_path, model)
     assert_same(model(torch.ones(6)), built(Net)(torch.ones(6)))
 
@@ -121,7 +137,7 @@ def test_what_only_reads_or_is_a_ranks_own_is_no_drift():
     check(Net, program)
 
 
-def test_the_check_costs_no_message():
+def test_a_steady_step_has_six_agreements():
     model = sw.shard(Net())
     optimizer, link, rounds = torch.optim.SGD(model.parameters()), runtime_of(model).comm, []
     for step in range(3):
@@ -131,4 +147,4 @@ def test_the_check_costs_no_message():
         optimizer.step()
         optimizer.zero_grad()
     del link.agree
-    assert len(rounds) == 4
+    assert len(rounds) == 6

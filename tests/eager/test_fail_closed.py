@@ -17,6 +17,7 @@ from tests.harness.oracle import (
     assert_same_model,
     built,
     check,
+    full,
     mesh,
     plain_step,
     rank,
@@ -79,18 +80,19 @@ CHOICES = {
     "factors": lambda a, b: (a.detach() * (rank() + 1)).norm(),
     "operations": lambda a, b: [a.sum, a.norm][rank()](),
     "orders": lambda a, b: a.norm(1 + rank()),
-    "full_tensor": lambda a, b: [a, b][rank()].full_tensor(),
+    "full_tensor": lambda a, b: full([a, b][rank()]),
     "foreach": lambda a, b: torch._foreach_norm([a.grad, b.grad][:: 1 - 2 * rank()]),
 }
 
 
 @pytest.mark.parametrize("choice", CHOICES)
-def test_ranks_that_ask_for_different_things(choice):
-    model = sw.shard(Net())
-    plain_step(model, 0, 0)
-    with pytest.raises(RuntimeError, match=r"different ways: they ask for.*shardwise\.gathered"):
-        CHOICES[choice](model.blocks[0].up.weight, model.blocks[1].up.weight)
-    plain_step(model, 0, 0)
+def test_ranks_that_ask_for_different_things_each_get_their_own(choice):
+    found = []
+    for model in (sw.shard(built(Net)), built(Net)):
+        model(torch.arange(6.0)).square().sum().backward()
+        found.append(CHOICES[choice](model.blocks[0].up.weight, model.blocks[1].up.weight))
+        plain_step(model, 0, 0)
+    assert_same(*(torch.stack(list(each)) if choice == "foreach" else each for each in found))
 
 
 @pytest.mark.parametrize("of", ["data", "grad"])
@@ -364,7 +366,7 @@ def saved_by_the_first_rank(state):
 @pytest.mark.parametrize("way", ["load_state_dict", "assign", "copy_", "data ="])
 def test_another_ranks_shard_never_loads(way):
     source, model = (
-        sw.shard(nn.Linear(6, 6, False)),
+        fully_shard(nn.Linear(6, 6, False)),
         sw.shard(built(lambda: nn.Linear(6, 6, False))),
     )
     state = saved_by_the_first_rank(source.state_dict())
@@ -433,7 +435,7 @@ def test_a_step_that_raises_leaves_edits_tracked():
     model = sw.shard(Net())
     with pytest.raises(ZeroDivisionError):
         torch.optim.SGD(model.parameters()).step(lambda: 1 / 0)
-    rank() or model.head.weight.data.zero_()
+    model.head.weight.data.fill_(rank())
     with pytest.raises(RuntimeError, match="drifted apart"):
         model(torch.ones(6))
 

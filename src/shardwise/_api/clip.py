@@ -93,6 +93,8 @@ def clip_grad_norm_(
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for place in {each.device for each in every}:
             _private.scale_all([each for each in every if each.device == place], factor.to(place))
+    for runtime in runtimes:
+        runtime.lone.holdings.note_write()
     return total
 
 

@@ -101,6 +101,7 @@ def _holding(
     if vote.union["grads"]:
         runtime.passes.flush(f"the end of {phase}")
     _keep_dtypes(dtypes)
+    runtime.lone.holdings.note_write()
 
 
 def _keep_edits(weight: ShardedWeight) -> None:

@@ -1,5 +1,6 @@
 """From what a user passes to the engine's own objects."""
 
+import zlib
 from collections.abc import Iterable
 
 from torch import nn
@@ -39,3 +40,17 @@ def weights_under(model: nn.Module, caller: str) -> list[ShardedWeight]:
 
 def runtimes_of(units: Iterable[Unit]) -> list[Runtime]:
     return list(dict.fromkeys(runtime_of(unit) for unit in units))
+
+
+def is_called_alone(model: nn.Module, *call: object) -> bool:
+    """For a function that all ranks may call, or just one: whether some others turn out not to.
+
+    `call` is its name and its folder, which tell it from a later call that the others are at.
+    """
+    units = module_state.units_under(model)
+    runtime = max(runtimes_of(units), key=lambda each: each.comm.ranks, default=None)
+    if runtime is None or not runtime.allows_lone_reads:
+        return False
+    words = [*map(str, call), *(unit.id for unit in units if runtime_of(unit) is runtime)]
+    with runtime.comm.thread.held():
+        return not runtime.lone.all_read(zlib.crc32(repr(words).encode()), is_patient=True)

@@ -37,8 +37,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     vars(result).update(vars(state))
     for key, value in state.items():
         if isinstance(value, Tensor) and id(value) not in done:
-            if (weight := weight_of(value) or unsharded.get(id(value))) is not None:
-                full = user_holds.full_weight(weight)
+            if (own := weight_of(value) or unsharded.get(id(value))) is not None:
+                full = user_holds.full_weight(own)
             else:
                 full = value.detach()
                 full = full.full_tensor() if isinstance(full, DTensor) else full

@@ -11,11 +11,6 @@ import torch
 from shardwise import _patching
 
 
-def has_adapters(model: Any) -> bool:
-    """Whether it has adapters from its own `add_adapter`."""
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
 def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> str | None:
     """A pattern for the names of what stays in fp32 when the model is in this dtype."""
     globs = list(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else []

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise import _hf_conventions
 from shardwise._checkpoint import diffusers_private, hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
@@ -42,7 +43,7 @@ def is_peft(model: nn.Module) -> bool:
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return is_peft(model) or (is_transformers(model) and hf_private.has_adapters(model))
+    return is_peft(model) or (is_transformers(model) and _hf_conventions.has_own_adapters(model))
 
 
 def has_lora(model: nn.Module) -> bool:

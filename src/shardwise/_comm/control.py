@@ -32,27 +32,27 @@ class ControlGroup:
         self.members = members
         self.rank = members.index(dist.get_rank())
         self.ranks = len(members)
-        self._store = dist.PrefixStore(name, _private.default_store())
+        self.store = dist.PrefixStore(name, _private.default_store())
         if not isinstance(watchdog, Watchdog):
             watchdog = Watchdog(
-                dist.PrefixStore("waiting", self._store), members, dist.get_rank(), watchdog
+                dist.PrefixStore("waiting", self.store), members, dist.get_rank(), watchdog
             )
         self.watchdog = watchdog
-        self._is_fake = dist.get_backend() == "fake"
+        self.is_fake = dist.get_backend() == "fake"
         self._inbox = numpy.empty(MAX_VOTE_BYTES, dtype=numpy.uint8)
         self._inbox_tensor = torch.from_numpy(self._inbox)
 
     @functools.cached_property
     def _control(self) -> Any:
         """The gloo group. It connects lazily, since an agreement needs only 2 log2(ranks) peers."""
-        store = dist.PrefixStore("agreements", self._store)
+        store = dist.PrefixStore("agreements", self.store)
         gloo.rendezvous(store, self.ranks, self.watchdog.patience.total_seconds())
         with gloo.connecting(lazy=True):
             return dist.ProcessGroupGloo(store, self.rank, self.ranks, self.watchdog.patience)
 
     def agree(self, vote: Vote, what: str) -> Vote:
         """Return the merge of all ranks' votes. This never waits for the device."""
-        if self._is_fake:  # Torch's fake process group has no other processes.
+        if self.is_fake:  # Torch's fake process group has no other processes.
             return vote
         with self.watchdog.waiting(what):
             for source, target in partners(self.rank, self.ranks):

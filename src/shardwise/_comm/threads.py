@@ -52,6 +52,24 @@ class ThreadOwner:
     def is_held_by_guest(self) -> bool:
         return self._holder != self.trainer.ident and self.trainer.is_alive()
 
+    @property
+    def is_held(self) -> bool:
+        return self._holder is not None
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    @contextlib.contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Keep all threads out, if none is in, without counting as one that uses the model."""
+        is_free = self._lock.acquire(blocking=False)
+        try:
+            yield is_free
+        finally:
+            if is_free:
+                self._lock.release()
+
     def start_step(self) -> None:
         """The holder is running a backward, so it is the one that trains."""
         self.is_in_step = True
@@ -60,7 +78,7 @@ class ThreadOwner:
 
     def acquire(self) -> None:
         """The training thread waits for its turn. Any other is refused at once."""
-        if os.getpid() != self._process:
+        if self.is_forked:
             raise RuntimeError(
                 "A sharded model cannot be used in a forked process, such as a DataLoader's "
                 "worker, which has no connection to the other ranks. Call it in the main process."

@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import lineage_checks, views
+from shardwise._eager import alone, lineage_checks, views
 from shardwise._eager.operators import Kind, Operator
 from shardwise._engine.runtime import runtime_of
 from shardwise._modules import late_parameters
-from shardwise._weights.shard_tensor import ShardTensor, digest, marked
+from shardwise._weights.shard_tensor import ShardTensor, digest, lineage_of, marked
 from shardwise._weights.unit import weight_of
 from shardwise._weights.write_back import low_precision_edit
 
@@ -40,15 +40,14 @@ def check_owner(value: Tensor) -> None:
 
 
 def plain_copy(value: Tensor) -> Tensor:
-    """A plain copy of a sharded tensor. All ranks call this, unless they have the values."""
+    """A plain copy of a sharded tensor."""
     with _private.no_subclass_torch_function():
         check_owner(value)
         views.refresh(_SET_DATA, [value])
         if views.is_replicated(value):
             own = _private.local(value).detach()
             return own.clone() if views.is_view(value) else own
-        lineage_checks.agree(_SET_DATA, [value])
-        return views.gathered(value)
+        return views.gathered(value, lineage_checks.agree_to_read(_SET_DATA, [value]))
 
 
 def rebind(tensor: DTensor, value: DTensor) -> None:
@@ -72,6 +71,8 @@ def set_data(tensor: ShardTensor, value: Tensor) -> None:
             if is_alike
             else lineage_checks.derived(_SET_DATA, [tensor, value])
         )
+        if lineage is not lineage_of(tensor):
+            alone.before_writing([tensor], _SET_DATA.name)
         if is_alike or (isinstance(value, DTensor) and value.is_meta):
             new = _private.like(value, _private.local(value))
         else:
@@ -86,6 +87,7 @@ def set_data(tensor: ShardTensor, value: Tensor) -> None:
             lineage_checks.end_hold(weight)
             runtime_of(weight).invalidate(weight.unit)
             weight.drift = None
+        lineage.is_gradient |= lineage_of(tensor).is_gradient
         rebind(tensor, new)
         lineage_checks.shared_lineage(marked(tensor, lineage))
     return None

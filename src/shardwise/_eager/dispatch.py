@@ -2,12 +2,14 @@
 
 Torch refuses many operations on DTensors, and gets others wrong in silence: an edit through a view
 is lost, `.item()` reads one rank's part of a sum, and all shards draw the same random numbers. So
-each operation on a `ShardTensor` takes one of three ways:
+each operation on a `ShardTensor` takes one of four ways:
 
 1. Local (`local.py`): torch's tags prove that it is right on each rank's part alone.
 2. Together (`gathered_fallback.py`): the ranks check that they all run it on the same tensors, and
    then run it on the full values. What it writes is written back.
-3. Refused, with an error that names the operation, the weight and the cure.
+3. Alone (`alone.py`): it only reads, and the other ranks turn out to be somewhere else. They send
+   this rank their parts.
+4. Refused, with an error that names the operation, the weight and the cure.
 
 While a model runs, `in_model.py` gets the operations on its shards first.
 """
@@ -24,20 +26,25 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._comm import threads
 from shardwise._eager import (
+    alone,
     assignment,
     gathered_fallback,
     in_model,
     lineage_checks,
     local,
     overflow,
+    saving,
     sums,
     views,
 )
 from shardwise._eager.operators import Kind, Operator, operands, operator_of
+from shardwise._engine.lone_ranks import EDIT_GRADIENTS
 from shardwise._engine.runtime import runtime_of
-from shardwise._weights.shard_tensor import Lineage, ShardTensor, has_lineage, marked
-from shardwise._weights.unit import weight_of
+from shardwise._weights.grads import as_gradient_of
+from shardwise._weights.shard_tensor import Lineage, ShardTensor, lineage_of, marked
+from shardwise._weights.unit import ShardedWeight, weight_of
 
+_MOVES = ("to", "cpu", "cuda")
 _plain: Any = Tensor
 _GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
 _OFTEN_ASKED = {
@@ -72,17 +79,39 @@ def _torch_function(
             return func(*args, **kwargs)
         if func == _GET_GRAD:
             return as_gradient_of(args[0], func(*args))
-        if func == _SET_GRAD and args[1] is None and (weight := weight_of(args[0])) is not None:
-            weight.cleared_at = runtime_of(weight).passes.backward_count
-        return _dispatch(operator_of(func), func, args, kwargs)
+        if func == _SET_GRAD and (weight := weight_of(args[0])) is not None:
+            _before_setting_grad(weight, args[1])
+        op = operator_of(func)
+        if op.kind in (Kind.METADATA, Kind.ALIAS) or lineage_checks.step.is_running:
+            return _dispatch(op, func, args, kwargs)
+        if args and _copies(op, args, kwargs) and alone.is_copied_alone(op, args[0]):
+            on_host = op.name != "clone"
+            full = alone.read_to_host(args[0]) if on_host else alone.read(args[0])
+            return func(full, *args[1:], **kwargs) if on_host else full
+        targets = op.targets(args, kwargs) if op.kind is not Kind.UNSCALE else args[0]
+        alone.before_writing([getattr(views.source_of(e), "tensor", e) for e in targets], op.name)
+        return alone.recorded(_dispatch, op, func, args, kwargs, targets)
 
 
-def as_gradient_of(tensor: Tensor, grad: Any) -> Any:
-    """Autograd and the engine make gradients without a lineage. Each gets one when it is read."""
-    if isinstance(grad, DTensor) and not has_lineage(grad):
-        weight = weight_of(tensor)
-        marked(grad, Lineage(0 if weight is None else hash((weight.id, 1))))
-    return grad
+def _copies(op: Operator, args: Any, kwargs: Any) -> bool:
+    """As scripts keep their best weights: with `clone`, or by a move from a device to the host."""
+    if op.name == "to":
+        given = (
+            each for each in (*args[1:], *kwargs.values()) if isinstance(each, (str, torch.device))
+        )
+        return any(str(each) == "cpu" for each in given) and not args[0].is_cpu
+    return op.name == "clone" or (op.name == "cpu" and not args[0].is_cpu)
+
+
+def _before_setting_grad(weight: ShardedWeight, grad: Tensor | None) -> None:
+    runtime = runtime_of(weight)
+    if _GET_GRAD(weight.shard) is not None and not lineage_checks.step.is_running:
+        alone.before_edit(runtime, EDIT_GRADIENTS, "zero_grad(), or a new gradient", "grad =")
+    if grad is None:
+        weight.cleared_at = runtime.passes.backward_count
+    elif isinstance(grad, ShardTensor):
+        runtime.lone.holdings.writes += 1
+        lineage_of(grad).is_gradient = True
 
 
 def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -145,13 +174,12 @@ def _convert(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
         args = [_private.local_or_self(each) for each in args]
     result = func(*args, **kwargs)
     if result is not source and isinstance(result, DTensor):
-        is_same = _private.local(result) is _private.local(source)
-        marked(
-            result,
-            lineage_checks.shared_lineage(source)
-            if is_same
-            else lineage_checks.derived(op, [source]),
-        )
+        if _private.local(result) is _private.local(source):
+            marked(result, lineage_checks.shared_lineage(source))
+        elif op.name in _MOVES and result.dtype == source.dtype:  # The same values, elsewhere.
+            marked(result, Lineage(lineage_of(source).value))
+        else:
+            marked(result, lineage_checks.derived(op, [source]))
     return result
 
 
@@ -191,7 +219,11 @@ def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
         if is_users:
             views.refresh(_FULL_TENSOR, [tensor])
         if is_users and not views.is_replicated(tensor):
-            lineage_checks.agree(_FULL_TENSOR, [tensor], also_in_join=False)
+            with_grad = torch.is_grad_enabled() and tensor.requires_grad
+            if lineage_checks.agree_to_read(
+                _FULL_TENSOR, [tensor], with_grad=with_grad, also_in_join=False
+            ):
+                return alone.read(tensor, with_grad=with_grad)
         return DTensor.full_tensor(tensor, **options)
 
 
@@ -199,3 +231,4 @@ _kind: Any = ShardTensor
 _kind.__torch_function__ = classmethod(_torch_function)
 _kind.data = property(_plain.data.__get__, assignment.set_data)
 _kind.to_local, _kind.full_tensor = _to_local, _full_tensor
+_kind.__reduce_ex__, _kind.__copy__ = saving.reduce_ex, saving.shallow_copy

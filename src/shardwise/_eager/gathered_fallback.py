@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import assignment, lineage_checks, views
+from shardwise._eager import alone, assignment, lineage_checks, views
 from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Kind, Operator
+from shardwise._engine.runtime import Runtime
 from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import ShardTensor, marked
 
@@ -36,6 +37,12 @@ def _is_own(tensor: Any, *, with_grad: bool) -> bool:
     return views.is_replicated(tensor) and not (
         with_grad and tensor.is_leaf and tensor.requires_grad
     )
+
+
+def _is_shared(tensor: DTensor) -> bool:
+    """Whether an edit of it concerns the other ranks."""
+    is_weight = lineage_checks.weight_behind(tensor) is not None
+    return is_weight or views.is_view(tensor) or not views.is_replicated(tensor)
 
 
 @dataclass
@@ -89,8 +96,15 @@ def _gather(
             _check_edit_with_grad(each)
     needs_values = op.kind is not Kind.RANDOM_FILL or len(sharded) > 1
     shared = [each for each in sharded.values() if not _is_own(each, with_grad=with_grad)]
-    if shared and needs_values:
+    lone: Collection[Runtime] = ()
+    if (
+        shared
+        and needs_values
+        and any(key in targets and _is_shared(sharded[key]) for key in sharded)
+    ):
         lineage_checks.agree(op, shared)
+    elif shared and needs_values:
+        lone = lineage_checks.agree_to_read(op, shared, with_grad=with_grad)
 
     # Beside the model's outputs, weights take the dtype and the device that it computes in.
     dtype = device = None
@@ -102,7 +116,7 @@ def _gather(
         device = next((each.device for each in plain if each.dim()), None)
     given = {}
     for key, each in sharded.items():
-        full = exact = _full(each, needs_values=needs_values, with_grad=with_grad)
+        full = exact = _full(each, lone, needs_values=needs_values, with_grad=with_grad)
         full = full.to(dtype) if dtype and full.dim() and full.is_floating_point() else full
         full = full.to(device) if device else full
         full = full.clone() if with_grad and key in targets else full
@@ -136,7 +150,9 @@ def _wrapped(
     return _private.map_leaves(wrapped, result)
 
 
-def _full(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
+def _full(
+    tensor: DTensor, lone: Collection[Runtime], *, needs_values: bool, with_grad: bool
+) -> Tensor:
     if _is_own(tensor, with_grad=with_grad):
         # Through autograd only where needed: without it, a view can be edited and reshaped.
         needs_graph = with_grad and tensor.requires_grad
@@ -144,7 +160,10 @@ def _full(tensor: DTensor, *, needs_values: bool, with_grad: bool) -> Tensor:
     if not needs_values:
         with _private.hidden():
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    full = dtensors.full_tensor(tensor) if with_grad else views.gathered(tensor)
+    if alone.is_among(tensor, lone):
+        full = alone.read(tensor, with_grad=with_grad)
+    else:
+        full = dtensors.full_tensor(tensor) if with_grad else views.gathered(tensor)
     if not _private.is_wrapper_subclass(full):
         views.Source(tensor, full)
     return full

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
+from shardwise._comm.errors import capture_error
 from shardwise._comm.votes import Vote
 from shardwise._eager import user_holds
 from shardwise._eager.meshes import use_of
@@ -133,8 +134,7 @@ def agree(
                 continue
             if passes.agreements.in_join and (in_backward or not also_in_join):
                 continue
-            own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
-            mark = hash((op.id, describe(settings), *own))
+            mark = _fingerprint(op, tensors, settings)
             vote = Vote({"least operation": (mark, op.name, name_of(tensors))}, {})
             vote.lowest["most operation"] = (-mark, *vote.lowest["least operation"][1:])
             verdict = passes.agree_on(PHASE, vote, checks_drift=False).lowest
@@ -144,6 +144,35 @@ def agree(
             )
         if step.is_running:
             step.agreed |= {runtime}
+
+
+def agree_to_read(
+    op: Operator,
+    tensors: Sequence[Tensor],
+    *settings: Any,
+    with_grad: bool = False,
+    also_in_join: bool = True,
+) -> set[Runtime]:
+    """As `agree`, for an operation that changes no sharded tensor, and that one rank may run alone.
+
+    Returns the runtimes on whose tensors this rank is alone. See `alone.py`.
+    """
+    alone, runtimes = set[Runtime](), list(_runtimes_of(tensors))
+    if step.is_running or not all(each.allows_lone_reads for each in runtimes):
+        agree(op, tensors, *settings, also_in_join=also_in_join)
+        return alone
+    for runtime in runtimes:
+        if (refusal := capture_error(runtime.comm.device, PHASE)) is not None:
+            raise refusal
+        with runtime.comm.thread.held():
+            if not runtime.lone.all_read(_fingerprint(op, tensors, settings), is_patient=with_grad):
+                alone.add(runtime)
+    return alone
+
+
+def _fingerprint(op: Operator, tensors: Sequence[Tensor], settings: Any) -> int:
+    own = [(describe(each), *each.shape, each.dtype.itemsize) for each in tensors]
+    return hash((op.id, describe(settings), *own))
 
 
 def _different(one: tuple[str, str], other: tuple[str, str]) -> str:

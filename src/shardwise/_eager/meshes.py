@@ -16,14 +16,18 @@ class Use:
     mesh: ParallelMesh
     dtypes: set[torch.dtype] = field(default_factory=set)
     """Those that models on the mesh compute in, under mixed precision."""
+    as_fsdp: bool = False
+    """Whether the last model on the mesh was from `fully_shard`."""
 
 
 _uses: dict[DeviceMesh, Use] = {}
 
 
-def register(mesh: ParallelMesh, runtime: Runtime, dtype: torch.dtype | None) -> None:
+def register(
+    mesh: ParallelMesh, runtime: Runtime, dtype: torch.dtype | None, as_fsdp: bool
+) -> None:
     use = _uses.setdefault(mesh.device_mesh, Use(runtime, mesh))
-    use.runtime, use.mesh = runtime, mesh
+    use.runtime, use.mesh, use.as_fsdp = runtime, mesh, as_fsdp
     if dtype is not None:
         use.dtypes.add(dtype)
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import lineage_checks, views
+from shardwise._eager import alone, lineage_checks, views
 from shardwise._eager.operators import Operator, operands
 from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import marked
@@ -32,8 +33,18 @@ def of_parts(
             result = func(*args, **kwargs)
     except NotImplementedError:
         return NotImplemented
-    if is_partial(result):
-        lineage_checks.agree(op, tensors, *args[1:], *kwargs.values())
+    settings = (*args[1:], *kwargs.values())
+    if is_partial(result) and lineage_checks.agree_to_read(
+        op, tensors, *settings, with_grad=with_grad
+    ):
+        full = alone.read(tensors[0], with_grad=with_grad)
+        given = _private.map_leaves(
+            lambda each: full if each is tensors[0] else each, (args, kwargs)
+        )
+        result = DTensor.from_local(
+            func(*given[0], **given[1]), result.device_mesh, run_check=False
+        )
+        return marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
     result = func(*args, **kwargs) if with_grad else result
     if is_partial(result):
         full = dtensors.full_tensor(result).to(result.dtype)
@@ -56,12 +67,14 @@ def _of_list(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
         is_part = views.is_sharded(each) and each.is_floating_point()
         key = (each.device_mesh, each.placements, each.dtype) if is_part else None
         groups.setdefault(key, []).append(index)
-    lineage_checks.agree(op, [each for each in tensors if isinstance(each, DTensor)], *args[1:])
+    lone = lineage_checks.agree_to_read(
+        op, [each for each in tensors if isinstance(each, DTensor)], *args[1:]
+    )
     results: list[Any] = [None] * len(tensors)
     for key, indices in groups.items():
         group = [tensors[index] for index in indices]
-        if key is None:
-            norms = [func([views.gathered(each)], *args[1:], **kwargs)[0] for each in group]
+        if key is None or alone.is_among(group[0], lone):
+            norms = [func([views.gathered(each, lone)], *args[1:], **kwargs)[0] for each in group]
         else:
             parts = func(group, *args[1:], **kwargs)
             norms = dtensors.full_tensor(torch.stack(parts)).to(parts[0].dtype).unbind()  # type: ignore[assignment]

@@ -207,6 +207,7 @@ def reshard(unit: Unit) -> None:
         runtime_of(unit).invalidate(unit)
     for weight, values in edited.items():
         _keep_own_part(weight, values)
+        runtime_of(unit).lone.holdings.note_write()
 
 
 def _keep_own_part(weight: ShardedWeight, values: Tensor) -> None:

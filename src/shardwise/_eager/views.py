@@ -5,7 +5,7 @@ is written back to the source's shards. When the source has changed, the copy is
 before the view is next used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.mesh import is_partial
-from shardwise._eager import lineage_checks
+from shardwise._eager import alone, lineage_checks
 from shardwise._eager.operators import Operator
+from shardwise._engine.runtime import Runtime
 from shardwise._files import boxes
 from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import lineage_of, marked
@@ -31,10 +32,12 @@ def is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, DTensor) and not is_partial(tensor) and not is_replicated(tensor)
 
 
-def gathered(tensor: Tensor) -> Tensor:
-    """The full values, outside autograd. All ranks call this, unless they have them already."""
+def gathered(tensor: Tensor, lone: Collection[Runtime] = ()) -> Tensor:
+    """The full values, outside autograd. `lone` is what `lineage_checks.agree_to_read` returned."""
     if not isinstance(tensor, DTensor):
         return tensor
+    if alone.is_among(tensor, lone) and not is_replicated(tensor):
+        return alone.read(tensor)
     with _private.hidden():
         return _private.local(tensor) if is_replicated(tensor) else dtensors.full_tensor(tensor)
 
@@ -74,9 +77,9 @@ class Source:
         flat = torch.empty(0, dtype=self.tensor.dtype, device=view.device)
         return flat.set_(view.untyped_storage())[: self.tensor.numel()].view(self.tensor.shape)
 
-    def refresh(self, view: Tensor) -> None:
+    def refresh(self, view: Tensor, lone: Collection[Runtime]) -> None:
         with _private.hidden():
-            self._copy_behind(view).copy_(gathered(self.tensor))
+            self._copy_behind(view).copy_(gathered(self.tensor, lone))
         torch.autograd.graph.increment_version(view)
         self._state = self._state_now()
 
@@ -106,6 +109,5 @@ def refresh(op: Operator, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         source = source_of(tensor) if isinstance(tensor, DTensor) else None
         if source is not None and source.is_stale:
-            if not is_replicated(source.tensor):
-                lineage_checks.agree(op, [source.tensor])
-            source.refresh(_private.local(tensor))
+            sharded = [] if is_replicated(source.tensor) else [source.tensor]
+            source.refresh(_private.local(tensor), lineage_checks.agree_to_read(op, sharded))

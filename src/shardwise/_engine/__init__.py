@@ -7,6 +7,9 @@ Each file imports only those below it in this list, so a step can be read from t
     saved_weights      frees the weights that autograd saved, and all-gathers them again in backward
     passes             opens and closes one forward or backward on all ranks
     agreement          checks that all ranks are at the same point
+    lone_call          runs a forward that only one rank has come to
+    lone_ranks         serves a rank that reads alone, and refuses one that edits alone
+    transfer           sends that rank the other ranks' parts
     cache              which units are unsharded, and when they are freed
     collectives        starts the engine's all-gathers and reduce-scatters
     executor           runs the schedule's commands

@@ -5,11 +5,10 @@ This one checks that all ranks are at the same point with the same models, so th
 gone different ways get an error and not a hang.
 """
 
-import torch.distributed as dist
-
-from shardwise._comm import errors, threads
+from shardwise._comm import errors
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
+from shardwise._engine.lone_ranks import LoneRanks
 from shardwise._weights import drift, master_weights
 from shardwise._weights.unit import Unit, UnitRegistry
 
@@ -23,6 +22,7 @@ class Agreements:
 
     def __init__(self, comm: Communicator, registry: UnitRegistry) -> None:
         self._comm, self._registry = comm, registry
+        self.lone = LoneRanks(comm, registry)
         self.in_join = False
         self.join_is_abandoned = False
 
@@ -60,13 +60,14 @@ class Agreements:
         error = error or refusal
         registry, units = self._registry, self._registry.alive()
         own = Vote(errors.failure(error), master_weights.propose(units))
-        own.lowest["phase", phase] = dist.get_rank()
+        own.lowest["phase", phase] = self._comm.members[self._comm.rank]
         own.union.update({("dead", id): 1 for id in registry.missing_from(units)})
         own.compare("units", registry.next_id)
         if checks_drift:
             drift.propose(own, units)
-        verdict = self._merge(
-            own.merge(vote) if vote else own, f"the others to reach {phase}{place}"
+        what, may_write = f"the others to reach {phase}{place}", phase != FORWARD and checks_drift
+        verdict = self.lone.together(
+            own.merge(vote) if vote else own, what, phase, may_write=may_write
         )
 
         for id in self._remove_dead_units(verdict):
@@ -77,21 +78,14 @@ class Agreements:
         if refusal is not None:
             raise refusal
         if error is None:
-            errors.raise_failure(verdict, "join()" if phase in MODEL_PHASES else phase)
+            errors.raise_failure(
+                verdict, "join()" if self.in_join and phase in MODEL_PHASES else phase
+            )
             if not self.in_join:
                 _check_phases(verdict)
             if checks_drift:
                 drift.check(self._comm, verdict, units)
         return verdict, units
-
-    def _merge(self, vote: Vote, what: str) -> Vote:
-        """A second thread on only some ranks is turned away, and the training threads try again."""
-        is_guest = self._comm.thread.is_held_by_guest
-        vote.union["threads"] = 1 << is_guest
-        while (verdict := self._comm.agree(vote, what)).union["threads"] == 0b11:
-            if is_guest:
-                raise RuntimeError(threads.BUSY)
-        return verdict
 
     def _remove_dead_units(self, verdict: Vote) -> list[int]:
         registry = self._registry

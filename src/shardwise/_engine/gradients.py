@@ -73,7 +73,7 @@ class Gradients:
                 weight.shard.grad = None
         bucket.start(earlier, all_reduce=all_reduce)
         direct = {weight for weight, is_direct in bucket.given.items() if is_direct}
-        self._in_flight.append((bucket, direct - hooked))
+        self._in_flight.append((bucket, direct - hooked - self.hooked))
         for weight in weights if policy.zero_unused else (*bucket.given, *earlier):
             self._used[weight.unit_id] = self._used.get(weight.unit_id, 0) | 1 << weight.index
 

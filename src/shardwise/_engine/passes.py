@@ -173,6 +173,7 @@ class Passes:
         if self.current is not None and self.current.task == task:
             self._closed_early = self.current
             self.close()
+            self.agreements.lone.holdings.note_write()
         closed = self._closed_early
         return closed if closed is not None and closed.task == task else None
 
@@ -189,7 +190,11 @@ class Passes:
                 f"autograd.grad cannot return the gradient of {next(iter(current.results)).name} "
                 "on this rank, whose output used no weight of that model. Use backward()."
             )
+        self._deliver(current)
+
+    def _deliver(self, current: Pass) -> None:
         grads.deliver(current.results)
+        self.agreements.lone.holdings.note_write()
 
     def interrupt(self) -> None:
         """Close a pass that is still open, such as that of a method which goes on to train."""
@@ -231,7 +236,7 @@ class Passes:
             aliases.watchers.discard(self)
             self.comm.thread.release()
         if current.phase != BACKWARD:
-            grads.deliver(current.results)
+            self._deliver(current)
 
     def _finish(self, current: Pass, error: BaseException | None) -> None:
         self.cache.edits.collect_all()
@@ -297,7 +302,11 @@ class Passes:
                 weight.cleared_at = self.backward_count
             return verdict
         current.captures = bool(verdict.union["captures"])
+        hooked = self.gradients.hooked
         current.results = self.gradients.close(verdict.union, units)
+        if hooked and self.agreements.lone.is_active:
+            for_hooks = {w: each for w, each in current.results.items() if w in hooked}
+            self.agreements.lone.holdings.note_hooked(for_hooks)
         for unit in edits.write_back(verdict.union, units):
             self.cache.drop(unit)
             collectives.slices.kept.pop(unit, None)

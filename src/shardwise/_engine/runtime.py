@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.communicator import Communicator
-from shardwise._engine import autograd
+from shardwise._engine import autograd, lone_call
 from shardwise._engine.agreement import BACKWARD, FORWARD
+from shardwise._engine.lone_ranks import GoesAloneError
 from shardwise._engine.passes import Pass, Passes
 from shardwise._engine.saved_weights import GraphWalk
 from shardwise._weights.unit import Hold, ShardedWeight, Unit, UnitRegistry, weight_of
@@ -54,6 +55,8 @@ class Call:
     """Runs when the call has opened a pass."""
     passes_opened: int = 0
     """A backward or a step inside the call makes this more than one."""
+    is_alone: bool = False
+    """Whether no other rank has come to it, so that it runs as a `LoneCall`."""
     is_bystander: bool = False
     """A method without tensor arguments on a second thread, which sees the model at rest."""
 
@@ -68,15 +71,27 @@ class Runtime:
         self.comm = comm
         self.registry = UnitRegistry()
         self.passes = Passes(comm, self.registry)
+        self.lone = self.passes.agreements.lone
         self.calls: list[Call] = []
         self.in_gathered_call = False
         """Whether a module is running inside `gathered`, where it needs no `Call`."""
         self._is_paused = self._computes = False
         self._walk: GraphWalk | None = None
+        self._lone_call: lone_call.LoneCall | None = None
         _runtimes[comm] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
+
+    @property
+    def allows_lone_reads(self) -> bool:
+        """Inside a pass or `join`, the other ranks cannot stop to serve one."""
+        passes = self.passes
+        return self.lone.is_active and passes.current is None and not passes.agreements.in_join
+
+    @property
+    def is_calling_alone(self) -> bool:
+        return self._lone_call is not None
 
     @property
     def computing(self) -> bool:
@@ -90,7 +105,7 @@ class Runtime:
     @property
     def gives_unsharded(self) -> bool:
         """Whether `module.weight` is unsharded now. Reading a shape must not open a pass."""
-        return self.passes.current is not None and self.computing
+        return (self.passes.current is not None or self._lone_call is not None) and self.computing
 
     @property
     def unshards_on_use(self) -> bool:
@@ -126,7 +141,7 @@ class Runtime:
             unit.holds[Hold.CALL] += 1
         self.pause(False)
         try:
-            if call.is_forward:
+            if call.is_forward and self._alone() is None:
                 current = self._open_pass()
                 if len(call.units) > len(call.held) and not in_backward:
                     self._restart_if_looping(current, call)
@@ -138,7 +153,8 @@ class Runtime:
         if call.is_bystander:
             return
         try:
-            self._prepare_backward(call, outputs)
+            if self._lone_call is None:
+                self._prepare_backward(call, outputs)
         except BaseException as own:
             error = own
             raise
@@ -149,7 +165,10 @@ class Runtime:
             self._walk = self._walk if self.calls else None
             self.pause(False)
             try:
-                if (
+                if (alone := self._lone_call) is not None:
+                    self._lone_call = None if call.is_alone else alone
+                    alone.free(everything=call.is_alone)
+                elif (
                     call.passes_opened
                     and self.passes.current
                     and self.passes.current.phase == FORWARD
@@ -182,11 +201,32 @@ class Runtime:
     def _pass_owner(self) -> Call:
         return next((call for call in self.calls if call.shares_pass), self.calls[0])
 
+    def _alone(self) -> lone_call.LoneCall | None:
+        """Try to open a forward without gradients. If no other rank comes, it runs alone."""
+        if (
+            self._lone_call is not None
+            or self.passes.current is not None
+            or torch.is_grad_enabled()
+        ):
+            return self._lone_call
+        is_outside = _private.current_task() == _private.NO_TASK and self.allows_lone_reads
+        if self.calls and is_outside and not self.comm.thread.is_guest:
+            self.lone.may_go_alone = all(map(lone_call.is_possible, self._pass_owner().units))
+            try:
+                self._open_pass()
+            except GoesAloneError:
+                self._lone_call, self.calls[-1].is_alone = lone_call.LoneCall(self.lone), True
+            finally:
+                self.lone.may_go_alone = None
+        return self._lone_call
+
     def _open_pass(self) -> Pass:
         """The open pass, which is a new one if there was none."""
         passes = self.passes
         if passes.current is not None:
             return passes.current
+        if self._lone_call is not None:
+            lone_call.refuse("needs the other ranks")
         if _private.current_task() != _private.NO_TASK:
             return passes.open_backward()
         if not self.calls:
@@ -234,6 +274,8 @@ class Runtime:
 
     def unshard(self, unit: Unit) -> tuple[Tensor, ...]:
         """All-gather the unit unless it is here, and return its weights as modules get them."""
+        if (alone := self._alone()) is not None:
+            return alone.unshard(unit)
         current, cache = self._open_pass(), self.passes.cache
         with _private.hidden():
             _check_device(unit.weights[0])
@@ -267,6 +309,8 @@ class Runtime:
 
     def unshard_early(self, unit: Unit) -> None:
         """During a pass: all-gather a unit now, and hold it until its forward."""
+        if self._alone() is not None:
+            return
         self._open_pass()
         with _private.hidden():
             self.passes.cache.fetch(unit)

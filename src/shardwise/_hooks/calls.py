@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise import _hf_conventions, _private
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Call
-from shardwise._hooks import out_of_memory
+from shardwise._hooks import out_of_memory, saving
 from shardwise._modules import late_parameters, module_state
 from shardwise._modules.module_state import ModuleState
 from shardwise._transforms import blocks
@@ -76,8 +76,10 @@ def method(name: str) -> Callable[..., Any]:
         function = module_state.original(module, name)
         if _is_covered_by_head(state):
             return function(*args, **kwargs)
-        if not _is_gathered(state):
-            _hf_conventions.check_method(name, function, args, kwargs)
+        if _hf_conventions.is_transformers_save(function):
+            return saving.transformers_save(module, function, *args, **kwargs)
+        if _hf_conventions.only_saves(name) and name not in state.calls.forward_methods:
+            return function(*args, **kwargs)
         return _run(module, name, function, args, kwargs)
 
     return entry(run)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import assignment
+from shardwise._eager import alone, assignment
 from shardwise._engine.runtime import runtime_of
 from shardwise._modules import parameter_table
 from shardwise._weights import aliases
@@ -28,6 +28,7 @@ def before_load(
             continue
         if value.shape != weight.shape:
             continue  # Torch reports that.
+        alone.before_writing([weight.shard], "load_state_dict")
         runtime_of(weight).invalidate(weight.unit)
         assignment.check_owner(value)
         if isinstance(value, DTensor) and value.device_mesh.size() == 1:

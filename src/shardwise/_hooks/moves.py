@@ -23,7 +23,9 @@ def apply(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **
             return convert(tensor)
         return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(probe.dtype)
 
-    return module_state.original(module, _private.APPLY)(keeping_offloaded, *args, **kwargs)
+    result = module_state.original(module, _private.APPLY)(keeping_offloaded, *args, **kwargs)
+    module_state.of(module).runtime.lone.holdings.writes += 1
+    return result
 
 
 @_private.opaque

@@ -14,12 +14,13 @@ from torch.optim.optimizer import (
 
 from shardwise import _private
 from shardwise._comm.errors import capture_error
-from shardwise._eager import assignment, lineage_checks, user_holds
-from shardwise._eager.dispatch import as_gradient_of
+from shardwise._eager import alone, assignment, lineage_checks, user_holds
+from shardwise._engine.lone_ranks import EDIT_WEIGHTS
 from shardwise._engine.runtime import runtime_of
 from shardwise._hooks import out_of_memory, unaveraged
 from shardwise._modules import late_parameters
 from shardwise._weights import memory_usage, unreduced
+from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
 
@@ -131,11 +132,14 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
                 "copies of its weights. Step after leaving it."
             )
+        if not lineage_checks.step.is_running:
+            alone.before_edit(runtime, EDIT_WEIGHTS, _STEP, _STEP, 0)
         runtime.pause(True)
         with _private.no_torch_function():
             waiting = any(unreduced.local_of(weight) is not None for weight in own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.with_replica_gradient()):
             runtime.passes.flush(_STEP)
+        runtime.lone.is_stepping = True
     _states_before[optimizer] = sum(map(bool, optimizer.state.values()))
     lineage_checks.step.begin(optimizer)
 
@@ -177,5 +181,6 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
         runtime_of(unit).invalidate(unit)
     for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         runtime.pause(False)
+        runtime.lone.after_step()
         runtime.comm.thread.is_in_step = False
         runtime.passes.collectives.observe("the optimizer's step")

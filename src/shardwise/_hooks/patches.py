@@ -6,9 +6,12 @@ stays. `hf/_patches.py` has the changes to transformers, and `docs/architecture.
 
 import functools
 import gc
+import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import (
@@ -24,7 +27,7 @@ from torch.optim.optimizer import (
 from shardwise import _private
 from shardwise._deferred import recording
 from shardwise._eager import plain_tensors
-from shardwise._hooks import backward, optimizers
+from shardwise._hooks import backward, optimizers, saving
 from shardwise._modules import late_parameters, weak_methods
 from shardwise._transforms.precision import late_casts, master_weights
 from shardwise._weights.shard_tensor import ShardTensor
@@ -46,6 +49,18 @@ def for_sharding() -> None:
 
     # Edits through `.data` and `.numpy()` are noticed.
     _tensor.data, _tensor.numpy = plain_tensors.DataAttribute(), plain_tensors.NumpyAttribute()
+
+    torch.save = saving.reading_ahead(torch.save)
+
+    # Safetensors and Accelerate write a tensor's memory, so they are given full tensors.
+    if importlib.util.find_spec("safetensors") is not None:
+        writer = importlib.import_module("safetensors.torch")
+        for name in ("_flatten", "_flatten_as_ptr", "_remove_duplicate_names"):
+            if (function := getattr(writer, name, None)) is not None:
+                setattr(writer, name, saving.given_full_tensors(function, in_place="names" in name))
+    if (other := sys.modules.get("accelerate.utils.other")) is not None:
+        name = "clean_state_dict_for_safetensors"
+        setattr(other, name, saving.given_full_tensors(getattr(other, name)))
 
     # Parameters that are added to a sharded model are noticed.
     register_module_parameter_registration_hook(late_parameters.on_registration)

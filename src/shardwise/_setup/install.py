@@ -100,7 +100,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     late_parameters.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
-    meshes.register(options.mesh, runtime, options.precision.param_dtype)
+    meshes.register(
+        options.mesh, runtime, options.precision.param_dtype, options.as_fsdp is not None
+    )
+    runtime.lone.holdings.note_write()
 
 
 def _patch_process(options: ShardOptions) -> None:
@@ -163,6 +166,7 @@ def _make_units(
                 ReshardPolicy(options.reshard_to > 0),
             )
             unit = Unit(name, runtime.registry, mesh, *settings, options.parallelism)
+            unit.as_fsdp = options.as_fsdp is not None
             for weight in weights:
                 unit.add(weight)
             for each in roots if head is roots[0] else [head]:

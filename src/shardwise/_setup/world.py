@@ -231,5 +231,13 @@ def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
     key = (*members, kind)
     if key not in _runtimes or _runtimes[key].comm.watchdog.broken:
         _runtimes[key] = Runtime(Communicator(members, backend, device, timeout))
+        atexit.unregister(_serve_until_all_end)
+        atexit.register(_serve_until_all_end)
     _runtimes[key].comm.set_timeout(timeout)
     return _runtimes[key]
+
+
+def _serve_until_all_end() -> None:
+    """Another rank may still be saving the model, for which it needs this rank's shards."""
+    for runtime in list(_runtimes.values()):
+        runtime.lone.at_exit()

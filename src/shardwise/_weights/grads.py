@@ -1,6 +1,8 @@
 """Putting this rank's shard of a reduced gradient into `.grad`, past the user's hooks."""
 
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._weights import unreduced
-from shardwise._weights.shard_tensor import Lineage, marked
-from shardwise._weights.unit import ShardedWeight
+from shardwise._weights.shard_tensor import Lineage, has_lineage, lineage_of, marked
+from shardwise._weights.unit import ShardedWeight, weight_of
 
 
 def has_hooks(weight: ShardedWeight) -> bool:
@@ -51,17 +53,24 @@ def deliver(results: dict[ShardedWeight, Tensor]) -> None:
                 accumulate(weight, reduced)
 
 
+def _address(grad: Tensor) -> int:
+    return _private.local_or_self(grad).data_ptr()
+
+
 class _Hook:
     """A user's gradient hook. It never gets `None`, and may mix in plain full tensors."""
 
-    def __init__(self, hook: Callable[[Tensor], Tensor | None], weight_id: int) -> None:
-        self._hook, self._weight_id = hook, weight_id
+    def __init__(self, hook: Callable[[Tensor], Tensor | None], weight: ShardedWeight) -> None:
+        self._hook, self._weight, self._id = hook, weakref.ref(weight), weight.id
 
     def __call__(self, grad: DTensor | None) -> Tensor | None:
         if grad is None:
             return None
+        known = getattr(self._weight(), "hook_grad", None)
+        is_known = known is not None and _address(grad) == _address(known)
+        lineage = lineage_of(known) if known is not None and is_known else Lineage(self._id)
         with _private.plain_as_replicated():
-            result = self._hook(marked(grad, Lineage(self._weight_id)))
+            result = self._hook(marked(grad, lineage))
         if result is None or not isinstance(grad, DTensor):
             return result
         if not isinstance(result, DTensor):
@@ -73,4 +82,13 @@ def adapt_hooks(weight: ShardedWeight) -> None:
     hooks = _private.hooks_of(weight.shard)
     for key, hook in hooks.items():
         if not isinstance(hook, _Hook):
-            hooks[key] = _Hook(hook, weight.id)
+            hooks[key] = _Hook(hook, weight)
+
+
+def as_gradient_of(tensor: Tensor, grad: Any) -> Any:
+    """Autograd and the engine make gradients without a lineage. Each gets one when it is read."""
+    if isinstance(grad, DTensor) and not has_lineage(grad):
+        weight = weight_of(tensor)
+        marked(grad, Lineage(0 if weight is None else hash((weight.id, 1))))
+        lineage_of(grad).is_gradient = True
+    return grad

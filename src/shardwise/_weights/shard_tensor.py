@@ -10,6 +10,7 @@ that they hold parts of one tensor, without looking at any values.
 import copy
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy
@@ -26,12 +27,19 @@ _LINEAGE = "shardwise_lineage"
 class Lineage:
     """Shared by a tensor and its aliases, such as `.data` and `detach()`."""
 
-    __slots__ = ("value", "weight")
+    __slots__ = ("born", "is_gradient", "is_outdated", "recipe", "value", "weight")
 
     def __init__(self, value: int) -> None:
         self.value = value
         self.weight: weakref.ref[Any] | None = None
         """The `ShardedWeight`, if these are its shard and the shard's aliases."""
+        self.is_gradient = False
+        self.is_outdated: Callable[[], bool] = bool
+        """Whether it is a `.grad` to which other ranks have added a term, and this one not yet."""
+        self.born: tuple[int, int] | None = None
+        """For a tensor that the user has computed: the epoch of `Holdings` at its last change."""
+        self.recipe: Any = None
+        """How it was computed, as a `Recipe`."""
 
     def note(self, *changes: int) -> None:
         self.value = hash((self.value, *changes))
@@ -71,13 +79,15 @@ class ShardTensor(DTensor):
                     "Only Tensors created explicitly by the user (graph leaves) support the "
                     "deepcopy protocol at the moment."
                 )
-            values = self.detach().clone().requires_grad_(self.requires_grad)
+            with torch.no_grad():
+                values = self.clone()
+            values.requires_grad_(self.requires_grad)
             new = memo[id(self)] = marked(values)
-            vars(new).update(copy.deepcopy(vars(self), memo))
+            vars(new).update(copy.deepcopy(tags_of(self), memo))
             new.grad = copy.deepcopy(self.grad, memo)
         return memo[id(self)]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def pickled_as_shard(self, protocol: Any) -> Any:
         """As a plain DTensor, which `torch.load` accepts under `weights_only`."""
         with torch.no_grad():
             part = self.to_local().detach()

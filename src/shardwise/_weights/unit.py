@@ -75,6 +75,8 @@ class ShardedWeight:
         """Whether that parameter has edits which the shard lacks."""
         self.has_aliases = False
         """Whether the model has ever taken `.data` or `.numpy()` of an unsharded copy."""
+        self.hook_grad: DTensor | None = None
+        """The last backward's gradient, while a hook on another rank may be reading it."""
         self.cleared_at = 0
         """How many backwards had run when the user last cleared its gradient."""
         self.drift: str | None = None
@@ -231,6 +233,8 @@ class Unit(UnitState):
         self.mesh, self.precision, self.parallelism = mesh, precision, parallelism
         self.transports, self.grad_policy = transports, GradientPolicy()
         self.numel, self._registry = 0, registry
+        self.as_fsdp = False
+        """Whether it is from `fully_shard`, where `torch.save` writes shards as under FSDP2."""
 
     def add(self, weight: ShardedWeight) -> None:
         weight._unit, weight.unit_id, weight.index = weakref.ref(self), self.id, len(self.weights)
@@ -245,6 +249,7 @@ class Unit(UnitState):
             weight.unsharded_param, weight.is_edited = None, bool  # They refer back to the weight.
             if known.get(id(weight.shard)) is weight:
                 del known[id(weight.shard)]
+        self._registry.on_drop(self.id, self.weights)
 
     @property
     def grad_divisor(self) -> float:
@@ -276,6 +281,7 @@ class Unit(UnitState):
         parallelism = copy.deepcopy(self.parallelism, memo)
         new = Unit(self.name, self._registry, self.mesh, self.precision, *settings, parallelism)
         memo[id(self)], new.grad_policy = new, copy.copy(self.grad_policy)
+        new.as_fsdp = self.as_fsdp
         for weight in self.weights:
             new.add(copy.deepcopy(weight, memo))
         return new
@@ -299,6 +305,8 @@ class UnitRegistry:
         self.agreed_id = 0
         """All ranks know the same units below this id."""
         self._units: dict[int, weakref.ref[Unit]] = {}
+        self.on_drop: Callable[[int, list[ShardedWeight]], None] = lambda *_: None
+        """Is given the id and the weights of each unit that is freed."""
 
     def add(self, unit: Unit) -> int:
         self._units[self.next_id] = weakref.ref(unit)

@@ -19,10 +19,11 @@ from torch import Tensor, nn
 
 from shardwise import _options
 from shardwise._api.clip import clip_grad_norm_
-from shardwise._api.lookup import runtimes_of
+from shardwise._api.lookup import is_called_alone, runtimes_of
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.paths import refuse_url
+from shardwise._eager.saving import with_full_tensors
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import out_of_memory
 from shardwise._hooks.optimizers import rebind
@@ -243,8 +244,10 @@ class Accelerator(_Stock):
     # Saving
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Full tensors on the main process, and `{}` on the others."""
+        """Full tensors. If all ranks call this, only the main process gets them, the rest `{}`."""
         model = unwrapped(model, "get_state_dict()") if unwrap else model
+        if is_called_alone(model, "get_state_dict()"):
+            return with_full_tensors(model.state_dict())
         return full_state_dict(model) if module_state.units_under(model) else model.state_dict()
 
     def save_model(
@@ -254,12 +257,14 @@ class Accelerator(_Stock):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
-        """Every rank calls this. For `.bin` files, the main process holds the full model."""
+        """For `.bin` files, or if it calls this alone, the main process holds the full model."""
         refuse_url(save_directory, "save_model()")
         if os.path.isfile(save_directory):
             raise NotADirectoryError(
                 f"save_model() takes a folder, and {save_directory} is a file."
             )
+        if is_called_alone(model, "save_model()", save_directory):
+            return super().save_model(model, save_directory, max_shard_size, safe_serialization)
         if safe_serialization:
             return _model_files.save_model(model, save_directory, max_shard_size)
         super().save_model(model, save_directory, max_shard_size, safe_serialization)
@@ -268,7 +273,14 @@ class Accelerator(_Stock):
     def save_state(
         self, output_dir: Any = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
     ) -> Path:
-        """One checkpoint, which resumes on any number of ranks. It never holds a pickle."""
+        """One checkpoint, which resumes on any number of ranks.
+
+        A rank that calls this alone writes Accelerate's own files, as under DDP.
+        """
+        refuse_url(output_dir, "save_state()")
+        sharded = next((each for each in self._models if module_state.units_under(each)), None)
+        if sharded is not None and is_called_alone(sharded, "save_state()", output_dir):
+            return super().save_state(output_dir, safe_serialization, **save_model_func_kwargs)
         idle = [*save_model_func_kwargs] + ([] if safe_serialization else ["safe_serialization"])
         if idle:  # Under DDP the keywords have no effect either: they are DeepSpeed's.
             warnings.warn(

@@ -7,10 +7,13 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardwise import _hf_conventions
+from shardwise._api.lookup import is_called_alone
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.paths import refuse_url
+from shardwise._hooks.saving import transformers_save
 from shardwise._modules import module_state
 
 _FOR_DDP = ("is_main_process", "save_function", "state_dict")
@@ -25,13 +28,14 @@ def attach(model: nn.Module) -> None:
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without a state dict, all ranks call this, and it is `export`."""
+    """If all ranks call this without a state dict, it is `export`."""
     stock = types.MethodType(type(model).save_pretrained, model)
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     given |= given.pop("kwargs", {})
     refuse_url(given.get("save_directory"), "save_pretrained()")
     state = given.get("state_dict")
-    if state is None and any(isinstance(each, DTensor) for each in model.parameters()):
+    is_sharded = state is None and any(isinstance(each, DTensor) for each in model.parameters())
+    if is_sharded and not is_called_alone(model, "save_pretrained()", given["save_directory"]):
         options = {key: value for key, value in given.items() if key not in _FOR_DDP}
         if options.keys() <= {"save_directory", "safe_serialization"} and all(options.values()):
             return export(given["save_directory"], model)
@@ -39,4 +43,6 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         given |= {"state_dict": state, "is_main_process": bool(state)}
     if state == {} and hf_saving.has_adapters(model):
         return None  # The other ranks' share of `get_state_dict`, in which PEFT would look.
+    if _hf_conventions.is_transformers_save(stock):
+        return transformers_save(model, stock, **given)
     return stock(**given)

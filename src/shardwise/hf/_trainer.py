@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from shardwise._api.lookup import is_called_alone
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.group import unwrapped
@@ -88,9 +89,11 @@ class _Sharded(_Stock):
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write the full model, whatever the state dict type. Every rank calls this."""
+        """Write the full model, whatever the state dict type. One rank may call this alone."""
         folder = self.args.output_dir if output_dir is None else output_dir
         refuse_url(folder, "save_model()")
+        if not self._is_checkpointing and is_called_alone(self.model, "Trainer", folder):
+            return super().save_model(output_dir, _internal_call=_internal_call)
         state = None
         if self._is_checkpointing and self.args.should_save:
             self._clear(Path(folder))
