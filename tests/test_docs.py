@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from tests.checkpoint import tiny_diffusers
-from tests.harness.commands import ROOT
+from tests.harness.commands import ROOT, inside
 from tests.harness.jobs import FSDP, launched, save_tiny, shared_tiny
 from tests.harness.oracle import assert_same, full, is_sharded, rank, ranks
 from tests.harness.published import publish
@@ -77,16 +77,6 @@ def output_of(arguments):
     ):
         runpy.run_module("shardwise", run_name="__main__")
     return printed.getvalue()
-
-
-@contextlib.contextmanager
-def inside(folder):
-    before = Path.cwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def weights_of(model):

@@ -1,5 +1,6 @@
 """Running a program as a user would."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -26,3 +27,13 @@ def run(command, cwd, meanwhile=lambda process: None, with_errors=False, **varia
             process.terminate()
     assert process.returncode == 0, output + errors
     return output + errors if with_errors else output
+
+
+@contextlib.contextmanager
+def inside(folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)

@@ -1,6 +1,5 @@
 """Paths, optimizers and checkpoints with which a Hugging Face job would go wrong in silence."""
 
-import contextlib
 import os
 
 import pytest
@@ -11,22 +10,13 @@ from accelerate.utils import ProjectConfiguration
 import shardwise as sw
 from shardwise.hf import Accelerator, Trainer
 from tests.harness import jobs
+from tests.harness.commands import inside
 from tests.harness.jobs import FSDP, arguments, assert_follows, launched, rows
 from tests.harness.published import tiny
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, state
 from tests.hf.test_trainer import resumable
 
 pytestmark = pytest.mark.ranks(2, **ONE_TRANSPORT)
-
-
-@contextlib.contextmanager
-def inside(folder):
-    before = os.getcwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def test_a_url_is_refused_and_nothing_is_created(tmp_path):
