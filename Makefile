@@ -27,7 +27,7 @@ ON_SHARED_CARD = SHARDWISE_TEST_BACKEND=gloo $(GPU_PYTHON) $(PYTEST)
 GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
 
 .PHONY: demo test test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
-	bench-all bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
+	bench-all bench-alone bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
 	bench-scale bench-xla record record-check
 
 demo: $(ENV)
@@ -103,6 +103,9 @@ bench: $(ENV)
 bench-all: .venv-bench/.ready
 	$(EXTRAS) $(PYTHON) benchmarks/compare.py $(or $(ARGS),all) --json build/steps.json
 	$(EXTRAS) $(PYTHON) benchmarks/chart.py build/steps.json build/steps.png
+
+bench-alone: $(ENV)
+	$(TORCHRUN) benchmarks/lone_ranks.py $(ARGS)
 
 bench-growth: $(ENV)
 	$(PYTHON) benchmarks/growth.py $(ARGS)

@@ -152,6 +152,9 @@ class LoneRanks:
             self._runs = {key: each for key, each in self._runs.items() if key[0] != EDIT_OTHER}
         return meeting.values
 
+    def has_run(self, kind: str, operation: str) -> bool:
+        return (kind, operation) in self._runs
+
     def starts_run(self, kind: str, operation: str, target: int | None) -> bool:
         """Whether an edit needs an agreement: its operation is new, or meets a target again."""
         edited = self._runs.get((kind, operation))
