@@ -22,7 +22,7 @@ from tests.harness.oracle import built
 LAYERS = """
     __main__ _cli hf xla fsdp _planner _checkpoint _api _setup _hooks _parallel _transforms _eager
     _modules _engine _weights _comm _spec _deferred _files _generators _hf_conventions _options
-    _patching _text _private _torch_check
+    _launching _patching _text _private _torch_check
 """.split()  # noqa: SIM905
 
 
@@ -152,12 +152,12 @@ def imports_of(path):
             yield from (f"{node.module}.{each.name}" for each in node.names)
 
 
-def test_imports_run_downward_and_never_to_torchs_fsdp():
+def test_imports_run_downward_and_only_fsdp_imports_torchs():
     package = ROOT / "src" / "shardwise"
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         own = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
         for name in imports_of(path):
-            assert not name.startswith("torch.distributed.fsdp"), path
+            assert path.parent.name == "fsdp" or not name.startswith("torch.distributed.fsdp"), path
             if name.startswith("shardwise."):
                 assert LAYERS.index(name.split(".")[1]) >= own, (path, name)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -753,6 +754,17 @@ def cpu_generator_state(key: bytes, initial_seed_of: Tensor) -> Tensor:
 
 
 # Who else averages a parameter, and torchao's optimizers
+
+
+def mark_as_fully_sharded(module: nn.Module) -> None:
+    """Torch's `replicate` leaves such a module alone."""
+    contract = importlib.import_module("torch.distributed._composable.contract")
+    vars(module).setdefault(contract.REGISTRY_KEY, {})["fully_shard"] = contract.RegistryItem()
+
+
+def ignored_by_ddp(wrapper: nn.Module) -> set[str]:
+    return set(vars(wrapper).get("parameters_to_ignore", ()))
+
 
 LEAF_NUMBER = 2**64 - 1
 """The sequence number of every node that accumulates a leaf's gradient."""

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._eager.operators import Kind, Operator, operator_of
 from shardwise._engine.runtime import runtime_of, weight_in_use
+from shardwise._weights.shard_tensor import ShardTensor
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 _DEVICE_QUERIES = {"device", "get_device", "is_cpu", "is_cuda"}
@@ -55,9 +56,9 @@ def _stays_sharded(op: Operator, given: Any, tensors: list[Tensor], weight: Shar
     runtime = runtime_of(weight)
     if op.kind in (Kind.METADATA, Kind.ALIAS, Kind.AUTOGRAD):
         return True
-    # Activations are plain, or on the model-parallel mesh. Other DTensors are such as gradients.
+    # DTensors on the shards' own mesh are not activations, but such as gradients.
     others = (each for each in tensors if isinstance(each, DTensor) and not weight_in_use(each))
-    if any(each.device_mesh != weight.mesh.model_mesh for each in others):
+    if any(isinstance(e, ShardTensor) or e.device_mesh == weight.mesh.device_mesh for e in others):
         return True
     if any(map(weight_of, op.targets(*given))):
         # In a forward, values from plain tensors may be one rank's own: see `write_back`.

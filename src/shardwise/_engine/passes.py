@@ -112,9 +112,14 @@ class Passes:
             _private.after_backward(_EndOfBackward(self, current))
             return current
 
-    def flush(self, phase: str) -> None:
-        """Reduce all gradients that were put off, in a pass of its own. All ranks call this."""
-        self._open(phase, _FLUSH_KIND)
+    def flush(self, phase: str, *, takes_all: bool = True) -> None:
+        """Reduce the gradients that were put off, in a pass of its own. All ranks call this.
+
+        Unless it `takes_all`, it leaves those of units whose gradient sync is still off.
+        """
+        syncing = [id for id, e in self._registry.alive().items() if e.grad_policy.reduce_scatter]
+        self._open(phase, _FLUSH_KIND if takes_all else hash(tuple(syncing)))
+        self.gradients.is_flushing = takes_all
         with _private.hidden():
             self.collectives.reduce_deferred()
         self.close()

@@ -260,7 +260,7 @@ class Runtime:
         unit = weight.unit
         if weight.unsharded_param is not None:
             given = weight.unsharded_param.to(self.comm.device, weight.dtype)
-            is_ready = isinstance(given, DTensor) or not weight.spec.model_splits
+            is_ready = isinstance(given, DTensor) or not unit.parallelism.wraps(weight.spec)
             return given if is_ready else unit.parallelism.full_to_module(weight.spec, given)
         ready = unit.unsharded and unit.unsharded.for_modules
         return (ready or self.unshard(unit))[weight.index]
@@ -276,7 +276,7 @@ class Runtime:
         """All-gather the unit unless it is here, and return its weights as modules get them."""
         if (alone := self._alone()) is not None:
             return alone.unshard(unit)
-        current, cache = self._open_pass(), self.passes.cache
+        current, cache, parallelism = self._open_pass(), self.passes.cache, unit.parallelism
         with _private.hidden():
             _check_device(unit.weights[0])
             for weight in unit.weights:
@@ -288,7 +288,7 @@ class Runtime:
                     outputs = autograd.UnshardFunction.apply(token, unit, unsharded.tensors)
                     unsharded.outputs = outputs
                     unsharded.for_modules = tuple(
-                        unit.parallelism.to_module(w.spec, each) if w.spec.model_splits else each
+                        parallelism.to_module(w.spec, each) if parallelism.wraps(w.spec) else each
                         for w, each in zip(unit.weights, outputs, strict=True)
                     )
                     cache.edits.hand_out(unit, outputs, self.read, in_forward=not cache.is_backward)

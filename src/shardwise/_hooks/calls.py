@@ -38,9 +38,8 @@ def _is_covered_by_head(state: ModuleState) -> bool:
 
 def _is_gathered(state: ModuleState) -> bool:
     """Whether `gathered` has made all of the module plain."""
-    expects_split = state.parallelism.is_active
     return all(
-        weight.state is WeightState.FULL and not (expects_split and weight.spec.model_splits)
+        weight.state is WeightState.FULL and not weight.unit.parallelism.needs_wrapping(weight.spec)
         for weight in state.weights
     )
 
@@ -167,6 +166,8 @@ def _prepare_model(module: nn.Module) -> None:
     if in_forward or _private.current_task() != _private.NO_TASK:
         return
     late_parameters.adopt_new_parameters(module)
+    if state.units and state.units[0].as_fsdp:
+        late_parameters.follow_all_gather_hooks(module)
     if state.calls.check is not None and state.calls.check(module):
         state.calls.check = None
     if torch.is_grad_enabled():

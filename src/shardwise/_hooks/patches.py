@@ -27,7 +27,7 @@ from torch.optim.optimizer import (
 from shardwise import _private
 from shardwise._deferred import recording
 from shardwise._eager import plain_tensors
-from shardwise._hooks import backward, optimizers, saving
+from shardwise._hooks import backward, optimizers, saving, unaveraged
 from shardwise._modules import late_parameters, weak_methods
 from shardwise._transforms.precision import late_casts, master_weights
 from shardwise._weights.shard_tensor import ShardTensor
@@ -66,6 +66,7 @@ def for_sharding() -> None:
     register_module_parameter_registration_hook(late_parameters.on_registration)
     register_module_module_registration_hook(late_parameters.on_registration)
 
+    register_module_module_registration_hook(unaveraged.refuse_ddp)
     # `del model` frees its memory at once, although its wrapped methods refer to it.
     if not hasattr(nn.Module, "__del__"):
         nn.Module.__del__ = weak_methods.finalize  # type: ignore[attr-defined]

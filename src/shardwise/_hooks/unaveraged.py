@@ -105,6 +105,19 @@ def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) 
         raise _refusal(found[0], "is in the same optimizer as a sharded model")
 
 
+def refuse_ddp(wrapper: nn.Module, _: str, module: nn.Module | None) -> None:
+    """DDP would overwrite all ranks' shards with rank 0's."""
+    if module is None or not isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        return
+    ignored = _private.ignored_by_ddp(wrapper)
+    for name, parameter in module.named_parameters():
+        if weight_of(parameter) is not None and name not in ignored:
+            raise RuntimeError(
+                f"DistributedDataParallel cannot wrap {name}, which is sharded, and averaged "
+                "already. Shard the outer module too, or use torch's composable replicate()."
+            )
+
+
 def _is_unknown(leaf: Any) -> bool:
     if isinstance(leaf, (DTensor, ReplacedParameter)) or not isinstance(leaf, nn.Parameter):
         return False

@@ -22,7 +22,7 @@ def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
     names = [
         name
         for base in kind.__mro__
-        if not base.__module__.startswith(("torch.nn.", "shardwise."))
+        if not base.__module__.startswith(("torch.nn.", "torch.distributed.", "shardwise."))
         for name in vars(base)
         if not name.startswith("_") and not hasattr(nn.Module, name)
     ]
@@ -54,7 +54,7 @@ def wrap(module: nn.Module, name: str, wrapper: Callable[..., Any] | None = None
 
 
 def _blank(kind: Any, wrappers: dict[str, Callable[..., Any]]) -> nn.Module:
-    module = kind.__new__(kind)
+    module = object.__new__(kind)
     vars(module).update({name: weak_methods.bind(each, module) for name, each in wrappers.items()})
     return module
 

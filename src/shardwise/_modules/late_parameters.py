@@ -3,12 +3,14 @@
 Left alone they would train on each rank's own gradients, and drift apart in silence.
 """
 
+import dataclasses
 import weakref
 
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._modules import module_state, outer_modules
+from shardwise._modules import module_state, outer_modules, parameter_table
+from shardwise._spec.codecs import Codec, SubclassCodec
 from shardwise._weights.unit import ShardedWeight
 
 _registrations = 0
@@ -106,3 +108,23 @@ def replace(weight: ShardedWeight, full: Tensor) -> None:
         table[name] = new
         table.new_names.add(name)
     vars(weight.shard)["shardwise_replacement"] = new
+
+
+def follow_all_gather_hooks(root: nn.Module) -> None:
+    """FSDP2 lets a shard be given its all-gather hooks after `fully_shard`."""
+    changed = [
+        weight
+        for weight in module_state.of(root).weights
+        if hasattr(weight.local, "fsdp_pre_all_gather")
+        != (type(weight.spec.codec) is SubclassCodec)
+    ]
+    for module in root.modules() if changed else ():
+        for weight in set(parameter_table.weights_of(module).values()).intersection(changed):
+            codec = Codec(weight.spec.codec.param_dtype)
+            if hasattr(weight.local, "fsdp_pre_all_gather"):
+                policy = weight.unit.as_fsdp or weight.unit.precision
+                codec = SubclassCodec(
+                    codec.param_dtype, name=weight.name, module=module, policy=policy
+                )
+            weight.spec = dataclasses.replace(weight.spec, codec=codec)
+            module_state.of(root).runtime.invalidate(weight.unit)

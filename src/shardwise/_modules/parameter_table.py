@@ -66,7 +66,7 @@ def _in_place_of(weight: ShardedWeight, value: Tensor) -> Tensor:
     if dtensors.is_dtensor(value):
         value = dtensors.full_tensor(value).to(weight.mesh.comm.device)
     value = value.to(weight.dtype) if value.dtype == weight.local.dtype else value
-    if weight.spec.model_splits:
+    if weight.unit.parallelism.wraps(weight.spec):
         return weight.unit.parallelism.full_to_module(weight.spec, value)
     return value
 

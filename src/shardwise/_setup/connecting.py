@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from shardwise import _private
 from shardwise._comm.communicator import Axis
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._comm.transport import CollectiveTransport, Transport
-from shardwise._setup.options import ShardOptions
 from shardwise._spec.dims import REPLICATE, SHARD
 from shardwise._weights.policies import Transports
 
@@ -26,15 +26,14 @@ _warm: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]]" = weakref.Wea
 """What each group has run so far. All of its members have the same."""
 
 
-def connect(options: ShardOptions, kind: type[Transport], pack_below: int) -> Transports:
-    """All ranks call this."""
-    mesh, near = options.mesh, options.reshard_to
+def connect(mesh: ParallelMesh, near: int, kind: type[Transport], pack_below: int) -> Transports:
+    """All ranks call this. `near` is how many ranks share a unit after its forward."""
     shard, replicate = mesh.axes[SHARD], mesh.axes[REPLICATE]
     carrier = _connected(shard, kind, (_all_gather, _reduce_scatter))
     transports = Transports(carrier, carrier, pack_below)
     if replicate.ranks > 1:
         transports.all_reduce = _connected(replicate, kind, (_all_gather, _all_reduce))
-    if 0 < near < shard.ranks:
+    if 0 < near < shard.ranks and not shard.ranks % near:
         first = shard.rank // near * near
         neighbours = mesh.comm.axis(shard.members[first : first + near], shard.like)
         transports.reshard = _connected(neighbours, kind, (_all_gather,))

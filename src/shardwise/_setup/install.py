@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _options, _private
 from shardwise._comm import transport
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._deferred import recording
 from shardwise._eager import meshes
 from shardwise._engine.runtime import Runtime
@@ -71,7 +72,7 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             compiling.refuse_cuda_graphs(
                 comm.device, torch.compile(lambda: None, **options.compile)
             )
-        found = survey(roots, options.choose_heads, ignored, options.mesh)
+        found = survey(roots, options.choose_heads, ignored, options)
         plan = plan_for(found, options)
         initialises = options.as_fsdp is None and options.read is None
         meta_checks.mark_meta(found, initialises=initialises, has_init=options.init is not None)
@@ -81,7 +82,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         same_model.propose(vote, lines, found, comm.rank)
         reading.propose(vote, found)
     same_model.conclude(runtime, vote, lines, found)
-    transports = connecting.connect(options, kind, pack_below)
+    transports = {
+        mesh: connecting.connect(mesh, options.reshard_to, kind, pack_below)
+        for mesh in options.meshes
+    }
     values = initial_values.make_missing(runtime, roots[0], vote, found, plan, options)
 
     # All that can fail is done, and the model changes.
@@ -100,9 +104,10 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     late_parameters.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
     )
-    meshes.register(
-        options.mesh, runtime, options.precision.param_dtype, options.as_fsdp is not None
-    )
+    for mesh in options.meshes:
+        meshes.register(mesh, runtime, options.precision.param_dtype, options.as_fsdp is not None)
+    for root in roots:
+        _private.mark_as_fully_sharded(root)
     runtime.lone.holdings.note_write()
 
 
@@ -110,8 +115,9 @@ def _patch_process(options: ShardOptions) -> None:
     patches.for_sharding()
     if options.precision.param_dtype is not None:
         patches.for_mixed_precision()
-    if options.mesh.model_mesh is not None:
-        patches.for_model_parallelism(options.mesh.model_mesh)
+    for mesh in options.meshes:
+        if mesh.model_mesh is not None:
+            patches.for_model_parallelism(mesh.model_mesh)
 
 
 def _attach_states(
@@ -119,7 +125,7 @@ def _attach_states(
 ) -> None:
     # Copies of the model share `adopt`, so it must not refer to any module.
     lasting = dataclasses.replace(
-        options, init=None, read=None, parallelism=Parallelism(), model_splits={}
+        options, init=None, read=None, parallelism=Parallelism(), model_splits={}, other_meshes={}
     )
     adopt = functools.partial(_adopt, lasting)
     for module in found.modules:
@@ -144,7 +150,7 @@ def _make_units(
     plan: ShardingPlan,
     options: ShardOptions,
     values: dict[Entry, Tensor],
-    transports: Transports,
+    transports: dict[ParallelMesh, Transports],
 ) -> None:
     """Replace the tensors one at a time, so that each full weight is freed before the next."""
     mesh, new = options.mesh, {}
@@ -156,17 +162,21 @@ def _make_units(
             placing.place_buffer(
                 entry, value.to(plan.buffer_dtypes.get(entry, value.dtype)), options
             )
-        elif weight := placing.place_weight(entry, plan.params[entry], value, mesh):
+            continue
+        own, parallelism = options.mesh_of(entry.places[0])
+        parallelism.note_weight(plan.params[entry], entry.tensor)
+        if weight := placing.place_weight(entry, plan.params[entry], value, own):
             new[entry] = weight
     for name, head, entries in plan.units:
         if weights := [new[each] for each in entries if each in new]:
+            own, parallelism = options.mesh_of(entries[0].places[0])
             settings = (
                 options.precision,
-                copy.copy(transports),
+                copy.copy(transports[own]),
                 ReshardPolicy(options.reshard_to > 0),
             )
-            unit = Unit(name, runtime.registry, mesh, *settings, options.parallelism)
-            unit.as_fsdp = options.as_fsdp is not None
+            unit = Unit(name, runtime.registry, own, *settings, parallelism)
+            unit.as_fsdp = options.as_fsdp
             for weight in weights:
                 unit.add(weight)
             for each in roots if head is roots[0] else [head]:
@@ -193,7 +203,7 @@ def _adopt(options: ShardOptions, root: nn.Module) -> None:
     """Shard what a model has gained since it was sharded with these options."""
     state = module_state.of(root)
     options = dataclasses.replace(options, parallelism=state.parallelism)
-    found = survey([root], options.choose_heads, (), options.mesh)
+    found = survey([root], options.choose_heads, (), options)
     if found.entries:
         state.parallelism.check_new_modules(found.modules)
         install(state.runtime, lambda: ([root], options, ()))

@@ -24,11 +24,11 @@ _ORDER = ("replicate", "tensor", "shard")
 
 
 def split_meshes_of(roots: Sequence[nn.Module], ignored: Collection[int] = ()) -> list[DeviceMesh]:
-    """The meshes that the modules' parameters are split over already."""
+    """The tensor axes that the modules' parameters are split over already."""
     meshes: dict[DeviceMesh | None, None] = {}
     for parameter in (each for root in roots for each in root.parameters()):
         if (weight := weight_of(parameter)) is not None:
-            meshes[weight.mesh.model_mesh] = None
+            meshes[weight.mesh.model_mesh if "tensor" in weight.mesh.axes else None] = None
         elif isinstance(parameter, DTensor) and id(parameter) not in ignored:
             meshes[parameter.device_mesh] = None
     return [each for each in meshes if each is not None and each.ndim == 1]
@@ -61,6 +61,10 @@ class UserMesh:
     split: DeviceMesh | None = None
     inside: int | None = None
     """The axis of `mesh` that `split` is, if it is one."""
+    split_role: str = "tensor"
+    """It is "expert" if the ranks along `split` have different batches."""
+    keeps_axes: bool = False
+    """Whether shards keep a replicate axis of one rank, as they do under FSDP2."""
 
     @classmethod
     def of(cls, mesh: DeviceMesh, candidates: Sequence[DeviceMesh] = ()) -> "UserMesh":
@@ -157,7 +161,10 @@ class UserMesh:
                     "dict of names to ParallelStyles, or pass a mesh without that axis."
                 )
             del roles["tensor"]
-        if "replicate" in roles and table.size(roles["replicate"]) == 1:
+        if self.keeps_axes and mesh.ndim == 2 and roles.get("shard") == 1 and mesh.size(0) == 1:
+            if 0 not in roles.values():
+                roles["replicate"] = 0
+        elif "replicate" in roles and table.size(roles["replicate"]) == 1:
             del roles["replicate"]
         return roles
 
@@ -180,10 +187,11 @@ class UserMesh:
 
         axes = {role: axis_of(role) for role in _ORDER if role != "tensor" or role in roles}
         kept = [role for role in axes if role in roles or role == "shard"]
+        named = {role: self.split_role if role == "tensor" else role for role in axes}
         return ParallelMesh(
-            ParallelDims(tuple(MeshAxis(role, axes[role].ranks, axes[role].rank) for role in kept)),
+            ParallelDims(tuple(MeshAxis(named[e], axes[e].ranks, axes[e].rank) for e in kept)),
             comm,
-            axes,
+            {named[role]: axis for role, axis in axes.items()},
             self._mesh_of_shards(roles, axes, along, "cpu" if offload else mesh.device_type),
             along,
             Offloader(comm.device, pinned=pinned) if offload else None,
@@ -192,7 +200,10 @@ class UserMesh:
     def _mesh_of_shards(
         self, roles: dict[str, int], axes: dict[str, Axis], along: DeviceMesh | None, kind: str
     ) -> DeviceMesh:
-        """The user's own mesh, or an axis of it, where that has the roles in our order."""
+        """The user's own mesh, or an axis of it, where that has the roles in our order.
+
+        Otherwise it is a mesh with the same axes, under the user's names.
+        """
         mesh, table = self.mesh, self.table
         order = [roles[role] for role in _ORDER if role in roles]
         if kind == mesh.device_type and along is None and "shard" in roles:
@@ -212,7 +223,11 @@ class UserMesh:
         kept = tuple(role for role in _ORDER if role in roles or role == "shard")
         rest = [axis for axis in range(table.dim()) if axis not in order]
         ranks = table.permute(*order, *rest).reshape([axes[role].ranks for role in kept])
-        return DeviceMesh.from_group(list(map(group_of, kept)), kind, ranks, mesh_dim_names=kept)
+        own = dict(enumerate(mesh.mesh_dim_names or ()))
+        own[mesh.ndim] = along.mesh_dim_names[0] if along and along.mesh_dim_names else "tensor"
+        names = tuple(own.get(roles.get(role, -1), role) for role in kept)
+        names = names if len(set(names)) == len(names) else kept
+        return DeviceMesh.from_group(list(map(group_of, kept)), kind, ranks, mesh_dim_names=names)
 
 
 def _described(mesh: DeviceMesh) -> str:

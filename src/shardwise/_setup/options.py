@@ -1,14 +1,14 @@
 """The options of one call of `shard` or `fully_shard`, once they are checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._options import Precision
-from shardwise._spec.inventory import Entry
+from shardwise._spec.inventory import Entry, Place
 from shardwise._spec.plan import ModelSplits, ShardingPlan
 from shardwise._spec.units import Chooser
 from shardwise._weights.parallelism import Parallelism
@@ -17,6 +17,13 @@ NOT_META = (
     "init= is for a model on the meta device, and this one has real or deferred weights. Build "
     "it under `with torch.device('meta'):`, or call model.apply(init) before sharding."
 )
+
+
+class OtherMesh(NamedTuple):
+    """A second mesh over the same ranks, for some of the weights."""
+
+    mesh: ParallelMesh
+    parallelism: Parallelism
 
 
 @dataclass(frozen=True)
@@ -37,3 +44,12 @@ class ShardOptions:
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
     recompute: float = 0.0
     compile: dict[str, Any] | None = None
+    other_meshes: Mapping[Place, OtherMesh] = field(default_factory=dict)
+    """For the parameters that do not lie on `mesh`."""
+
+    def mesh_of(self, place: Place) -> OtherMesh:
+        return self.other_meshes.get(place) or OtherMesh(self.mesh, self.parallelism)
+
+    @property
+    def meshes(self) -> list[ParallelMesh]:
+        return list(dict.fromkeys([self.mesh, *(e.mesh for e in self.other_meshes.values())]))

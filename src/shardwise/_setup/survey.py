@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _private
-from shardwise._comm.mesh import ParallelMesh
 from shardwise._modules import module_state, parameter_table
-from shardwise._setup.options import ShardOptions
+from shardwise._setup.options import OtherMesh, ShardOptions
 from shardwise._spec.inventory import Entry, Inventory
 from shardwise._spec.param_spec import ModelSplit
 from shardwise._spec.plan import ShardingPlan, make_plan
@@ -22,11 +21,11 @@ def survey(
     roots: Sequence[nn.Module],
     choose_heads: Chooser,
     ignored: Collection[int],
-    mesh: ParallelMesh | None = None,
+    options: ShardOptions | None = None,
 ) -> Inventory:
     """`ignored` has the ids of modules and parameters. Several roots make one unit.
 
-    DTensors are refused, unless they fit the `mesh`.
+    DTensors are refused, unless they fit the mesh in `options`.
     """
     found = Inventory()
     chosen = {head for root in roots for head in choose_heads(root)}
@@ -58,16 +57,20 @@ def survey(
                 or (state and name not in state.late.new_names)
             ):
                 continue
-            value = at_rest(value)
+            value, earlier = at_rest(value), parameter_table.weights_of(module).get(name)
+            if earlier is not None and value is earlier.unsharded_param:
+                continue  # The user holds it unsharded.
             if weight_of(value) is not None:
                 found.aliases.append((value, module, name))
             else:
                 is_late = state is not None or module_state.find(roots[0]) is not None
-                _check(value, prefix + name, mesh, is_late=is_late)
+                own = options and options.mesh_of((module, name))
+                _check(value, prefix + name, own, is_late=is_late)
                 note(value, module, name, prefix, heads).is_parameter = True
         for name, value in _private.buffers_of(module).items():
-            if value is not None and not skip and state is None:
-                _check(value, prefix + name, mesh, is_late=False)
+            if value is not None and not skip and state is None and id(value) not in ignored:
+                own = options and options.mesh_of((module, name))
+                _check(value, prefix + name, own, is_late=False)
                 note(value, module, name, prefix, heads)
         for name, child in _private.children_of(module).items():
             if child is not None and child not in above:
@@ -83,29 +86,36 @@ def survey(
 
 def plan_for(found: Inventory, options: ShardOptions) -> ShardingPlan:
     """A weight may also be split already, or take the place of one that was."""
-    mesh, splits = options.mesh, dict(options.model_splits)
+    splits = dict(options.model_splits)
     for entry in found.entries:
         tensor = entry.tensor
         for module, name in entry.places:
-            if isinstance(tensor, DTensor) and tensor.device_mesh == mesh.model_mesh:
+            mesh, parallelism = options.mesh_of((module, name))
+            if (own := parallelism.splits_of(tensor)) is not None:
+                splits[module, name] = own
+            elif isinstance(tensor, DTensor) and tensor.device_mesh == mesh.model_mesh:
                 pairs = zip(mesh.dims.model_axes, tensor.placements, strict=True)
                 splits[module, name] = tuple(ModelSplit.of(*each, tensor.dim()) for each in pairs)
             elif (earlier := parameter_table.weights_of(module).get(name)) is not None:
                 splits[module, name] = earlier.spec.model_splits
     return make_plan(
         found,
-        mesh.dims,
+        options.mesh.dims,
         options.precision,
         model_splits=splits,
         dim_of=options.dim_of,
         policy=options.as_fsdp,
+        other_dims={place: each.mesh.dims for place, each in options.other_meshes.items()},
     )
 
 
-def _check(tensor: Tensor, name: str, mesh: ParallelMesh | None, *, is_late: bool) -> None:
+def _check(tensor: Tensor, name: str, on: OtherMesh | None, *, is_late: bool) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
+    if on is not None and on.parallelism.splits_of(tensor) is not None:
+        return
     if isinstance(tensor, DTensor):
+        mesh = on and on.mesh
         own, kinds = tensor.device_mesh, set(map(type, tensor.placements))
         is_split = mesh is not None and own == mesh.model_mesh and kinds <= {Shard, Replicate}
         is_ours = mesh is not None and own == mesh.device_mesh and (is_late or kinds == {Replicate})

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-REPLICATE, SHARD = "replicate", "shard"
+REPLICATE, SHARD, EXPERT = "replicate", "shard", "expert"
 
 
 class MeshAxis(NamedTuple):

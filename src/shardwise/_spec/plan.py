@@ -48,22 +48,27 @@ def make_plan(
     model_splits: ModelSplits = MappingProxyType({}),
     dim_of: Callable[[Tensor], int | None] = lambda _: None,
     policy: object = None,
+    other_dims: Mapping[Place, ParallelDims] = MappingProxyType({}),
 ) -> ShardingPlan:
-    """`dim_of` may choose the dim to shard along. `policy` is passed on to subclasses' hooks."""
+    """`dim_of` may choose the dim to shard along. `policy` is passed on to subclasses' hooks.
+
+    `other_dims` has the weights that lie on another mesh than `dims`, as experts may.
+    """
     params, buffer_dtypes = {}, {}
     for entry in inventory.entries:
         tensor = entry.tensor
         if entry.is_parameter:
             splits = _model_splits_of(entry, inventory, model_splits)
-            sharded = _shard(tuple(tensor.shape), dims, splits, dim_of(tensor))
+            own_dims = other_dims.get(entry.places[0], dims)
+            sharded = _shard(tuple(tensor.shape), own_dims, splits, dim_of(tensor))
             params[entry] = ParamSpec(
                 entry.name,
                 tensor.shape,
-                dims,
+                own_dims,
                 splits,
                 sharded,
                 _codec_for(entry, sharded, precision, policy),
-                grad_divisor=dims.data_size,
+                grad_divisor=own_dims.data_size,
                 reduce_dtype=precision.reduce_dtype,
                 has_master=precision.has_master_weights,
             )
@@ -71,10 +76,14 @@ def make_plan(
             buffer_dtypes[entry] = precision.buffer_dtype
     units = []
     for head, entries in inventory.groups().items():
-        if own := tuple(each for each in entries if each.is_parameter):
-            name = inventory.modules[head]
-            name = f"unit {name}" if name else f"the root unit ({type(head).__name__})"
-            units.append(UnitSpec(name, head, own))
+        name = inventory.modules[head]
+        name = f"unit {name}" if name else f"the root unit ({type(head).__name__})"
+        by_mesh: dict[ParallelDims, list[Entry]] = {}
+        for entry in (each for each in entries if each.is_parameter):
+            by_mesh.setdefault(params[entry].dims, []).append(entry)
+        for own_dims, own in by_mesh.items():
+            suffix = "" if own_dims == dims else f", with {own[0].name}"
+            units.append(UnitSpec(name + suffix, head, tuple(own)))
     return ShardingPlan(MappingProxyType(params), tuple(units), MappingProxyType(buffer_dtypes))
 
 

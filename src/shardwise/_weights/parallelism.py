@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise._spec.param_spec import ParamSpec
+from shardwise._spec.param_spec import ModelSplit, ParamSpec
 
 Forward = Callable[..., Any]
 
@@ -29,10 +29,20 @@ class Parallelism:
     def check_new_modules(self, modules: Mapping[nn.Module, str]) -> None:
         """May refuse modules that were added after sharding. Gets all, with their names."""
 
+    def splits_of(self, parameter: Tensor) -> tuple[ModelSplit, ...] | None:
+        """How a DTensor that the user has made is split, if this kind of parallelism knows it."""
+        return None
+
+    def note_weight(self, spec: ParamSpec, parameter: Tensor) -> None:
+        """Sees each parameter just before its shard replaces it."""
+
     # For each weight
+    def wraps(self, spec: ParamSpec) -> bool:
+        """Whether modules get the weight through `to_module`."""
+        return bool(spec.model_splits)
 
     def to_module(self, spec: ParamSpec, unsharded: Tensor) -> Tensor:
-        """What a module computes with, for a weight that has `model_splits`."""
+        """What a module computes with."""
         raise NotImplementedError
 
     def full_to_module(self, spec: ParamSpec, full: Tensor) -> Tensor:
@@ -69,6 +79,10 @@ class Parallelism:
     def is_active(self) -> bool:
         """Whether modules expect split weights now."""
         return False
+
+    def needs_wrapping(self, spec: ParamSpec) -> bool:
+        """Whether modules cannot compute with this weight as a plain full tensor now."""
+        return self.is_active and self.wraps(spec)
 
     def suspended(self, root: nn.Module) -> contextlib.AbstractContextManager[None]:
         """While the entire model has full weights, so that one rank may call it alone."""

@@ -49,3 +49,12 @@ class GradientPolicy:
     """May edit the flat result of each reduction."""
     zero_unused: bool = False
     """Whether a weight that no rank used gets zeros, and not `None`."""
+    is_last_backward: bool = True
+    """A pipeline's schedule clears this before it switches off `reduce_scatter`."""
+    each_microbatch: bool = False
+    splits_backward: bool = False
+    """Whether a zero-bubble schedule asks for each weight's gradient apart, after the inputs'."""
+
+    @property
+    def overrules_schedule(self) -> bool:
+        return self.each_microbatch and not self.is_last_backward

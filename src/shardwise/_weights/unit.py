@@ -233,8 +233,8 @@ class Unit(UnitState):
         self.mesh, self.precision, self.parallelism = mesh, precision, parallelism
         self.transports, self.grad_policy = transports, GradientPolicy()
         self.numel, self._registry = 0, registry
-        self.as_fsdp = False
-        """Whether it is from `fully_shard`, where `torch.save` writes shards as under FSDP2."""
+        self.as_fsdp: object = None
+        """If it is from `fully_shard`, the mixed precision policy that it was given."""
 
     def add(self, weight: ShardedWeight) -> None:
         weight._unit, weight.unit_id, weight.index = weakref.ref(self), self.id, len(self.weights)

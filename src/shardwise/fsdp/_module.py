@@ -1,26 +1,28 @@
 """The methods that `fully_shard` adds to a module."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import fsdp as torch_fsdp
 
 from shardwise._comm.pool import Pool
 from shardwise._comm.transport import Transport
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime, runtime_of
-from shardwise._modules import module_state
+from shardwise._modules import late_parameters, module_state
 from shardwise._options import read_flag
 from shardwise._setup import connecting
 from shardwise._setup.same_model import same_weights
 from shardwise._spec.dims import SHARD
 from shardwise._weights.policies import Transports
 from shardwise._weights.unit import Unit
-from shardwise.fsdp import _comms
+from shardwise.fsdp import _comms, _torch_state
 
 
-class UnshardHandle:
+class UnshardHandle(torch_fsdp.UnshardHandle):
     """What `unshard(async_op=True)` returns."""
 
     def __init__(self, units: list[Unit]) -> None:
@@ -68,11 +70,28 @@ def check_sharded(modules: list[Any], caller: str) -> None:
             )
 
 
-class FSDPModule:
-    """A base of every module that `fully_shard` is called on.
+@functools.cache
+def sharded_class(kind: type) -> type:
+    if issubclass(kind, FSDPModule):
+        return kind
+    return type(f"FSDP{kind.__name__}", (FSDPModule, kind), {"_shardwise_original": kind})
+
+
+class FSDPModule(_torch_state.Base):
+    """A base of every module that `fully_shard` is called on, and a subclass of torch's.
 
     A setter without `recurse` affects the module's own unit, not those inside it.
     """
+
+    _shardwise_original: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A new instance, such as a slice of a `Sequential`, is of the module's original class."""
+        return cls._shardwise_original(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """How `copy` rebuilds a module without weights, past `__new__`."""
+        return object.__new__, (type(self),), dict(vars(self))
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Make the module's own parameters plain and full, until `reshard` or its next forward."""
@@ -81,6 +100,7 @@ class FSDPModule:
             for unit in units:
                 runtime.unshard_early(unit)
         else:
+            late_parameters.follow_all_gather_hooks(cast(nn.Module, self))
             same_weights(
                 runtime, "unshard()", (weight for unit in units for weight in unit.weights)
             )
@@ -108,7 +128,16 @@ class FSDPModule:
             runtime.passes.gradients.forget(unit)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """No-op, kept for FSDP2's signature: every backward finishes its reductions."""
+        """Every backward finishes its reductions. See `set_reduce_each_microbatch`."""
+        _set(self, "grad_policy", recurse=True, is_last_backward=is_last_backward)
+
+    def set_reduce_each_microbatch(self, enable: bool, *, recurse: bool = True) -> None:
+        """For a pipeline's stage, which otherwise keeps full-size gradients until the step ends.
+
+        This is not in FSDP2. With `True`, a schedule cannot switch off gradient sync, or keep the
+        weights unsharded after backward.
+        """
+        _set(self, "grad_policy", recurse, each_microbatch=read_flag("enable", enable))
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """No-op, kept for FSDP2's signature: `finalize_backward` works in either mode."""
@@ -131,7 +160,9 @@ class FSDPModule:
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         """`False` accumulates gradients without communication, as `shardwise.no_sync` does."""
-        _set(self, "grad_policy", recurse, reduce_scatter=requires_gradient_sync, all_reduce=True)
+        for policy in (unit.grad_policy for unit in _units(self, recurse)):
+            policy.reduce_scatter = requires_gradient_sync or policy.overrules_schedule
+            policy.all_reduce = True
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """`False` reduces within each replica only, until a backward with `True`, clip or step."""
@@ -147,7 +178,9 @@ class FSDPModule:
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         """`False` keeps unsharded weights for the next forward, unless an optimizer steps first."""
-        _set(self, "reshard", recurse, after_backward=reshard_after_backward)
+        for unit in _units(self, recurse):
+            overrules = unit.grad_policy.overrules_schedule
+            unit.reshard.after_backward = reshard_after_backward or overrules
 
     def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
         """Prefetch this many units. Which ones come next is learnt from the last pass."""

@@ -8,21 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
-from shardwise import _hf_conventions, _options, _private
+from shardwise import _options
 from shardwise._api.shard import device_type_of
 from shardwise._hooks import wrapping
 from shardwise._modules import module_state
-from shardwise._parallel.tensor.parallelism import TensorParallelism
-from shardwise._parallel.tensor.state import TENSOR
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
-from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
+from shardwise._setup.mesh_roles import UserMesh
 from shardwise._setup.options import ShardOptions
 from shardwise._spec.dims import SHARD
-from shardwise._weights.parallelism import Parallelism
-from shardwise.fsdp._module import FSDPModule, check_sharded
+from shardwise.fsdp import _meshes, _torch_state
+from shardwise.fsdp._module import FSDPModule, check_sharded, sharded_class
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
 
@@ -48,7 +46,8 @@ def fully_shard(
             along a further axis already, by `parallelize_module`.
         reshard_after_forward: `False` keeps unsharded weights until backward. `None` does so for
             the root only. A number shares them among that many ranks.
-        shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`.
+        shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`. Torch's
+            `ShardPlacementResult` also gives it a mesh of its own.
         mp_policy: The dtypes of computation, reduction and outputs.
         offload_policy: `CPUOffloadPolicy()` keeps the shards in host memory.
         ignored_params: Parameters to leave untouched.
@@ -62,19 +61,35 @@ def fully_shard(
     inner = {part for each in modules for part in each.modules() if part is not each}
     roots = [each for each in dict.fromkeys(modules) if each not in inner]
     ignored = {id(each) for each in ignored_params or ()}
-    data = _data_axes(world.read_mesh(mesh, device_type_of(roots)), dp_mesh_dims)
-    given = UserMesh.of(data, split_meshes_of(roots, ignored))
+    hint = device_type_of(roots)
+    whole = _meshes.default_mesh(hint) if mesh is None else world.read_mesh(mesh, hint)
+    data = _meshes.data_axes(whole, dp_mesh_dims)
+    parameters = _meshes.new_parameters(roots, ignored)
+    choices: dict[int, _meshes.Choice] = {}
+    refusal = None
+    try:
+        for each in {id(each): each for each in parameters.values()}.values():
+            choices[id(each)] = _meshes.choose(shard_placement_fn, data, each)
+    except Exception as error:  # It is raised on all ranks, once they have met.
+        refusal = error
+    elsewhere = {key: each.mesh for key, each in choices.items() if each.mesh is not None}
+    own = [each for each in parameters.values() if id(each) not in elsewhere]
+    given = _meshes.CallMesh.main(data, roots, own, {*ignored, *elsewhere})
+    runtime = given.user.runtime()
 
     def read_request() -> Request:
+        if refusal is not None:
+            raise refusal
         for root in roots:
             refuse_sharded(root)
         pinned = _read_offload(offload_policy)
-        parallel_mesh = given.parallel_mesh(offload=pinned is not None, pinned=bool(pinned))
-        parallelism = Parallelism()
-        if TENSOR in parallel_mesh.axes:
-            parallelism = TensorParallelism(parallel_mesh)
-            for root in roots:
-                _hf_conventions.refuse_ties_broken_by_styles(root)
+        parallel_mesh, parallelism = given.connect(roots, pinned=pinned)
+        other_meshes = {}
+        for other in dict.fromkeys(elsewhere.values()):
+            chosen = {k: v for k, v in parameters.items() if elsewhere.get(id(v)) == other}
+            second = _meshes.CallMesh.other(other, chosen.values())
+            _check_same_ranks(second.user, given.user)
+            other_meshes |= dict.fromkeys(chosen, second.connect(roots, pinned=pinned))
         reshard = True if reshard_after_forward is None else reshard_after_forward
         options = ShardOptions(
             parallel_mesh,
@@ -82,14 +97,20 @@ def fully_shard(
             _options.read_reshard(reshard, parallel_mesh.dims[SHARD].size),
             choose_heads=lambda _: set(),
             parallelism=parallelism,
-            dim_of=functools.partial(_dim_of, shard_placement_fn, data),
+            dim_of=functools.partial(_dim_of, choices, shard_placement_fn, data),
             as_fsdp=mp_policy,
+            other_meshes=other_meshes,
         )
-        return roots, options, ignored
+        # Buffers that the user has distributed stay as they are.
+        buffers = (each for root in roots for each in root.buffers() if isinstance(each, DTensor))
+        kept = [id(each) for each in buffers if parallelism.splits_of(each) is not None]
+        return roots, options, {*ignored, *kept}
 
-    install(given.runtime(), read_request)
+    install(runtime, read_request)
+    choices.clear()
     for root in roots:
-        root.__class__ = _sharded_class(type(root))  # type: ignore[arg-type]
+        root.__class__ = sharded_class(type(root))  # type: ignore[arg-type]
+        _torch_state.attach(root)
         for unit in module_state.of(root).units:
             if unit.reshard.is_root_default:
                 unit.reshard.after_forward, unit.reshard.is_root_default = True, False
@@ -99,13 +120,17 @@ def fully_shard(
     return module
 
 
-@functools.cache
-def _sharded_class(kind: type) -> type:
-    return (
-        kind
-        if issubclass(kind, FSDPModule)
-        else type(f"FSDP{kind.__name__}", (FSDPModule, kind), {})
-    )
+fully_shard.state = _torch_state.state_of  # type: ignore[attr-defined]
+
+
+def _check_same_ranks(other: UserMesh, main: UserMesh) -> None:
+    ranks, wanted = (sorted(each.table.flatten().tolist()) for each in (other, main))
+    if ranks != wanted:
+        raise ValueError(
+            f"shard_placement_fn chose a mesh that puts a parameter on the ranks {ranks!s:.80}, "
+            f"and the module's other parameters are on {wanted!s:.80}. Both must span the same "
+            "ranks. Call fully_shard with that mesh on the module that has the parameter."
+        )
 
 
 def _read_policy(policy: Any) -> _options.Precision:
@@ -133,48 +158,11 @@ def _read_offload(policy: Any) -> bool | None:
     return None
 
 
-def _data_axes(mesh: DeviceMesh, dims: Any) -> DeviceMesh:
-    if dims is None:
-        return mesh
-    names = mesh.mesh_dim_names or ()
-    roles = {"replicate": dims.replicate, "shard": dims.shard}
-    axes = {k: (v,) if isinstance(v, str) else tuple(v) for k, v in roles.items() if v}
-    chosen = [name for each in axes.values() for name in each]
-    if not chosen or len(set(chosen) & set(names)) != len(chosen):
-        raise ValueError(
-            f"dp_mesh_dims={dims!r} is not supported for a mesh with the axes {names}. "
-            "Name some of those, each once, or leave it out."
-        )
-    lines = {role: _private.flattened(mesh, each) for role, each in axes.items()}
-    if list(lines) == ["shard"]:
-        return lines["shard"]
-    me = mesh.get_rank()
-    groups = [line.get_group() for line in lines.values()]
-    ranks = lines["replicate"].mesh[:, None] + (lines["shard"].mesh - me if "shard" in lines else 0)
-    if "shard" not in lines:
-        groups.append(UserMesh(lines["replicate"]).runtime().comm.axis([me]).group())
-    return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=tuple(roles))
-
-
-def _dim_of(place: Callable[[Any], Any] | None, axis: DeviceMesh, parameter: Tensor) -> int:
-    chosen = None if place is None else place(parameter)
-    if hasattr(chosen, "mesh_info"):
-        if chosen.mesh_info.mesh != axis:  # type: ignore[union-attr]
-            raise ValueError(
-                "shard_placement_fn chose another mesh, which is not supported. Call fully_shard "
-                "with that mesh on the module that has the parameter."
-            )
-        chosen = chosen.placement  # type: ignore[union-attr]
-    if chosen is None:
-        return 0
-    if not isinstance(chosen, Shard) or not -max(parameter.dim(), 1) <= chosen.dim < max(
-        parameter.dim(), 1
-    ):
-        raise ValueError(
-            f"shard_placement_fn gave {chosen!r} for a parameter of shape {list(parameter.shape)}. "
-            "Return None, or a Shard of one of its dims."
-        )
-    return chosen.dim
+def _dim_of(
+    known: dict[int, _meshes.Choice], place: Any, data: DeviceMesh, parameter: Tensor
+) -> int:
+    """Parameters that are added later are not `known`."""
+    return (known.get(id(parameter)) or _meshes.choose(place, data, parameter)).dim
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
