@@ -248,6 +248,20 @@ def test_parallelism():
         assert model(input_ids=tokens, labels=tokens).loss.item() < 0.9 * untrained, name
 
 
+@pytest.mark.ranks(4, **ONE_TRANSPORT)
+def test_pipelines(tmp_path):
+    (block,) = blocks("guides/pipelines.md", "python")
+    assert (ROOT / "examples/pipeline.py").read_text().endswith(block.lstrip())
+    with inside(tmp_path):
+        page = run("guides/pipelines.md")
+        entire = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(4)))
+        sw.load("runs/pipeline", entire)
+    for name, each in weights_of(page.module).items():
+        assert_equal(each, entire.state_dict()[name])
+    losses = [float(each) for each in re.findall(r"loss (\S+),", page.printed)]
+    assert rank() < 3 or losses[-1] < losses[0]
+
+
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_accumulation():
     """Each section gives what one process gets from all ranks' microbatches."""
@@ -316,7 +330,7 @@ def test_the_xla_guide_shows_the_example_that_the_xla_tests_run():
 
 
 def test_every_guide_is_tested():
-    own = Path(__file__).read_text()
+    own = "".join(each.read_text() for each in (ROOT / "tests").rglob("test_*.py"))
     guides = [f"guides/{each.name}" for each in (DOCS / "guides").iterdir()]
     assert [each for each in guides if f'"{each}"' not in own] == []
 

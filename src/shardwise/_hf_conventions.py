@@ -76,6 +76,18 @@ def refuse_ties_broken_by_styles(model: Any) -> None:
             )
 
 
+def half_of_a_tie(model: nn.Module) -> str | None:
+    """The name of a trainable weight that the config ties to one which has been cut out."""
+    ties = getattr(model, "all_tied_weights_keys", None)
+    if not ties or not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return None
+    own = dict(model.named_parameters(remove_duplicate=False))
+    halves = (own.keys() & pair for pair in ties.items())
+    return next(
+        (n for names in halves if len(names) == 1 for n in names if own[n].requires_grad), None
+    )
+
+
 def refuse_ties_broken_by_xla(model: nn.Module) -> None:
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         head = getattr(model, "get_output_embeddings", lambda: None)()

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -826,3 +827,33 @@ def function_modes() -> list[Any]:
 
 def without_top_function_mode() -> contextlib.AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily()
+
+
+# Torch's pipelines
+
+_STAGES = "torch.distributed.pipelining.stage"
+_SPLIT_BACKWARD = "torch.distributed.pipelining._backward"
+
+
+def stage_class() -> Any:
+    """The base of all stages, or `None` if the program has not imported pipelines."""
+    return getattr(sys.modules.get(_STAGES), "_PipelineStageBase", None)
+
+
+def _caller_in(module: str) -> Any:
+    frame = inspect.currentframe() if module in sys.modules else None
+    while frame is not None and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame
+
+
+def running_stage() -> Any:
+    """The stage whose forward this thread is in, if any."""
+    frame = _caller_in(_STAGES)
+    return None if frame is None else frame.f_locals.get("self")
+
+
+def pipelines_backward() -> str:
+    """Which of a stage's kinds of backward this thread is in, or an empty string."""
+    frame = _caller_in(_SPLIT_BACKWARD)
+    return "" if frame is None else frame.f_code.co_name

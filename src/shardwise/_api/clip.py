@@ -1,6 +1,7 @@
 """`clip_grad_norm_`."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
+from shardwise._api.stages import as_module, pipeline_of
 from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
 from shardwise._eager.user_holds import GatheredParameter, own_grad
@@ -21,21 +23,25 @@ _PHASE = "clip_grad_norm_()"
 
 @_private.opaque
 def clip_grad_norm_(
-    model: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+    model: nn.Module | Tensor | Iterable[Tensor] | Sequence[nn.Module],
+    max_norm: float,
+    norm_type: float = 2.0,
 ) -> Tensor:
     """Scale gradients down to a global norm of at most `max_norm`. Every rank calls this.
 
         norm = shardwise.clip_grad_norm_(model, 1.0)
 
     Takes a model or parameters, sharded or not. Returns the norm before clipping as a plain
-    tensor, the same on all ranks, and does not wait for the device.
+    tensor, the same on all ranks, and does not wait for the device. In a pipeline it takes this
+    rank's stage, or a list of its stages, and the norm is that of all stages.
     """
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f"norm_type={norm_type!r} is not supported. Use a positive number or inf.")
+    model = as_module(model)
     if isinstance(model, nn.Module):
         catch_up(model)
-    given = (
+    given: Any = (
         model.parameters()
         if isinstance(model, nn.Module)
         else [model]
@@ -44,7 +50,8 @@ def clip_grad_norm_(
     )
     parameters = list({id(each): each for each in map(_shard_behind, given)}.values())
     weights = [weight_of(each) for each in parameters]
-    runtimes = runtimes_of(weight.unit for weight in weights if weight is not None)
+    units = list(dict.fromkeys(weight.unit for weight in weights if weight is not None))
+    runtimes, pipeline = runtimes_of(units), pipeline_of(units, searches=False)
     for runtime in runtimes:
         gradients = runtime.passes.gradients
         waiting = bool(gradients.units_with_unreduced() or gradients.with_replica_gradient())
@@ -90,6 +97,10 @@ def clip_grad_norm_(
             norms = mesh.stacked(own, "the norm of the gradients")
             # Full tensors count once, as the first rank has them.
             total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)
+        if pipeline is not None:
+            pipeline.runtime.passes.agree_on(_PHASE)
+            of_stages = pipeline.axis.stacked(total.double(), "the norms of the other stages")
+            total = torch.linalg.vector_norm(of_stages, order).to(total.dtype)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for place in {each.device for each in every}:
             _private.scale_all([each for each in every if each.device == place], factor.to(place))

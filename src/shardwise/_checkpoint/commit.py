@@ -86,9 +86,11 @@ class Commit:
         with self._undo, _private.hidden():
             with group.together():
                 own = _digests(snapshot) if group.ranks > 1 else {}
-            first = group.share(own)
+            theirs = dict(zip(group.leaders, group.from_leaders(own), strict=True))
             with group.together():
-                same = set() if group.is_first else {k for k in own if own[k] == first.get(k)}
+                leaders = {("tensor", k): item.leader for k, item in snapshot.tensors.items()}
+                pairs = ((key, leaders.get(key, 0)) for key in own)
+                same = {k for k, at in pairs if at != group.rank and own[k] == theirs[at].get(k)}
                 self._write_own(snapshot, same)
             with group.together():
                 if group.is_first:
@@ -96,7 +98,7 @@ class Commit:
                     self._undo.close()
 
     def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
-        """Write this rank's data file and its report, except what is the `same` as on rank 0."""
+        """Write this rank's data file and its report, except what is the `same` as its leader's."""
         rank, end = self._group.rank, 0
         report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
         differing = {key for key in snapshot.trees if ("tree", key) not in same}
@@ -111,7 +113,7 @@ class Commit:
             for name, item in snapshot.tensors.items():
                 if item.part.is_copy or ("tensor", name) in same:
                     continue
-                if item.shard_dims is None and rank:
+                if item.shard_dims is None and rank != item.leader:
                     name = manifest.of_rank(rank, name)
                     differing.add(item.state)
                 rows = [

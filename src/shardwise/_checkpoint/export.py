@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.gathered import gathered
-from shardwise._checkpoint import diffusers_saving, hf_saving, parts
+from shardwise._api.stages import LocalStages
+from shardwise._checkpoint import across_stages, diffusers_saving, hf_saving, parts
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._comm import errors
@@ -25,7 +27,10 @@ _PHASE = "export()"
 
 
 def export(
-    path: str | os.PathLike[str], model: nn.Module, *, dtype: torch.dtype | str | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module | Sequence[nn.Module],
+    *,
+    dtype: torch.dtype | str | None = None,
 ) -> None:
     """Write the weights as ordinary safetensors. Every rank calls this, and the first one writes.
 
@@ -55,7 +60,18 @@ def _export(path: Any, model: nn.Module, dtype: Any) -> None:
     with group.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)
         state = _tensors_of(model)
-        shards = {name: parts.settled(each) for name, each in state.items()}
+        buffers = parts.buffer_names(model)
+        model = model.stages[0] if isinstance(model, LocalStages) else model
+        is_split = len(group.leaders) > 1 or len(state) != len(model.state_dict())
+        if is_split and (hf_saving.has_adapters(model) or hf_saving.has_lora(model)):
+            raise ValueError(
+                "The adapters of a pipeline cannot be exported from its stages. Call "
+                "shardwise.save, load that into the entire model, and export that."
+            )
+    state, buffers = across_stages.merged_model(group, state, buffers)
+    with group.together():
+        own = (k for k, each in state.items() if not isinstance(each, across_stages.Elsewhere))
+        shards = {name: parts.settled(state[name]) for name in own}
     with group.together(), contextlib.ExitStack() as stack:
         if not group.is_first:
             _serve(group, shards)
@@ -64,8 +80,9 @@ def _export(path: Any, model: nn.Module, dtype: Any) -> None:
             stack.callback(_dismiss, group)
             known: dict[int, Stored] = {}
             for name, tensor in state.items():
-                known.setdefault(id(tensor), _stored(group, name, shards[name]))
-            _write(target, model, {name: known[id(each)] for name, each in state.items()}, wanted)
+                known.setdefault(id(tensor), _stored(group, name, shards.get(name, tensor)))
+            tensors = {name: known[id(each)] for name, each in state.items()}
+            _write(target, model, tensors, wanted, buffers)
 
 
 def read_dtype(dtype: Any) -> torch.dtype | None:
@@ -89,7 +106,9 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any) -> None:
+def _write(
+    path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
+) -> None:
     one_file, has_lora = weight_files.is_one_file(path), hf_saving.has_lora(model)
     stem = sources.TRANSFORMERS
     if hf_saving.is_diffusers(model):
@@ -101,9 +120,9 @@ def _write(path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any)
             return diffusers_saving.write_lora(stage, model, tensors, dtype, one_file=one_file)
         if hf_saving.is_transformers(model):
             hf_saving.write_configs(stage, model, dtype)
-            tensors = hf_saving.as_published(model, tensors, dtype)
+            tensors = hf_saving.as_published(model, tensors, dtype, buffers)
         else:
-            kept = parts.buffer_names(model)
+            kept = set(buffers)
             if hf_saving.is_diffusers(model):
                 hf_saving.write_config(
                     stage / hf_saving.CONFIG, hf_saving.diffusers_config(model), None
@@ -140,16 +159,21 @@ class _Shards(Stored):
 
 
 def _stored(group: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
-    if isinstance(tensor, DTensor) and group.ranks > 1:
+    if isinstance(tensor, (DTensor, across_stages.Elsewhere)) and group.ranks > 1:
         return _Shards(group, name, tensor)
     return InMemoryTensor(parts.part_of(tensor).local)
 
 
-def _own_piece(group: CheckpointGroup, tensor: Tensor, wanted: Box) -> tuple[Box, Tensor] | None:
+def _own_piece(
+    group: CheckpointGroup, tensor: Tensor | None, wanted: Box
+) -> tuple[Box, Tensor] | None:
+    if tensor is None or isinstance(tensor, across_stages.Elsewhere):
+        return None
     local, box, is_copy = parts.part_of(tensor)
-    assert isinstance(tensor, DTensor)
-    mesh = tensor.device_mesh
-    is_apart = mesh.size() != group.ranks and parts.first_rank_of(tensor) != group.members[0]
+    is_apart = group.rank != group.leader
+    if isinstance(tensor, DTensor):
+        is_partial_mesh = tensor.device_mesh.size() != group.ranks
+        is_apart = is_partial_mesh and parts.first_rank_of(tensor) != group.members[group.leader]
     common = None if is_copy or is_apart else boxes.overlap(box, wanted)
     return None if common is None else (common, parts.on_host(boxes.view(local, box, common)))
 
@@ -158,7 +182,7 @@ def _serve(group: CheckpointGroup, shards: dict[str, Tensor]) -> None:
     while (wanted := group.agree().lowest.get("wanted")) is not None:
         name, box = wanted
         try:
-            own = _own_piece(group, shards[name], box)
+            own = _own_piece(group, shards.get(name), box)
         except Exception as error:
             group.agree(Vote(errors.failure(error), {}))
             continue

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
+from shardwise._api.stages import Pipeline, as_module, pipeline_of
 from shardwise._checkpoint import background, on_xla
 from shardwise._comm import errors
 from shardwise._comm.control import ControlGroup
@@ -28,13 +29,18 @@ T = TypeVar("T")
 class CheckpointGroup:
     """They talk beside the engine, so that a save can go on while the model trains."""
 
-    def __init__(self, runtime: Runtime | None, phase: str) -> None:
+    def __init__(
+        self, runtime: Runtime | None, phase: str, pipeline: Pipeline | None = None
+    ) -> None:
         """All ranks make one together. Without a `runtime`, this process is alone."""
         self.phase = phase
         self.is_alone = runtime is None
         self.members = [0] if runtime is None else runtime.comm.members
         self.rank = 0 if runtime is None else runtime.comm.rank
         self.ranks = len(self.members)
+        self.leaders = [0] if pipeline is None else pipeline.leaders
+        """The first of the ranks that share each part of a pipeline's model."""
+        self.part = 0 if pipeline is None else pipeline.axis.rank
         unseen = background.finish()
         verdict = Vote({"unseen": unseen is not None}, {})
         if runtime is not None:
@@ -49,6 +55,19 @@ class CheckpointGroup:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def leader(self) -> int:
+        return self.leaders[self.part]
+
+    def from_leaders(self, value: T) -> list[T]:
+        """The value of each part's first rank."""
+        what = f"the other stages in {self.phase}"
+        return (
+            [self.control.share(value, what, e) for e in self.leaders]
+            if self.ranks > 1
+            else [value]
+        )
 
     def agree(self, vote: Vote | None = None) -> Vote:
         vote = vote or Vote({}, {})
@@ -89,6 +108,8 @@ class CheckpointGroup:
 
 
 def unwrapped(model: Any, caller: str) -> nn.Module:
+    if isinstance(model, (list, tuple)):
+        model = as_module([unwrapped(each, caller) for each in model])
     if not isinstance(model, nn.Module):
         raise ValueError(
             f"{caller} takes a path and then an nn.Module, and got a {type(model).__name__}."
@@ -131,4 +152,9 @@ def group_of(
     if runtime is not None and not writes:
         with contextlib.suppress(DriftError):  # Loading is the cure.
             runtime.passes.agree_on(phase)
-    return CheckpointGroup(runtime, phase)
+    pipeline = pipeline_of(units, searches=True)
+    if pipeline is None:
+        return CheckpointGroup(runtime, phase)
+    for each in runtimes:
+        each.passes.agree_on(phase)
+    return CheckpointGroup(pipeline.runtime, phase, pipeline)

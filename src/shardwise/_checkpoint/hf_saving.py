@@ -62,11 +62,13 @@ def kept_in_fp32(model: Any, dtype: Any, names: Iterable[str]) -> set[str]:
     return {name for name in names if pattern and re.search(pattern, name)}
 
 
-def as_published(model: Any, tensors: dict[str, Stored], dtype: Any) -> dict[str, Stored]:
+def as_published(
+    model: Any, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
+) -> dict[str, Stored]:
     """Drop tied copies, cast, and convert to the names and layout of the model's original files."""
     dropped = hf_private.not_saved(model, {name: id(each) for name, each in tensors.items()})
     tensors = {name: each for name, each in tensors.items() if name not in dropped}
-    kept = parts.buffer_names(model) | kept_in_fp32(model, dtype, tensors)
+    kept = buffers | kept_in_fp32(model, dtype, tensors)
     return reverted(model, weight_files.as_dtype(tensors, dtype, kept))
 
 

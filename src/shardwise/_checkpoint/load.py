@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import exports_beside, hf_loading, optimizers, randomness
+from shardwise._checkpoint import across_stages, exports_beside, hf_loading, optimizers, randomness
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
@@ -29,7 +29,7 @@ _OPTIMIZER_KEYS = ("optimizer", "optim", "optimizer_state_dict", "optimizer_stat
 
 def load(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
     extra: dict[str, Any] | None = None,
@@ -65,13 +65,14 @@ def load(
     with group.together():
         own = read_path(path, _PHASE)
         wanted = read_extra(extra, optimizer)
+    elsewhere = across_stages.names_elsewhere(group, model)
     resumes = optimizer is not None or extra is not None
     is_chosen = resumes or own.name == dcp.METADATA
     parse = sources.open_any if is_chosen else exports_beside.open_both
     with _restoring(group, own, parse, model, wanted, strict=strict) as (source, plan):
         plan.resumes = resumes
         planner = _Planner(plan, source, group, strict=strict)
-        values = planner.add_states(model, optimizer, wanted)
+        values = planner.add_states(model, optimizer, wanted, elsewhere)
         if resumes:
             planner.add_generators(model)
         exports_beside.check_same(group, model, source)
@@ -135,17 +136,23 @@ class _Planner:
         self._model_rank = self._rank if self._ranks == self._saved_ranks else 0
 
     def add_states(
-        self, model: nn.Module, optimizer: Any, extra: Mapping[str, Any]
+        self, model: nn.Module, optimizer: Any, extra: Mapping[str, Any], elsewhere: set[str]
     ) -> dict[str, Any]:
+        """`elsewhere` has the names that belong to other stages of a pipeline."""
         plan, source = self._plan, self._source
         weights, partial = source.weights(self._model_rank), False
         if source.manifest is None:
             weights, partial = hf_loading.under_own_names(
                 model, weights, source, strict=self._strict
             )
+        if elsewhere:
+            weights = {name: each for name, each in weights.items() if name not in elsewhere}
         plan.module(model, weights, "the model", partial=partial)
         if optimizer is not None and (found := self._find("optimizer", _OPTIMIZER_KEYS)):
-            plan.value(optimizer, found[0], "optimizer")
+            count = len(getattr(optimizer, "param_groups", ()))
+            plan.value(
+                optimizer, across_stages.own_optimizer(found[0], elsewhere, count), "optimizer"
+            )
         for key in extra:
             if source.manifest is not None and f"rng.extra.{key}" in source.manifest.states:
                 plan.shufflers[key] = self._state(f"rng.extra.{key}")

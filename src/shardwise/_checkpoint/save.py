@@ -1,7 +1,7 @@
 """`shardwise.save`: take a snapshot, and commit it now or in the background."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
@@ -18,7 +18,7 @@ _PHASE = "save()"
 @overload
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
     extra: Mapping[str, Any] | None = None,
@@ -29,7 +29,7 @@ def save(
 @overload
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
     extra: Mapping[str, Any] | None = None,
@@ -39,7 +39,7 @@ def save(
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
     extra: Mapping[str, Any] | None = None,
@@ -54,6 +54,7 @@ def save(
 
     Args:
         path: A folder that all ranks share.
+        model: In a pipeline, this rank's stage or a list of its stages. All stages are saved.
         extra: Other state by name: objects with `state_dict()`, tensors and plain values.
         wait: `False` returns a future as soon as the state is copied to host memory. A failure
             that nobody takes from the future is raised by the next `save`, `load` or `export`,
@@ -63,8 +64,10 @@ def save(
     group = group_of(model, _PHASE, writes=True)
     with group.together():
         commit = Commit(group, read_path(path, _PHASE))
-        state = snapshot.take(group, model, optimizer, extra)
-        described = hf_saving.describe(model) if group.is_first else None
+    state = snapshot.take(group, model, optimizer, extra)
+    with group.together():
+        is_entire = len(group.leaders) == 1
+        described = hf_saving.describe(model) if group.is_first and is_entire else None
         if not wait:
             snapshot.copy_to_host(state)
     commit.begin()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import optimizers, parts, randomness
+from shardwise._checkpoint import across_stages, optimizers, parts, randomness
 from shardwise._checkpoint.group import CheckpointGroup, unwrapped
 from shardwise._checkpoint.parts import Part
 from shardwise._files import checks, manifest, trees
@@ -32,6 +32,8 @@ class Item:
     part: Part
     shard_dims: list[int | None] | None
     """`None` for a plain tensor, which is each rank's own."""
+    leader: int = 0
+    """The rank whose plain tensor has the name itself. Other ranks write theirs if it differs."""
 
 
 @dataclass
@@ -87,7 +89,20 @@ def devices_of(model: nn.Module) -> set[torch.device]:
 
 
 def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -> Snapshot:
-    """The tensors in it are still those of the run."""
+    """All ranks call this. The tensors in it are still those of the run."""
+    with group.together():
+        states, buffers = _states(model, optimizer, extra), parts.buffer_names(model)
+    states["model",], buffers = across_stages.merged_model(group, states["model",], buffers)
+    if len(group.leaders) > 1 and any(group.from_leaders(optimizer is not None)):
+        states["optimizer",] = across_stages.merged_optimizer(group, states.get(("optimizer",)))
+    snapshot = Snapshot(buffers=sorted(buffers))
+    with group.together():
+        for path, state in states.items():
+            _add_state(snapshot, group, path, state)
+    return snapshot
+
+
+def _states(model: nn.Module, optimizer: Any, extra: Any) -> dict[KeyPath, Any]:
     extra = read_extra(extra, optimizer)
     names = optimizers.parameter_names(model, extra)
     states: dict[KeyPath, Any] = {("model",): _state_of(model, names).state}
@@ -100,11 +115,7 @@ def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -
     for key, value in extra.items():
         if (shuffler := randomness.of_loader(value)) is not None:
             states["rng", "extra", key] = shuffler.get()
-
-    snapshot = Snapshot(buffers=sorted(parts.buffer_names(model)))
-    for path, state in states.items():
-        _add_state(snapshot, group, path, state)
-    return snapshot
+    return states
 
 
 def _add_state(snapshot: Snapshot, group: CheckpointGroup, start: KeyPath, state: Any) -> None:
@@ -125,6 +136,9 @@ def _add_state(snapshot: Snapshot, group: CheckpointGroup, start: KeyPath, state
 def _add_tensor(
     snapshot: Snapshot, group: CheckpointGroup, key: str, name: str, tensor: Tensor
 ) -> str:
+    if isinstance(tensor, across_stages.Elsewhere):
+        return name
+    leader = group.leader if key in ("model", "optimizer") else 0
     parts.check_values(tensor, name, group.phase)
     shard_dims, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):
@@ -140,11 +154,13 @@ def _add_tensor(
                 raise ValueError(f"{name} is on ranks that the model is not on. Save it apart.")
             name = (
                 manifest.of_rank(group.members.index(first), name)
-                if first != group.members[0]
+                if first != group.members[leader]
                 else name
             )
     name = _unused(name, snapshot.tensors)
-    snapshot.tensors[name] = Item(key, tuple(tensor.shape), parts.part_of(tensor), shard_dims)
+    snapshot.tensors[name] = Item(
+        key, tuple(tensor.shape), parts.part_of(tensor), shard_dims, leader
+    )
     return name
 
 

@@ -69,12 +69,12 @@ class ControlGroup:
                 vote = vote.merge(Vote(*marshal.loads(self._inbox.data)))
         return vote
 
-    def share(self, value: Any, what: str) -> Any:
-        """Broadcast rank 0's value, which is made of built-in types and may be of any size."""
-        data = zlib.compress(marshal.dumps(value), 1) if self.rank == 0 else b""
+    def share(self, value: Any, what: str, source: int = 0) -> Any:
+        """Broadcast one rank's value, which is made of built-in types and may be of any size."""
+        data = zlib.compress(marshal.dumps(value), 1) if self.rank == source else b""
         step, parts = MAX_VOTE_BYTES // 2, list[bytes]()
         while not parts or len(parts[-1]) == step:
-            own = {"part": data[len(parts) * step :][:step]} if self.rank == 0 else {}
+            own = {"part": data[len(parts) * step :][:step]} if self.rank == source else {}
             parts.append(self.agree(Vote(own, {}), what).lowest["part"])
         return marshal.loads(zlib.decompress(b"".join(parts)))
 

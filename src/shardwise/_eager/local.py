@@ -65,6 +65,8 @@ def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         templates = [_template(tensors, targets)]
         if op.name in SCALINGS and is_unreduced(tensors[0]):
             templates = [None if any(each.dim() for each in tensors[1:]) else tensors[0]]
+        elif op.name in ("add_", "__iadd__") and len(tensors) == 2:
+            templates = tensors[:1] if all(map(is_unreduced, tensors)) else templates
     if not templates or any(each is None for each in templates):
         return NotImplemented
 

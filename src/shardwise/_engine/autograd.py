@@ -9,6 +9,7 @@ finishes the previous reduce-scatter and starts this one. The results normally g
 needs them, the sink, which runs last, closes the pass and returns them to autograd.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def _reduce(
 ) -> None:
     """`is_captured` says that `autograd.grad` wants the result, and `.grad` does not."""
     passes: Passes = sink.passes
-    current, with_graph = passes.open_backward(), torch.is_grad_enabled()
+    current, with_graph = passes.open_backward(unit.id), torch.is_grad_enabled()
     passes.cache.finish_backward_of(unit)
     with _private.hidden():
         unit.parallelism.check_gradients((weight.spec, grad) for weight, grad in grads.items())
@@ -87,6 +88,8 @@ def _reduce(
             return
         if is_captured and unit.transports.all_reduce is not None:
             _refuse_without_all_reduce(unit)
+        if is_captured and not unit.grad_policy.reduce_scatter and _private.pipelines_backward():
+            unit.grad_policy.splits_backward = True  # For later forwards.
         current.captures |= is_captured
         current.accumulates |= not is_captured
         direct = not is_captured and not with_graph  # Whether results may go straight to `.grad`.
@@ -107,6 +110,50 @@ def _refuse_without_all_reduce(unit: Unit) -> None:
             "autograd.grad gives the mean over all replicas, so it cannot be called under "
             "set_requires_all_reduce(False). Call it after a backward with True, or after the step."
         )
+
+
+class OneWeight(Function):
+    """In place of the other two nodes, for a zero-bubble pipeline whose gradient sync is off.
+
+    That asks `autograd.grad` for each weight's gradient apart. Behind a shared node, each request
+    would run the rest of the stage's backward again, and reduce what it got.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, shard: Tensor, weight: ShardedWeight, tensor: list[Tensor], passes: Passes
+    ) -> Tensor:
+        ctx.weight, ctx.unit, ctx.passes = weight, weight.unit, passes
+        return _data_of(tensor[0])
+
+    @staticmethod
+    @_private.opaque
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        weight, passes, result = ctx.weight, ctx.passes, None
+        with _private.hidden():
+            grad = _dense(weight, grad)
+            ctx.unit.parallelism.check_gradients([(weight.spec, grad)])
+            if _private.accumulates(ctx.next_functions[0][0]):
+                passes.open_backward().accumulates = True
+                passes.gradients.defer(ctx.unit, {weight: grad})
+            else:
+                passes.gradients.defer(ctx.unit, {})
+                if weight.shard.grad is not None:
+                    unreduced.make(weight)  # So that adding to it needs no communication.
+                own = grad.to(weight.mesh.shard_device, weight.grad_dtype, copy=True)
+                result = unreduced.wrap(weight, own.contiguous())
+        return result, None, None, None
+
+
+def tie_in(
+    passes: Passes, unit: Unit, tensors: list[Tensor], token: Callable[[], Tensor | None]
+) -> tuple[Tensor, ...]:
+    """The unit's unsharded weights, as outputs of autograd's nodes."""
+    is_split = unit.grad_policy.splits_backward and _private.running_stage() is not None
+    if not is_split or any(map(has_hooks, unit.weights)):
+        return UnshardFunction.apply(token(), unit, tensors)
+    pairs = zip(unit.weights, tensors, strict=True)
+    return tuple(OneWeight.apply(weight.shard, weight, [each], passes) for weight, each in pairs)
 
 
 class GradSink(Function):

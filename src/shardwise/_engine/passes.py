@@ -1,6 +1,7 @@
 """A *pass* is one forward or one backward of all ranks. This opens and closes them."""
 
 import threading
+import zlib
 from dataclasses import dataclass, field
 
 import torch
@@ -98,13 +99,20 @@ class Passes:
             self._forwards, self._backwards = (*before, kind)[-_REMEMBERED:], 0
         return current
 
-    def open_backward(self) -> Pass:
-        """The pass of the running backward, which ends when autograd is done with it."""
+    def open_backward(self, origin: int = 0) -> Pass:
+        """The pass of the running backward, which ends when autograd is done with it.
+
+        `origin` says where it begins. That tells apart the backwards of a pipeline's stages, which
+        do not follow from the forwards before them.
+        """
         with self._lock:
             if self.current is not None and self.current.phase == BACKWARD:
                 return self.current
             syncs = all(unit.grad_policy.reduce_scatter for unit in self._registry.alive().values())
-            current = self._open(BACKWARD, hash((self._forwards, self._backwards, syncs)))
+            kind = hash((self._forwards, self._backwards, syncs))
+            if part := _private.pipelines_backward():
+                kind = hash((origin, zlib.crc32(part.encode()), syncs))
+            current = self._open(BACKWARD, kind)
             assert current is not None
             self.comm.thread.start_step()
             self._backwards = min(self._backwards + 1, _REMEMBERED)

@@ -1,5 +1,6 @@
 """The engine's entrance: modules are called, and read their weights."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -192,11 +193,12 @@ class Runtime:
                 # The outputs open the backward pass, even if this rank used no weight.
                 if call.passes_opened:
                     for node in nodes:
-                        node.register_prehook(self._before_backward)
+                        node.register_prehook(functools.partial(self._before_backward, call.key))
 
     @_private.opaque
-    def _before_backward(self, _: Any) -> None:
-        self._open_pass()
+    def _before_backward(self, key: int, _: Any) -> None:
+        if self.passes.current is None:
+            self.passes.open_backward(key)
 
     def _pass_owner(self) -> Call:
         return next((call for call in self.calls if call.shares_pass), self.calls[0])
@@ -284,8 +286,8 @@ class Runtime:
             unsharded = cache.fetch(unit)
             if unsharded.for_modules is None:
                 with torch.enable_grad():  # The outputs may outlast a `no_grad` block.
-                    token = self._token(current, unit)
-                    outputs = autograd.UnshardFunction.apply(token, unit, unsharded.tensors)
+                    token = functools.partial(self._token, current, unit)
+                    outputs = autograd.tie_in(self.passes, unit, unsharded.tensors, token)
                     unsharded.outputs = outputs
                     unsharded.for_modules = tuple(
                         parallelism.to_module(w.spec, each) if parallelism.wraps(w.spec) else each

@@ -49,7 +49,7 @@ class SavedWeightRef:
                     "A weight that autograd saved is all-gathered only during backward. "
                     "Read it inside `with shardwise.gathered(model):`."
                 )
-            group.passes.open_backward()
+            group.passes.open_backward(group.unit.id)
         with _private.hidden():
             if _private.version(weight.shard) != version:
                 raise RuntimeError(

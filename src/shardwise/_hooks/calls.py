@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise import _hf_conventions, _private
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Call
-from shardwise._hooks import out_of_memory, saving
+from shardwise._hooks import out_of_memory, pipelines, saving
 from shardwise._modules import late_parameters, module_state
 from shardwise._modules.module_state import ModuleState
 from shardwise._transforms import blocks
@@ -166,6 +166,7 @@ def _prepare_model(module: nn.Module) -> None:
     if in_forward or _private.current_task() != _private.NO_TASK:
         return
     late_parameters.adopt_new_parameters(module)
+    pipelines.note_forward()
     if state.units and state.units[0].as_fsdp:
         late_parameters.follow_all_gather_hooks(module)
     if state.calls.check is not None and state.calls.check(module):

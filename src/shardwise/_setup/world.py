@@ -216,7 +216,11 @@ def read_mesh(given: Any, hint: str | None) -> DeviceMesh:
 
 def runtime_for(mesh: DeviceMesh, members: list[int] | None = None) -> Runtime:
     """All models on the same ranks share one engine, and so one order of communication."""
-    members, group, kind = members or mesh.mesh.tolist(), mesh.get_group(0), mesh.device_type
+    return runtime_on(mesh.get_group(0), mesh.device_type, members or mesh.mesh.tolist())
+
+
+def runtime_on(group: dist.ProcessGroup, kind: str, members: list[int]) -> Runtime:
+    """`group` has some of the members, and gives the backend and the timeout."""
     backend = backends_of(group).get(kind)
     if backend is None:
         raise ValueError(
