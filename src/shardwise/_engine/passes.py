@@ -111,7 +111,9 @@ class Passes:
             syncs = all(unit.grad_policy.reduce_scatter for unit in self._registry.alive().values())
             kind = hash((self._forwards, self._backwards, syncs))
             if part := _private.pipelines_backward():
-                kind = hash((origin, zlib.crc32(part.encode()), syncs))
+                # Which units are still unsharded depends on what the schedule ran before.
+                here = (id for id, unit in self._registry.alive().items() if unit.unsharded)
+                kind = hash((origin, zlib.crc32(part.encode()), syncs, *here))
             current = self._open(BACKWARD, kind)
             assert current is not None
             self.comm.thread.start_step()
