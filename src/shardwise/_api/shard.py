@@ -22,6 +22,7 @@ from shardwise._setup.options import ShardOptions
 from shardwise._setup.outer_modules import on_registration
 from shardwise._spec.dims import SHARD
 from shardwise._spec.units import read_units
+from shardwise._transforms import fused_loss as fusing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,9 +37,10 @@ def shard(
     init: Callable[[nn.Module], object] | None = None,
     ignore: nn.Module | Tensor | Iterable[nn.Module | Tensor] = (),
     tensor_plan: str | Mapping[str, Any] | None = None,
-    recompute: bool | float = False,
+    recompute: bool | float | str = False,
     offload: bool = False,
     compile: bool | dict[str, Any] = False,
+    fused_loss: bool = False,
 ) -> Model:
     """Shard a model in place, and return it. Every rank calls this.
 
@@ -67,9 +69,12 @@ def shard(
         ignore: Modules or parameters to leave untouched. Their gradients are not averaged.
         tensor_plan: For a mesh with a tensor axis: "auto" for a transformers model's own plan, or
             modules' names to torch's `ParallelStyle`s.
-        recompute: Recompute each block in backward, or this fraction of the blocks.
+        recompute: Recompute each block in backward, or this fraction of the blocks. With "offload",
+            the blocks' inputs also wait in host memory.
         offload: Keep shards, gradients and optimizer state in host memory.
         compile: `torch.compile` each block. A dict holds its keyword arguments.
+        fused_loss: Compute a language model's own loss without all its logits in memory.
+            `output.logits` is computed if it is read.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
@@ -85,6 +90,7 @@ def shard(
         recompute=recompute,
         offload=offload,
         compile=compile,
+        fused_loss=fused_loss,
     )
     return model
 
@@ -102,6 +108,7 @@ def shard_over(
     recompute: Any = False,
     offload: Any = False,
     compile: Any = False,
+    fused_loss: Any = False,
     read: Any = None,
 ) -> None:
     ignore = _listed(ignore)
@@ -110,6 +117,8 @@ def shard_over(
     def read_request() -> Request:
         refuse_sharded(model)
         check_init(init)
+        if _options.read_flag("fused_loss", fused_loss):
+            fusing.check(model)
         ignored = read_ignore(ignore, model)
         parallel_mesh = given.parallel_mesh(
             has_plan=tensor_plan is not None, offload=_options.read_flag("offload", offload)
@@ -122,6 +131,7 @@ def shard_over(
             init=init,
             read=read,
             recompute=_options.read_recompute(recompute),
+            offloads_inputs=recompute == "offload",
             compile=_options.read_compile(compile),
         )
         if TENSOR in parallel_mesh.axes:
@@ -133,6 +143,8 @@ def shard_over(
     with contextlib.ExitStack() as undo:
         install(given.runtime(), read_request)
         undo.pop_all()
+    if fused_loss:
+        fusing.attach(model)
     outer_modules.forget(model)
     patches.for_new_submodules(on_registration)
 

@@ -43,6 +43,8 @@ class ShardOptions:
     as_fsdp: Any = None
     """The policy that `fully_shard` got. That leaves meta tensors, and casts each unit's output."""
     recompute: float = 0.0
+    offloads_inputs: bool = False
+    """Whether the inputs of recomputed blocks wait in host memory."""
     compile: dict[str, Any] | None = None
     other_meshes: Mapping[Place, OtherMesh] = field(default_factory=dict)
     """For the parameters that do not lie on `mesh`."""
