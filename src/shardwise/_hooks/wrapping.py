@@ -15,16 +15,25 @@ from shardwise._hooks import calls, moves
 from shardwise._modules import module_state, parameter_table, weak_methods
 from shardwise._transforms.compiling import entry, is_entry
 
+_LIGHTNING_STEPS = {"training_step", "validation_step", "test_step", "predict_step"}
+
+
+def _lightning_hooks(kind: type) -> set[str]:
+    """These are no calls of the model: they run backward and the optimizer, or on one rank."""
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("lightning.pytorch.core."))
+    return {name for base in bases for name in vars(base)} - _LIGHTNING_STEPS
+
 
 @functools.cache
 def _wrappers(kind: type) -> dict[str, Callable[..., Any]]:
     """They keep the signatures of the methods, which libraries inspect."""
+    hooks = _lightning_hooks(kind)
     names = [
         name
         for base in kind.__mro__
         if not base.__module__.startswith(("torch.nn.", "shardwise."))
         for name in vars(base)
-        if not name.startswith("_") and not hasattr(nn.Module, name)
+        if not name.startswith("_") and not hasattr(nn.Module, name) and name not in hooks
     ]
     found = {name: inspect.getattr_static(kind, name) for name in names}
     wrappers = {
