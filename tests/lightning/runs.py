@@ -7,10 +7,12 @@ import lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.accelerators import CPUAccelerator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shardwise.lightning  # noqa: F401
+from tests.harness.devices import DEVICE
 from tests.harness.oracle import full
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -25,6 +27,17 @@ class Started(LightningEnvironment):
         return dist.get_rank()
 
 
+class OfHarness(CPUAccelerator):
+    """The device that the harness has given this rank. Lightning knows no simulated one."""
+
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.empty(0, device=DEVICE).device] * devices
+
+
 def job(plugins=()):
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     plugins = [Started(), *plugins]
@@ -34,7 +47,7 @@ def job(plugins=()):
 def trainer(strategy, plugins=(), **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = {"max_epochs": 2, "enable_checkpointing": "callbacks" in options, **quiet}
-    return lightning.Trainer(strategy=strategy, **job(plugins), **defaults | options)
+    return lightning.Trainer(strategy=strategy, **job(plugins) | defaults | options)
 
 
 def fabric(strategy, **options):
@@ -54,7 +67,7 @@ def network(width=6):
 
 
 def weights(model):
-    return {name: full(each).detach().clone() for name, each in model.state_dict().items()}
+    return {name: full(each).detach().cpu().clone() for name, each in model.state_dict().items()}
 
 
 class Task(lightning.LightningModule):

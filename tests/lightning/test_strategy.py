@@ -11,16 +11,16 @@ from torch.testing import assert_close
 
 import shardwise as sw
 from tests.harness.commands import inside
+from tests.harness.devices import DEVICE
 from tests.harness.runs import ONE_TRANSPORT
 
-pytestmark = [
-    pytest.mark.needs("lightning"),
-    pytest.mark.cpu(reason="Lightning has no accelerator for the simulated device"),
-]
+pytestmark = pytest.mark.needs("lightning")
+on_cpu = pytest.mark.cpu(reason="uses Lightning's CPU accelerator, which its DDP can run on")
 DDP = "ddp_find_unused_parameters_true"
 on_two = pytest.mark.ranks(2, **ONE_TRANSPORT)
 
 
+@on_cpu
 @on_two
 @pytest.mark.parametrize("case", ["norm", "value", "late", "manual", "bf16", "fp16", "true"])
 def test_fit_and_resume_match_ddp(case, tmp_path):
@@ -82,6 +82,7 @@ def save_both(folder):
         trainer.save_checkpoint(folder / strategy)
 
 
+@on_cpu
 @pytest.mark.ranks(3, **ONE_TRANSPORT)
 def test_resume_on_another_number_of_ranks(saved_by_two):
     from tests.lightning import runs
@@ -98,6 +99,7 @@ def test_resume_on_another_number_of_ranks(saved_by_two):
     assert_close(runs.weights(plain), dict(torch.load(saved_by_two / DDP)["state_dict"]))
 
 
+@on_cpu
 @on_two
 def test_uneven_evaluation_matches_ddp():
     from tests.lightning import runs
@@ -112,6 +114,7 @@ def test_uneven_evaluation_matches_ddp():
     assert_close(evaluate("shardwise"), evaluate(DDP))
 
 
+@on_cpu
 @on_two
 def test_ranks_along_the_tensor_axis_get_the_same_batches():
     from shardwise.lightning import ShardwiseStrategy
@@ -126,6 +129,7 @@ def test_ranks_along_the_tensor_axis_get_the_same_batches():
     assert_close(runs.weights(ours), runs.weights(theirs))
 
 
+@on_cpu
 @on_two
 def test_a_hook_that_drops_weights_and_a_meta_model(tmp_path):
     from shardwise.lightning import ShardwiseStrategy
@@ -150,6 +154,7 @@ def test_a_hook_that_drops_weights_and_a_meta_model(tmp_path):
     assert_close(runs.weights(plain.net), runs.weights(model.net))
 
 
+@on_cpu
 @on_two
 @pytest.mark.parametrize("empty", [False, True])
 def test_fabric_matches_ddp(empty, tmp_path):
@@ -180,6 +185,7 @@ def test_fabric_matches_ddp(empty, tmp_path):
         assert_close(train("shardwise", resumes), train("ddp", resumes))
 
 
+@on_cpu
 @on_two
 def test_refusals(tmp_path):
     from shardwise.lightning import ShardwiseStrategy
@@ -201,6 +207,7 @@ def test_refusals(tmp_path):
         fabric.setup(runs.network())
 
 
+@on_cpu
 @on_two
 def test_the_guide(tmp_path):
     from tests.lightning import runs
@@ -213,3 +220,23 @@ def test_the_guide(tmp_path):
         page = run("guides/lightning.md")
     assert page.trainer.current_epoch == 3 and page.state["step"] == 2
     assert_close(runs.weights(page.plain), runs.weights(page.task))
+
+
+@on_two
+def test_on_the_device_a_resumed_run_is_the_unbroken_one(tmp_path):
+    from tests.lightning import runs
+
+    torch.set_default_device(None)
+
+    def trainer(epochs):
+        options = {"gradient_clip_val": 0.1, "accelerator": runs.OfHarness()}
+        return runs.trainer("shardwise", max_epochs=epochs, **options)
+
+    first, unbroken, resumed = trainer(1), runs.Task(), runs.Task()
+    first.fit(runs.Task(), runs.loader())
+    first.save_checkpoint(tmp_path)
+    trainer(2).fit(unbroken, runs.loader())
+    trainer(2).predict(resumed, runs.loader(5))  # On a device, this is in inference mode.
+    trainer(2).fit(resumed, runs.loader(), ckpt_path=tmp_path)
+    assert resumed.scale.device.type == resumed.device.type == DEVICE
+    assert_close(runs.weights(resumed), runs.weights(unbroken), rtol=0, atol=0)

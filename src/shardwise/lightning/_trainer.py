@@ -8,13 +8,16 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.contexts import join
+from shardwise._modules import module_state
 from shardwise.lightning import _checkpoints
 from shardwise.lightning._sharder import Sharder, without_memory
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _END_OF_DATALOADER = "_store_dataloader_outputs"
 
 
@@ -40,8 +43,7 @@ class ForTrainer(DDPStrategy):
         is_fitting = trainer.state.fn == TrainerFn.FITTING
         if is_fitting and trainer.checkpoint_callbacks:
             _checkpoints.check_hyperparameters(self._module.hparams)
-        if is_fitting and self._layer_sync:
-            self._layer_sync.apply(self._module)
+        self._sync_batch_norms()
         self.precision_plugin.convert_module(self._module)
         self._sharder.shard(self._module, self.precision_plugin, self.root_device)
         if is_fitting:
@@ -49,6 +51,18 @@ class ForTrainer(DDPStrategy):
         self.setup_precision_plugin()
         # Torch's own function gives the same result, with far more collectives.
         vars(self.precision_plugin)["clip_grad_by_norm"] = _clip_by_norm
+
+    def _sync_batch_norms(self) -> None:
+        """Before sharding, even for evaluation, since the layers cannot be replaced later."""
+        if self._layer_sync is None:
+            return
+        if not module_state.units_under(self._module):
+            self._layer_sync.apply(self._module)
+        elif any(isinstance(each, _BATCH_NORMS) for each in self._module.modules()):
+            raise ValueError(
+                "sync_batchnorm=True cannot convert a model that is sharded already. Call "
+                "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) before you shard it."
+            )
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
