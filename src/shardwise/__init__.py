@@ -18,12 +18,14 @@ from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
 from shardwise._options import Precision
+from shardwise._parallel.context.attention import context_attention
 from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh
 
 __all__ = [
     "Precision",
     "clip_grad_norm_",
+    "context_attention",
     "deferred_init",
     "export",
     "from_pretrained",

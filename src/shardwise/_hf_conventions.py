@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ LOSS_DIVISOR = "num_items_in_batch"
 def drops_layers(module: nn.Module) -> bool:
     """Whether it has `layerdrop`, which draws from the host's generator."""
     return bool(vars(module).get("layerdrop"))
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it is behind transformers' interface for experts, and so treats each token alone."""
+    return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
 
 
 def only_saves(method: str) -> bool:
@@ -47,8 +53,12 @@ def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
 
 
+def holds_cache(values: Iterable[Any]) -> bool:
+    return any(hasattr(each, "get_seq_length") for each in values)
+
+
 def has_cache(args: Any, kwargs: Any) -> bool:
-    if not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())):
+    if not holds_cache((*args, *kwargs.values())):
         return False
     if torch.is_grad_enabled():
         warnings.warn(

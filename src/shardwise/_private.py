@@ -252,9 +252,11 @@ def box_of(tensor: Any) -> tuple[tuple[int, int], ...]:
     return box_in(spec.shape, spec.mesh, spec.placements)
 
 
-def empty_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+def empty_wrapper(
+    kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> Any:
     """An instance of a tensor subclass, without memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device(device))
 
 
 CONVERT = torch.ops.aten._to_copy.default
@@ -582,12 +584,12 @@ def wrap_steps(wrap: Callable[[Any], Any]) -> None:
 
 # Process groups
 
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def all_gather(output: Tensor, piece: Tensor, group: dist.ProcessGroup) -> dist.Work:
-    return _all_gather(output, piece, group=group, async_op=True)
+    return all_gather_single(output, piece, group=group, async_op=True)
 
 
 def all_gather_together(

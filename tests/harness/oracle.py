@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import torch
 import torch.distributed as dist
@@ -132,7 +133,7 @@ def check(
     tolerance = tolerance or {}
     if on is not None:
         options["mesh"] = mesh(*on)
-    tensor = on[2] if on else 1
+    tensor = math.prod(on[2:]) if on else 1
     own = rank() // tensor
     replicas = [built(build) for _ in range(ranks() // tensor)]
     model = built(build)

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._hooks import patches
 from shardwise._modules import outer_modules
 from shardwise._options import Precision
+from shardwise._parallel.context.parallelism import ContextAndTensorParallelism, ContextParallelism
 from shardwise._parallel.tensor.parallelism import TensorParallelism
 from shardwise._parallel.tensor.state import TENSOR
 from shardwise._setup import world
@@ -21,8 +23,10 @@ from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
 from shardwise._setup.options import ShardOptions
 from shardwise._setup.outer_modules import on_registration
 from shardwise._spec.dims import SHARD
+from shardwise._spec.plan import ModelSplits
 from shardwise._spec.units import read_units
 from shardwise._transforms import fused_loss as fusing
+from shardwise._weights.parallelism import Parallelism
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -112,6 +116,7 @@ def shard_over(
     read: Any = None,
 ) -> None:
     ignore = _listed(ignore)
+    mesh, context = world.without_context(mesh)
     given = UserMesh.of(mesh, split_meshes_of([model], _ids_of(ignore)))
 
     def read_request() -> Request:
@@ -134,10 +139,11 @@ def shard_over(
             offloads_inputs=recompute == "offload",
             compile=_options.read_compile(compile),
         )
-        if TENSOR in parallel_mesh.axes:
-            tensor = TensorParallelism(parallel_mesh)
-            splits = tensor.apply_plan(model, tensor_plan, ignored, undo)
-            options = dataclasses.replace(options, parallelism=tensor, model_splits=splits)
+        parallelism = _parallelism_for(parallel_mesh, context)
+        splits: ModelSplits = {}
+        if isinstance(parallelism, TensorParallelism):
+            splits = parallelism.apply_plan(model, tensor_plan, ignored, undo)
+        options = dataclasses.replace(options, parallelism=parallelism, model_splits=splits)
         return [model], options, ignored
 
     with contextlib.ExitStack() as undo:
@@ -147,6 +153,13 @@ def shard_over(
         fusing.attach(model)
     outer_modules.forget(model)
     patches.for_new_submodules(on_registration)
+
+
+def _parallelism_for(mesh: ParallelMesh, context: dist.ProcessGroup | None) -> Parallelism:
+    if context is None:
+        return TensorParallelism(mesh) if TENSOR in mesh.axes else Parallelism()
+    axis = mesh.comm.axis(dist.get_process_group_ranks(context), context)
+    return (ContextAndTensorParallelism if TENSOR in mesh.axes else ContextParallelism)(mesh, axis)
 
 
 def check_init(init: Any) -> None:

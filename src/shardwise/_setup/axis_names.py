@@ -53,6 +53,7 @@ def refusal(names: tuple[str, ...], axis: int) -> str:
         data = [each for each in others if meaning_of(each) in (Meaning.SHARD, Meaning.DATA)]
         joined = ", ".join(map(repr, [*data[-1:], name]))
         cure = (
+            "To have shardwise split the sequence, pass shardwise.mesh(context=N) to shard(). "
             "If your code splits the sequence along it, shard over it too: pass the axis "
             f"mesh[{joined}]._flatten('dp_shard_cp') in its place."
         )

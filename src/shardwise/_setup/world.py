@@ -149,33 +149,66 @@ def _device_type(group: Any, hint: str | None) -> str:
     return accelerator.type if backend != "gloo" or is_asked else "cpu"
 
 
-def mesh(replicate: int = 1, shard: int | None = None, tensor: int = 1) -> DeviceMesh:
+def mesh(
+    replicate: int = 1, shard: int | None = None, tensor: int = 1, context: int = 1
+) -> DeviceMesh:
     """A `DeviceMesh` over all ranks, with the axes "replicate", "shard" and "tensor".
 
         model = shardwise.shard(model, mesh=shardwise.mesh(replicate=4, shard=8))
 
-    Weights are split along "tensor", sharded along "shard", and copied along "replicate". Ranks
-    along "tensor" are neighbours, and take the same batch. `shard=None` takes the ranks that are
-    left. Every rank calls this. The same sizes give the same mesh, with the same process groups.
+    Weights are split along "tensor", sharded along "shard", and copied along "replicate". With
+    `context` above 1, an axis of that name comes before "tensor". Its ranks each compute a part of
+    the sequence, and shard the weights too. Ranks along "context" and "tensor" are neighbours, and
+    take the same batch. `shard=None` takes the ranks that are left. Every rank calls this. The same
+    sizes give the same mesh, with the same process groups.
     """
     _start()
-    ranks, sizes = dist.get_world_size(), {"replicate": replicate, "shard": shard, "tensor": tensor}
+    ranks = dist.get_world_size()
+    sizes: dict[str, Any] = {
+        "replicate": replicate,
+        "shard": shard,
+        "context": context,
+        "tensor": tensor,
+    }
+    if type(context) is int and context == 1:
+        del sizes["context"]
+    asked = ", ".join(f"{name}={size!r}" for name, size in sizes.items())
     given = [size for name, size in sizes.items() if size is not None or name != "shard"]
     valid = all(type(size) is int and size > 0 for size in given)
     if valid and shard is None:
-        shard = ranks // (replicate * tensor)
-    if not valid or math.prod((replicate, shard or 0, tensor)) != ranks:
-        asked = ", ".join(f"{name}={size!r}" for name, size in sizes.items())
+        sizes["shard"] = ranks // math.prod(given)
+    if not valid or math.prod(sizes.values()) != ranks:
         raise ValueError(
             f"mesh({asked}) does not fit the {ranks} ranks of this job. The sizes must be positive "
             f"whole numbers whose product is {ranks}, so each is {_options.divisors(ranks)}; "
             "shard=None takes the ranks that are left."
         )
-    shape, kind = (replicate, shard or 0, tensor), _device_type(_world, None)
+    shape, kind = tuple(sizes.values()), _device_type(_world, None)
     _take_device(_world, kind, list(range(ranks)))
     make = functools.partial(init_device_mesh, kind, shape, mesh_dim_names=tuple(sizes))
     with gloo.connecting(lazy=kind != "cpu"):
         return shared_mesh((kind, shape), make)
+
+
+def without_context(given: DeviceMesh) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
+    """The mesh with its context axis flattened into its shard axis, and that axis's group."""
+    names = given.mesh_dim_names or ()
+    if "context" not in names or names[: names.index("context")][-1:] != ("shard",):
+        return given, None
+
+    def make() -> DeviceMesh:
+        kept = tuple(name for name in names if name != "context")
+        groups = {name: given.get_group(name) for name in kept}
+        groups["shard"] = _private.flattened(given, ("shard", "context")).get_group()
+        with _private.hidden():
+            ranks = given.mesh.flatten(names.index("shard"), names.index("context"))
+        return DeviceMesh.from_group(
+            [*groups.values()], given.device_type, ranks, mesh_dim_names=kept
+        )
+
+    with gloo.connecting(lazy=given.device_type != "cpu"):
+        flat = shared_mesh(("without context", given), make)
+    return flat, given.get_group("context") if given["context"].size() > 1 else None
 
 
 def read_mesh(given: Any, hint: str | None) -> DeviceMesh:

@@ -21,6 +21,9 @@ class Parallelism:
     This base class is no model parallelism.
     """
 
+    context_size = 1
+    """How many of the ranks that shard take the same batch."""
+
     # While the model is sharded
 
     def attach(self, modules: Collection[nn.Module]) -> None:
@@ -60,6 +63,10 @@ class Parallelism:
     def around_call(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
         """Around each call of a module that heads a unit, or that is called from outside."""
         return contextlib.nullcontext()
+
+    def wrap_call(self, module: nn.Module, function: Forward, *, is_outermost: bool) -> Forward:
+        """What to call in place of `function`, at the same places, after the arguments' casts."""
+        return function
 
     def finish_forward(self, outputs: Iterable[Tensor]) -> None:
         """The call that started the forward is over. It has no outputs if it raised."""

@@ -99,13 +99,14 @@ class Sharder:
                 "ShardwiseStrategy needs a mesh of all ranks, in which the ranks that share a "
                 "batch are neighbours. Make it with shardwise.mesh(...)."
             )
-        if self._data_size not in (None, dims.data_size):
+        data_size = dims.data_size // max(unit.parallelism.context_size for unit in units)
+        if self._data_size not in (None, data_size):
             raise ValueError(
-                f"The model's mesh takes {dims.data_size} different batches, but an earlier "
+                f"The model's mesh takes {data_size} different batches, but an earlier "
                 f"dataloader or model was set up for {self._data_size}. Set up the model before "
                 "the dataloaders, and give all models the same mesh."
             )
-        self._data_size = dims.data_size
+        self._data_size = data_size
 
     def sampler_options(self, rank: int, ranks: int) -> dict[str, Any]:
         """Ranks that compute one batch together get the same samples."""

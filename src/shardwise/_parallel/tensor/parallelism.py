@@ -13,18 +13,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from shardwise import _hf_conventions, _private
 from shardwise._comm.mesh import ParallelMesh, from_local
 from shardwise._modules import module_state
+from shardwise._parallel import same_inputs
 from shardwise._parallel.tensor import (
     compiled_dropout,
     dropout,
     layers,
     plans,
     replicated_grads,
-    same_inputs,
     styles,
     uneven,
 )
 from shardwise._parallel.tensor.rng_streams import streams_of
-from shardwise._parallel.tensor.state import TensorState
+from shardwise._parallel.tensor.state import TENSOR, TensorState
 from shardwise._spec.param_spec import ParamSpec
 from shardwise._spec.plan import ModelSplits
 from shardwise._transforms import blocks
@@ -107,7 +107,8 @@ class TensorParallelism(Parallelism):
         if self._is_split:
             streams_of(self._state.mesh).finish()
             checks = self._checks_batches and key is not None and key not in self._checked_calls
-            same_inputs.align(self._state, inputs() if checks else None)
+            state = self._state
+            same_inputs.align(state.mesh, state.axis, TENSOR, inputs() if checks else None)
             self._checked_calls.add(key)
 
     @contextlib.contextmanager
