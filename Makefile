@@ -28,7 +28,7 @@ GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
 
 .PHONY: demo test test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
 	bench-all bench-alone bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
-	bench-scale bench-xla record record-check
+	bench-scale bench-xla record record-check test-torchtitan
 
 demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -48,6 +48,9 @@ test-latest:
 		--editable '.[dev]'
 	.venv-latest/bin/python -m pip list | grep -E '^(torch|transformers|accelerate|peft|trl) '
 	.venv-latest/bin/python $(PYTEST) $(ARGS)
+
+test-torchtitan: .venv-titan/.ready
+	PYTHONPATH=$(PYTHONPATH):$(CURDIR)/.venv-titan $(PYTHON) scripts/titan/compare.py $(ARGS)
 
 # Each part is a target of its own, for machines that limit how long a command may run.
 test-gpu: $(GPU_PARTS)
@@ -141,6 +144,13 @@ bench-scale: $(ENV)
 	$(PYTHON) -m pip install --quiet --upgrade --target .venv-bench --no-deps --no-build-isolation \
 		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo \
 		matplotlib contourpy cycler fonttools kiwisolver pyparsing
+	touch $@
+
+# torchtitan 0.4 needs a newer torch than .venv has.
+.venv-titan/.ready: $(ENV)
+	$(PYTHON) -m pip install --quiet --no-compile --upgrade --target .venv-titan --no-deps \
+		torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 tyro==1.0.17 typeguard \
+		docstring_parser einops tensorboard==2.22.0 protobuf absl-py
 	touch $@
 
 .venv-xla/.ready: scripts/setup-xla.sh
