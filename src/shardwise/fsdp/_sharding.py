@@ -101,9 +101,15 @@ def fully_shard(
             as_fsdp=mp_policy,
             other_meshes=other_meshes,
         )
-        # Buffers that the user has distributed stay as they are.
+        # Buffers that the user has distributed stay as they are. A partial one holds a rank's own
+        # term of a sum, such as its count of tokens for each expert.
         buffers = (each for root in roots for each in root.buffers() if isinstance(each, DTensor))
-        kept = [id(each) for each in buffers if parallelism.splits_of(each) is not None]
+        kept = [
+            id(each)
+            for each in buffers
+            if parallelism.splits_of(each) is not None
+            or any(placement.is_partial() for placement in each.placements)
+        ]
         return roots, options, {*ignored, *kept}
 
     install(runtime, read_request)
