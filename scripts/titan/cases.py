@@ -12,6 +12,7 @@ CASES = {
     "llama": ("llama", {}),
     "llama-hybrid": ("llama", _HYBRID),
     "llama-tensor": ("llama", _TENSOR),
+    "llama-bf16": ("llama-bf16", _TENSOR),
     "moe": ("moe", {}),
     "moe-hybrid": ("moe", _HYBRID),
     "moe-tensor": ("moe", _TENSOR),

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from cases import CASES, RANKS, SAVED_AT, STEPS
 
-# Relative. torchtitan's experts always compute in bf16, which magnifies a last bit of fp32.
-TOLERANCE = {"llama": 1e-5, "moe": 1e-3}
+# Relative. bf16, in which torchtitan's experts always compute, magnifies a last bit of fp32.
+TOLERANCE = {"llama": 1e-5, "llama-bf16": 1e-4, "moe": 1e-4}
 
 # Each is compared with FSDP2's uninterrupted run: a title, an engine, an action and a first step.
 COLUMNS = [

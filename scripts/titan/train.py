@@ -80,13 +80,13 @@ def small_moe():
 
 
 def configure(model, degrees):
-    config = {"llama": llama3_debugmodel, "moe": small_moe}[model]()
+    config = small_moe() if model == "moe" else llama3_debugmodel()
     on_cpu.use_sdpa(config.model_spec.model)
     config.parallelism = ParallelismConfig(spmd_backend="partial_dtensor", **degrees)
     config.tokenizer, config.dataloader = NoTokenizer.Config(), Tokens.Config()
     config.training.steps = STEPS
     config.training.local_batch_size, config.training.seq_len = 2, 16
-    config.training.mixed_precision_param = "float32"
+    config.training.mixed_precision_param = "bfloat16" if model == "llama-bf16" else "float32"
     config.training.disable_cuda_graphs = True
     config.loss.num_chunks = 2
     config.debug.seed = 0
