@@ -65,11 +65,13 @@ def by_layers(module, mesh):
 
 class Job:
     def __init__(self, name, shard=sw.shard, mesh=None, build=Model):
-        (kind, each), self.mesh = SCHEDULES[name], mesh or grid()
+        is_v, self.mesh = name == "DualPipeV", mesh or grid()
+        kind, each = (pipelining.ScheduleDualPipeV, 2) if is_v else SCHEDULES[name]
         ranks, own = self.mesh["pp"].size(), self.mesh["pp"].get_local_rank()
         count, self.modules, stages = ranks * each, [], []
         device = torch.empty(0).device
-        for index in range(own, count, ranks):
+        indices = (own, count - 1 - own) if is_v else range(own, count, ranks)
+        for index in indices:
             module = built(build)
             module.embedding = module.embedding if index == 0 else None
             module.head = module.head if index == count - 1 else None
@@ -80,7 +82,7 @@ class Job:
             group = self.mesh.get_group("pp")
             stages.append(pipelining.PipelineStage(module, index, count, device, group=group))
         self.schedule = kind(stages if each > 1 else stages[0], 4, loss_fn=loss_of)
-        self.is_first, self.is_last = own == 0, own == ranks - 1
+        self.is_first, self.is_last = 0 in indices, count - 1 in indices
         self.optimizer = adamw(nn.ModuleList(self.modules))
 
     def backward(self, step):
@@ -134,6 +136,16 @@ def test_two_stages_of_two_shards_match_one_process(name, way):
             job.backward(step)
             assert_same(job.step(), plain_step(plain, optimizer, step))
     assert len(reduced) == len(set(reduced)) * (1 if way in ("shard, once", "fully_shard") else 4)
+    job.assert_equals(plain)
+
+
+@pytest.mark.ranks(4, **ONE_TRANSPORT)
+def test_a_split_backward_may_follow_entire_ones():
+    job, plain = Job("DualPipeV", by_layers), built(Model)
+    optimizer = adamw(plain)
+    for step in range(2):
+        job.backward(step)
+        assert_same(job.step(), plain_step(plain, optimizer, step))
     job.assert_equals(plain)
 
 
@@ -197,3 +209,37 @@ def test_a_weight_that_is_tied_across_stages_is_refused():
     stage = pipelining.PipelineStage(model, stage.stage_index, 2, stage.device, group=stage.group)
     with pytest.raises(ValueError, match="tie_word_embeddings"):
         stage.forward_maybe_with_nosync(batch(0, 0))
+
+
+@pytest.mark.parametrize("name", ["1F1B", "interleaved"])
+@pytest.mark.ranks(4, **ONE_TRANSPORT)
+def test_a_buffer_that_differs_among_stages_is_not_dropped(tmp_path, name):
+    job = Job(name)
+    for module in job.modules:
+        module.register_buffer("seen", torch.zeros(()))
+    sw.save(tmp_path / "equal", job.modules)
+    job.modules[-1].seen += 5 * job.is_last
+    for write in (sw.save, sw.export):
+        with pytest.raises(ValueError, match="different values in a buffer named seen"):
+            write(tmp_path / "unequal", job.modules)
+    for module in job.modules:
+        module.seen = module.seen if module.head is not None else None
+    sw.export(tmp_path / "export", job.modules)
+    assert load_file(tmp_path / "export/model.safetensors")["seen"] == 5
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.ranks(4, **ONE_TRANSPORT)
+def test_each_stage_resumes_with_its_own_learning_rates(tmp_path, kind):
+    job = Job("1F1B")
+    first, *rest = job.modules[0].parameters()
+
+    def sgd(*rates):
+        pairs = zip(([first], [], rest), rates, strict=True)
+        return torch.optim.SGD([{"params": each, "lr": kind(rate)} for each, rate in pairs])
+
+    own = 0.5 if job.is_first else 0.25
+    sw.save(tmp_path, job.modules, sgd(own, own, 0.125))
+    loaded = sgd(1.0, 1.0, 1.0)
+    sw.load(tmp_path, job.modules, loaded)
+    assert [float(each["lr"]) for each in loaded.param_groups if each["params"]] == [own, 0.125]

@@ -3,17 +3,20 @@
 So the files are those of the entire model, and open on any number of stages.
 """
 
+import collections
+import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._api.stages import name_in_two_stages
+from shardwise._api.stages import LocalStages, name_in_two_stages
 from shardwise._checkpoint import parts
 from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._files import checks, trees
+from shardwise._files.stored import bytes_of
 
 
 class Elsewhere(Tensor):
@@ -43,6 +46,40 @@ def _of_all_parts(group: CheckpointGroup, state: Any) -> list[Any]:
     return found
 
 
+def _fingerprint(value: Any, name: str, phase: str) -> str:
+    def digest(tensor: Tensor, _: Any) -> str:
+        parts.check_values(tensor, name, phase)
+        local = parts.on_host(parts.part_of(tensor).local)
+        return f"{local.shape} {local.dtype} {hashlib.sha256(bytes_of(local)).hexdigest()}"
+
+    return json.dumps(trees.encode(value, (name,), digest))
+
+
+def check_shared_buffers(group: CheckpointGroup, model: nn.Module) -> None:
+    """The files have one value for each name, so the stages that have a buffer must agree on it."""
+    stages = list(model.stages) if isinstance(model, LocalStages) else [model]
+    if len(group.leaders) == len(stages) == 1:
+        return
+    with group.together():
+        own = [(name, stage) for stage in stages for name in parts.buffer_names(stage)]
+    every = group.from_leaders([name for name, _ in own])
+    counts = collections.Counter(name for names in every for name in names)
+    with group.together():
+        states = {
+            stage: {parts.plain_name(k): v for k, v in parts.state_of(stage).items()}
+            for stage in stages
+        }
+        values = [(k, _fingerprint(states[e][k], k, group.phase)) for k, e in own if counts[k] > 1]
+    first: dict[str, str] = {}
+    for name, value in sorted(pair for pairs in group.from_leaders(values) for pair in pairs):
+        if first.setdefault(name, value) != value:
+            raise ValueError(
+                f"Two stages have different values in a buffer named {name}, and {group.phase} "
+                "can keep only one. Set it to None in the stages that do not use it, or give each "
+                "stage's a name of its own."
+            )
+
+
 def merged_model(
     group: CheckpointGroup, state: dict[str, Any], buffers: set[str]
 ) -> tuple[dict[str, Any], set[str]]:
@@ -66,19 +103,27 @@ def merged_optimizer(group: CheckpointGroup, state: Any) -> Any:
     states = _of_all_parts(group, state)
     if not all(isinstance(e, dict) and e.keys() >= {"state", "param_groups"} for e in states):
         raise ValueError("In a pipeline, pass a torch optimizer on every rank, or on none.")
+    with group.together():
+        own_settings = [
+            _fingerprint(dict(sorted(_settings(each).items())), "optimizer", group.phase)
+            for each in state["param_groups"]
+        ]
     merged = {**states[0], "state": {}}
     groups: dict[tuple[int, str], dict[str, Any]] = {}
-    for own in states:
+    for own, settings in zip(states, group.from_leaders(own_settings), strict=True):
         for name in own["state"].keys() & merged["state"].keys():
             raise name_in_two_stages(name)
         merged["state"].update(own["state"])
         for index, each in enumerate(own["param_groups"]):
-            settings = {k: v for k, v in each.items() if k not in _OF_PARAMETERS}
-            plain = {k: v for k, v in settings.items() if not isinstance(v, Tensor)}
-            joined = groups.setdefault((index, repr(plain)), settings)
+            joined = groups.setdefault((index, settings[index]), _settings(each))
             for key in _OF_PARAMETERS & each.keys():
                 joined[key] = [*joined.get(key, ()), *each[key]]
-    return merged | {"param_groups": list(groups.values())}
+    in_order = sorted(groups, key=lambda key: key[0])  # So each stage finds its own in its order.
+    return merged | {"param_groups": [groups[key] for key in in_order]}
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in group.items() if key not in _OF_PARAMETERS}
 
 
 _OF_PARAMETERS = {"params", "param_names"}
@@ -93,8 +138,8 @@ def names_elsewhere(group: CheckpointGroup, model: nn.Module) -> set[str]:
     return set().union(*group.from_leaders(own)) - own
 
 
-def own_optimizer(saved: Any, elsewhere: Collection[str], count: int) -> Any:
-    """Without the other stages' parameters. `count` is how many groups this optimizer has."""
+def own_optimizer(saved: Any, elsewhere: Collection[str], sizes: Sequence[int]) -> Any:
+    """Without the other stages' parameters. `sizes` are those of this optimizer's groups."""
     if not elsewhere or not isinstance(saved, dict) or "param_groups" not in saved:
         return saved
     groups = []
@@ -105,7 +150,11 @@ def own_optimizer(saved: Any, elsewhere: Collection[str], count: int) -> Any:
             for key in _OF_PARAMETERS & group.keys()
         }
         groups.append(group | own)
-    if len(groups) != count:
+    if [bool(each["params"]) for each in groups] != list(map(bool, sizes)):
+        empty = [each for each in groups if not each["params"]]
         groups = [each for each in groups if each["params"]]
+        for index, size in enumerate(sizes):
+            if not size and empty:
+                groups.insert(index, empty[-1])
     state = {name: each for name, each in saved.get("state", {}).items() if name not in elsewhere}
     return saved | {"param_groups": groups, "state": state}

@@ -57,6 +57,7 @@ def export(
 
 def _export(path: Any, model: nn.Module, dtype: Any) -> None:
     group = group_of(model, _PHASE, writes=True, allows_gathered=True)
+    across_stages.check_shared_buffers(group, model)
     with group.together():
         target, wanted = read_path(path, _PHASE), read_dtype(dtype)
         state = _tensors_of(model)

@@ -149,9 +149,9 @@ class _Planner:
             weights = {name: each for name, each in weights.items() if name not in elsewhere}
         plan.module(model, weights, "the model", partial=partial)
         if optimizer is not None and (found := self._find("optimizer", _OPTIMIZER_KEYS)):
-            count = len(getattr(optimizer, "param_groups", ()))
+            sizes = [len(each["params"]) for each in getattr(optimizer, "param_groups", ())]
             plan.value(
-                optimizer, across_stages.own_optimizer(found[0], elsewhere, count), "optimizer"
+                optimizer, across_stages.own_optimizer(found[0], elsewhere, sizes), "optimizer"
             )
         for key in extra:
             if source.manifest is not None and f"rng.extra.{key}" in source.manifest.states:

@@ -92,6 +92,7 @@ def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -
     """All ranks call this. The tensors in it are still those of the run."""
     with group.together():
         states, buffers = _states(model, optimizer, extra), parts.buffer_names(model)
+    across_stages.check_shared_buffers(group, model)
     states["model",], buffers = across_stages.merged_model(group, states["model",], buffers)
     if len(group.leaders) > 1 and any(group.from_leaders(optimizer is not None)):
         states["optimizer",] = across_stages.merged_optimizer(group, states.get(("optimizer",)))

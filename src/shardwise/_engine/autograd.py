@@ -90,6 +90,14 @@ def _reduce(
             _refuse_without_all_reduce(unit)
         if is_captured and not unit.grad_policy.reduce_scatter and _private.pipelines_backward():
             unit.grad_policy.splits_backward = True  # For later forwards.
+            if passes.gradients.hooked.isdisjoint(grads):
+                current.accumulates = True
+                for weight, grad in grads.items():
+                    own = _to_accumulate(passes, weight, grad)
+                    sink.unreduced[weight] = (
+                        sink.unreduced[weight] + own if weight in sink.unreduced else own
+                    )
+                return
         current.captures |= is_captured
         current.accumulates |= not is_captured
         direct = not is_captured and not with_graph  # Whether results may go straight to `.grad`.
@@ -101,6 +109,14 @@ def _reduce(
             for weight, grad in grads.items():
                 current.graphs.setdefault(weight, []).append(grad)
         passes.collectives.reduce_scatter(unit, mask, grads, direct=direct)
+
+
+def _to_accumulate(passes: Passes, weight: ShardedWeight, grad: Tensor) -> Tensor:
+    """This rank's own gradient, for a pipeline that adds it to `.grad` itself."""
+    passes.gradients.defer(weight.unit, {})
+    if weight.shard.grad is not None:
+        unreduced.make(weight)  # So that adding to it needs no communication.
+    return grad.to(weight.mesh.shard_device, weight.grad_dtype, copy=True).contiguous()
 
 
 def _refuse_without_all_reduce(unit: Unit) -> None:
@@ -137,11 +153,7 @@ class OneWeight(Function):
                 passes.open_backward().accumulates = True
                 passes.gradients.defer(ctx.unit, {weight: grad})
             else:
-                passes.gradients.defer(ctx.unit, {})
-                if weight.shard.grad is not None:
-                    unreduced.make(weight)  # So that adding to it needs no communication.
-                own = grad.to(weight.mesh.shard_device, weight.grad_dtype, copy=True)
-                result = unreduced.wrap(weight, own.contiguous())
+                result = unreduced.wrap(weight, _to_accumulate(passes, weight, grad))
         return result, None, None, None
 
 
