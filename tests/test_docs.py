@@ -248,6 +248,18 @@ def test_parallelism():
         assert model(input_ids=tokens, labels=tokens).loss.item() < 0.9 * untrained, name
 
 
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_long_sequences(tmp_path):
+    with inside(tmp_path):
+        shared_tiny(HUB_MODEL)
+        page = run("guides/long-sequences.md")
+    assert page.losses[-1] < page.losses[0]
+    plain = page.MyModel()
+    plain.load_state_dict(weights_of(page.own))
+    plain(page.tokens).backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (page.own, plain)))
+
+
 @pytest.mark.ranks(4, **ONE_TRANSPORT)
 def test_pipelines(tmp_path):
     (block,) = blocks("guides/pipelines.md", "python")

@@ -50,6 +50,11 @@ def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Transformers fills a cache even in training, which no block can repeat or share code with."""
     if len(args) > 2 or not _takes_use_cache(type(module)):  # type: ignore[arg-type]
         return False
+    own = getattr(vars(module).get("_shardwise"), "calls", None)
+    if own is not None and "forward" in own.own_methods:  # The user has replaced it.
+        given = inspect.signature(own.own_methods["forward"]).parameters
+        if "use_cache" not in given and all(e.kind is not e.VAR_KEYWORD for e in given.values()):
+            return False
     return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
 
 

@@ -14,6 +14,7 @@ from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
 from shardwise._eager.user_holds import GatheredParameter, own_grad
 from shardwise._engine.runtime import Runtime, runtime_of
+from shardwise._hooks import pipelines
 from shardwise._weights.shard_tensor import describe
 from shardwise._weights.unit import weight_of
 from shardwise._weights.unsharded import at_rest
@@ -51,7 +52,9 @@ def clip_grad_norm_(
     parameters = list({id(each): each for each in map(_shard_behind, given)}.values())
     weights = [weight_of(each) for each in parameters]
     units = list(dict.fromkeys(weight.unit for weight in weights if weight is not None))
-    runtimes, pipeline = runtimes_of(units), pipeline_of(units, searches=False)
+    runtimes = runtimes_of(units)
+    # A frozen stage may pass no parameter at all, and the other stages still wait for its norm.
+    pipeline = pipeline_of(units if parameters else pipelines.units_in_stages(), searches=False)
     for runtime in runtimes:
         gradients = runtime.passes.gradients
         waiting = bool(gradients.units_with_unreduced() or gradients.with_replica_gradient())

@@ -61,7 +61,7 @@ class LocalStages(nn.Module):
             merged.update(own)
         return merged
 
-    def load_state_dict(self, state: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state: Any, strict: bool = True, assign: bool = False) -> Any:  # type: ignore[override]
         for stage in self.stages:
             stage.load_state_dict({k: state[k] for k in stage.state_dict() if k in state}, False)
 

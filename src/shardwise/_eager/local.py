@@ -66,7 +66,7 @@ def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         if op.name in SCALINGS and is_unreduced(tensors[0]):
             templates = [None if any(each.dim() for each in tensors[1:]) else tensors[0]]
         elif op.name in ("add_", "__iadd__") and len(tensors) == 2:
-            templates = tensors[:1] if all(map(is_unreduced, tensors)) else templates
+            templates = [tensors[0]] if all(map(is_unreduced, tensors)) else templates
     if not templates or any(each is None for each in templates):
         return NotImplemented
 

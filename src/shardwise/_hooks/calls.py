@@ -118,7 +118,9 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
     try:
         _unshard_own_units(state, call)
         if computes:
-            function = state.parallelism.wrap_call(module, function, is_outermost=is_outermost)
+            function = state.parallelism.wrap_call(
+                module, function, is_forward=name == "forward", is_outermost=is_outermost
+            )
         with state.parallelism.around_call(module):
             if computes and (precision.param_dtype or device):
                 output = Inputs(module, precision, device).call(function, args, kwargs, nesting)

@@ -32,7 +32,8 @@ _seen: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def _note(stage: Any) -> list[Unit]:
     units = module_state.units_under(stage.submod) if isinstance(stage.submod, nn.Module) else []
     if stage.group_size > 1:
-        _groups.update(dict.fromkeys(units, stage.group or dist.group.WORLD))
+        group: Any = stage.group or dist.group.WORLD
+        _groups.update(dict.fromkeys(units, group))
     return units
 
 
@@ -89,6 +90,10 @@ def _compare_with_embeddings(stage: Any) -> None:
             )
     for key, name in own.items():
         store.set(key, name)
+
+
+def units_in_stages() -> list[Unit]:
+    return list(_groups)
 
 
 def group_of(units: Iterable[Unit], *, searches: bool) -> dist.ProcessGroup | None:

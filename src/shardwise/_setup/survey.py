@@ -64,12 +64,12 @@ def survey(
                 found.aliases.append((value, module, name))
             else:
                 is_late = state is not None or module_state.find(roots[0]) is not None
-                own = options and options.mesh_of((module, name))
+                own = None if options is None else options.mesh_of((module, name))
                 _check(value, prefix + name, own, is_late=is_late)
                 note(value, module, name, prefix, heads).is_parameter = True
         for name, value in _private.buffers_of(module).items():
             if value is not None and not skip and state is None and id(value) not in ignored:
-                own = options and options.mesh_of((module, name))
+                own = None if options is None else options.mesh_of((module, name))
                 _check(value, prefix + name, own, is_late=False)
                 note(value, module, name, prefix, heads)
         for name, child in _private.children_of(module).items():
@@ -115,7 +115,7 @@ def _check(tensor: Tensor, name: str, on: OtherMesh | None, *, is_late: bool) ->
     if on is not None and on.parallelism.splits_of(tensor) is not None:
         return
     if isinstance(tensor, DTensor):
-        mesh = on and on.mesh
+        mesh = None if on is None else on.mesh
         own, kinds = tensor.device_mesh, set(map(type, tensor.placements))
         is_split = mesh is not None and own == mesh.model_mesh and kinds <= {Shard, Replicate}
         is_ours = mesh is not None and own == mesh.device_mesh and (is_late or kinds == {Replicate})

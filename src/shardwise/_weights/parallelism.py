@@ -64,7 +64,9 @@ class Parallelism:
         """Around each call of a module that heads a unit, or that is called from outside."""
         return contextlib.nullcontext()
 
-    def wrap_call(self, module: nn.Module, function: Forward, *, is_outermost: bool) -> Forward:
+    def wrap_call(
+        self, module: nn.Module, function: Forward, *, is_forward: bool, is_outermost: bool
+    ) -> Forward:
         """What to call in place of `function`, at the same places, after the arguments' casts."""
         return function
 

@@ -182,12 +182,12 @@ class FSDPModule(_torch_state.Base):
             overrules = unit.grad_policy.overrules_schedule
             unit.reshard.after_backward = reshard_after_backward or overrules
 
-    def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
+    def set_modules_to_forward_prefetch(self, modules: list[Any]) -> None:
         """Prefetch this many units. Which ones come next is learnt from the last pass."""
         check_sharded(modules, "set_modules_to_forward_prefetch")
         _set(self, "reshard", forward_prefetch=max(len(modules), 1))
 
-    def set_modules_to_backward_prefetch(self, modules: list["FSDPModule"]) -> None:
+    def set_modules_to_backward_prefetch(self, modules: list[Any]) -> None:
         """As `set_modules_to_forward_prefetch`. A list of only this module stops its prefetch."""
         check_sharded(modules, "set_modules_to_backward_prefetch")
         _set(

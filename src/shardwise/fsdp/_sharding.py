@@ -17,8 +17,9 @@ from shardwise._modules import module_state
 from shardwise._setup import world
 from shardwise._setup.install import Request, install, refuse_sharded
 from shardwise._setup.mesh_roles import UserMesh
-from shardwise._setup.options import ShardOptions
+from shardwise._setup.options import OtherMesh, ShardOptions
 from shardwise._spec.dims import SHARD
+from shardwise._spec.inventory import Place
 from shardwise.fsdp import _meshes, _torch_state
 from shardwise.fsdp._module import FSDPModule, check_sharded, sharded_class
 from shardwise.fsdp._policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
@@ -84,7 +85,7 @@ def fully_shard(
             refuse_sharded(root)
         pinned = _read_offload(offload_policy)
         parallel_mesh, parallelism = given.connect(roots, pinned=pinned)
-        other_meshes = {}
+        other_meshes: dict[Place, OtherMesh] = {}
         for other in dict.fromkeys(elsewhere.values()):
             chosen = {k: v for k, v in parameters.items() if elsewhere.get(id(v)) == other}
             second = _meshes.CallMesh.other(other, chosen.values())

@@ -15,6 +15,7 @@ from shardwise import _options
 from shardwise._api.deferred import deferred_init
 from shardwise._api.shard import shard
 from shardwise._modules import module_state
+from shardwise._spec.dims import EXPERT
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _TRUE = ("32-true", "64-true", "bf16-true", "16-true")
@@ -60,8 +61,9 @@ class Sharder:
                 "precision would have no effect. Build a new model, or use the settings that it "
                 "was sharded with. If you shard it yourself, give ShardwiseStrategy no options."
             )
-        for mesh in {id(u.mesh): u.mesh for u in module_state.units_under(model)}.values():
-            self._check_mesh(mesh, device)
+        units = [u for u in module_state.units_under(model) if EXPERT not in u.mesh.axes]
+        for mesh, context in {u.mesh: u.parallelism.context_size for u in units}.items():
+            self._check_mesh(mesh, context, device)
         model.to(device)  # For what is not sharded, and for `LightningModule.device`.
 
     def _precision(self, flag: str) -> _options.Precision:
@@ -86,7 +88,7 @@ class Sharder:
             )
         return own
 
-    def _check_mesh(self, mesh: Any, device: torch.device) -> None:
+    def _check_mesh(self, mesh: Any, context: int, device: torch.device) -> None:
         dims, ranks = mesh.dims, dist.get_world_size()
         if mesh.comm.device.type != device.type:
             raise ValueError(
@@ -99,7 +101,7 @@ class Sharder:
                 "ShardwiseStrategy needs a mesh of all ranks, in which the ranks that share a "
                 "batch are neighbours. Make it with shardwise.mesh(...)."
             )
-        data_size = dims.data_size // max(unit.parallelism.context_size for unit in units)
+        data_size = dims.data_size // context
         if self._data_size not in (None, data_size):
             raise ValueError(
                 f"The model's mesh takes {data_size} different batches, but an earlier "

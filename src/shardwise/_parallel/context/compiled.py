@@ -53,7 +53,8 @@ def run(block: nn.Module, names: list[str], forward: Callable[[], Any]) -> Any:
     caller = module_state.of(block).block.compiled
     with contextlib.ExitStack() as stack:
         for module in map(block.get_submodule, names):
-            compiled = functools.partial(_on_own_tokens, caller or _default(type(module)), module)
+            kind: Any = type(module)
+            compiled = functools.partial(_on_own_tokens, caller or _default(kind), module)
             stack.enter_context(_patching.attributes(module, forward=compiled))
         return forward()
 

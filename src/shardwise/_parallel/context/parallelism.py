@@ -64,20 +64,22 @@ class ContextParallelism(Parallelism):
 
     # Where the sequence is split, and where it leaves the model
 
-    def wrap_call(self, module: nn.Module, function: Forward, *, is_outermost: bool) -> Forward:
+    def wrap_call(
+        self, module: nn.Module, function: Forward, *, is_forward: bool, is_outermost: bool
+    ) -> Forward:
         state = module_state.of(module)
-        if state.block.is_block:
+        if is_forward and state.block.is_block:
             function = functools.partial(self._run_block, module, function)
         if is_outermost and _private.current_task() == _private.NO_TASK:
             function = functools.partial(self._run_outermost, module, function)
-        if state.block.encloses_blocks:
+        if is_forward and state.block.encloses_blocks:
             function = functools.partial(_without_cache, module, function)
         return function
 
     def _run_block(self, block: nn.Module, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """The first argument of the shape [batch, tokens, width] is split. Any choice is exact."""
         given = [*args, *kwargs.values()]
-        hidden = kwargs.get("hidden_states", next(filter(_is_sequence, given), None))
+        hidden: Any = kwargs.get("hidden_states", next(filter(_is_sequence, given), None))
         self._sequences += _is_sequence(hidden)
         if module_state.of(block).runtime.is_calling_alone or _hf_conventions.holds_cache(given):
             change = entire_of
@@ -157,11 +159,7 @@ def _is_sequence(value: Any) -> bool:
 def _without_cache(module: nn.Module, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """A cache of keys and values needs all tokens, and a loss needs no cache."""
     needs_none = torch.is_grad_enabled() or kwargs.get("labels") is not None
-    if (
-        needs_none
-        and module_state.of(module).calls.depth
-        and _hf_conventions.fills_cache(module, args, kwargs)
-    ):
+    if needs_none and _hf_conventions.fills_cache(module, args, kwargs):
         kwargs["use_cache"] = False
     return function(*args, **kwargs)
 

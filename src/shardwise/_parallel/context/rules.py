@@ -85,6 +85,11 @@ def conversion(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
     is_new = func.__name__.startswith("new")
     if is_new and operands((*args[1:], *kwargs.values())):
         return NotImplemented
+    if func.__name__ in ("new_empty", "new_zeros") and len(args) > 1:
+        shape = tuple(args[1]) if isinstance(args[1], (list, tuple)) else args[1:]
+        if len(shape) > 2 and shape.count(part.tokens.size) == 1:  # It is about to be filled.
+            tokens = part.tokens.at(shape.index(part.tokens.size))
+            return SequencePart.of(func(part.local, tokens.own_shape(shape), **kwargs), tokens)
     own, named = _mapped(local_of, args, kwargs)
     result = func(*own, **named)
     if is_new or not args or args[0] is not part or not isinstance(result, Tensor):
@@ -155,12 +160,22 @@ def _view(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
     return parts[0] if isinstance(result, Tensor) else parts
 
 
+@_rule("__setitem__")
+def _set_item(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
+    view, value = _view(Tensor.__getitem__, args[:2], {}, part), args[2]
+    if view is NotImplemented or (isinstance(value, Tensor) and value.dim() > view.dim()):
+        return NotImplemented
+    view.local[...] = own_tokens(value, view.tokens, view.dim())
+    return None
+
+
 _CUTS = ("narrow", "chunk", "split", "split_with_sizes", "tensor_split")
 
 # Operations along other dims
 
 _DIM_POSITIONS = {
-    **dict.fromkeys("softmax log_softmax cumsum gather scatter cat concat stack".split(), 1),  # noqa: SIM905
+    **dict.fromkeys("softmax log_softmax cumsum gather cat concat stack".split(), 1),  # noqa: SIM905
+    **dict.fromkeys(("scatter", "scatter_", "scatter_add", "scatter_add_"), 1),
     **dict.fromkeys("sum mean prod var std amax amin max min argmax argmin".split(), 1),  # noqa: SIM905
     **dict.fromkeys("any all logsumexp sort argsort glu".split(), 1),  # noqa: SIM905
     **dict.fromkeys("topk norm normalize repeat_interleave linalg_vector_norm".split(), 2),  # noqa: SIM905
