@@ -260,6 +260,15 @@ def test_long_sequences(tmp_path):
     assert_same(*([p.grad for p in each.parameters()] for each in (page.own, plain)))
 
 
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_experts(tmp_path):
+    with inside(tmp_path):
+        shared_tiny("Qwen/Qwen3-30B-A3B", "mixtral")
+        page = run("guides/experts.md")
+        assert language_loss("runs/model", page.tokens) < page.losses[0]
+    assert page.own.experts.weight.grad.to_local().shape == (2, 8, 8)
+
+
 @pytest.mark.ranks(4, **ONE_TRANSPORT)
 def test_pipelines(tmp_path):
     (block,) = blocks("guides/pipelines.md", "python")

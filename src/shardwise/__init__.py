@@ -19,6 +19,7 @@ from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
 from shardwise._options import Precision
 from shardwise._parallel.context.attention import context_attention
+from shardwise._parallel.expert.parallelism import mark_experts
 from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh
 
@@ -33,6 +34,7 @@ __all__ = [
     "gathered",
     "join",
     "load",
+    "mark_experts",
     "memory",
     "mesh",
     "no_sync",

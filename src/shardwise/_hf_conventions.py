@@ -13,6 +13,10 @@ LOSS_DIVISOR = "num_items_in_batch"
 """A count that Trainer passes as a float tensor. It must not be rounded to the compute dtype."""
 
 
+MARKED_AS_EXPERTS = "_shardwise_experts"
+"""The attribute by which a module of the user's own joins transformers' convention for experts."""
+
+
 def drops_layers(module: nn.Module) -> bool:
     """Whether it has `layerdrop`, which draws from the host's generator."""
     return bool(vars(module).get("layerdrop"))
@@ -20,7 +24,16 @@ def drops_layers(module: nn.Module) -> bool:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it is behind transformers' interface for experts, and so treats each token alone."""
-    return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
+    is_theirs = hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
+    return is_theirs or MARKED_AS_EXPERTS in vars(module)
+
+
+def adapted_experts(module: nn.Module) -> list[Any]:
+    """PEFT's wrappers around experts, outermost first, and then the experts. Empty for others."""
+    chain = [module]
+    while type(chain[-1]).__name__ == "ParamWrapper":
+        chain.append(chain[-1].base_layer)  # type: ignore[arg-type]
+    return chain if is_experts(chain[-1]) else []
 
 
 def only_saves(method: str) -> bool:

@@ -149,6 +149,15 @@ def read_reshard(value: Any, ranks: int) -> int:
     return value if value > 1 else 0
 
 
+def read_expert_parallel(value: Any, ranks: int) -> int:
+    if type(value) is not int or value < 1 or ranks % value:
+        raise ValueError(
+            f"expert_parallel={value!r:.80} does not divide the {ranks} ranks that shard. Use "
+            f"{divisors(ranks)}."
+        )
+    return value
+
+
 def read_recompute(value: Any) -> float:
     if not isinstance(value, (bool, int, float)) or not 0 <= value <= 1:
         raise ValueError(

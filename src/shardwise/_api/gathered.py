@@ -12,6 +12,7 @@ from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._modules import late_parameters, module_state
 from shardwise._setup.same_model import same_weights, together
+from shardwise._spec.dims import EXPERT
 from shardwise._weights.parallelism import Parallelism
 from shardwise._weights.unit import ShardedWeight, WeightState
 from shardwise._weights.write_back import merged, write_back
@@ -132,6 +133,8 @@ def _share_gradient(weight: ShardedWeight, full: Tensor) -> None:
         grad = user_holds.own_grad(full)
         with _private.hidden():
             count = int(axis.stacked(torch.tensor([grad is not None], device="cpu"), what).sum())
+            if count and axis is weight.mesh.axes.get(EXPERT):
+                count = axis.ranks  # Those ranks have different batches.
             if count:
                 own = torch.zeros_like(full) if grad is None else grad.to_dense()
                 user_holds.set_own_grad(full, axis.stacked(own, what).sum(0) / count)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
+from shardwise._api import experts
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._hooks import patches
 from shardwise._modules import outer_modules
@@ -22,6 +23,7 @@ from shardwise._setup.install import Request, install, refuse_sharded
 from shardwise._setup.mesh_roles import UserMesh, split_meshes_of
 from shardwise._setup.options import ShardOptions
 from shardwise._setup.outer_modules import on_registration
+from shardwise._setup.same_model import together
 from shardwise._spec.dims import SHARD
 from shardwise._spec.plan import ModelSplits
 from shardwise._spec.units import read_units
@@ -45,6 +47,7 @@ def shard(
     offload: bool = False,
     compile: bool | dict[str, Any] = False,
     fused_loss: bool = False,
+    expert_parallel: int = 1,
 ) -> Model:
     """Shard a model in place, and return it. Every rank calls this.
 
@@ -79,6 +82,8 @@ def shard(
         compile: `torch.compile` each block. A dict holds its keyword arguments.
         fused_loss: Compute a language model's own loss without all its logits in memory.
             `output.logits` is computed if it is read.
+        expert_parallel: Divide each layer's experts among this many of the ranks that shard, and
+            send tokens to them.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"shard() takes an nn.Module, and got a {type(model).__name__}.")
@@ -95,6 +100,7 @@ def shard(
         offload=offload,
         compile=compile,
         fused_loss=fused_loss,
+        expert_parallel=expert_parallel,
     )
     return model
 
@@ -113,11 +119,22 @@ def shard_over(
     offload: Any = False,
     compile: Any = False,
     fused_loss: Any = False,
+    expert_parallel: Any = 1,
     read: Any = None,
 ) -> None:
     ignore = _listed(ignore)
     mesh, context = world.without_context(mesh)
     given = UserMesh.of(mesh, split_meshes_of([model], _ids_of(ignore)))
+
+    # Their mesh connects the ranks, so all must first be known to want the same one.
+    with together(given.runtime()) as vote:
+        sharding = given.shard_size(has_plan=tensor_plan is not None)
+        has_experts = experts.check(model, expert_parallel, sharding)
+        vote.compare("experts", expert_parallel)
+    if vote.differs("experts"):
+        raise ValueError(
+            "The ranks pass different values of expert_parallel. Pass the same on all."
+        )
 
     def read_request() -> Request:
         refuse_sharded(model)
@@ -144,6 +161,10 @@ def shard_over(
         if isinstance(parallelism, TensorParallelism):
             splits = parallelism.apply_plan(model, tensor_plan, ignored, undo)
         options = dataclasses.replace(options, parallelism=parallelism, model_splits=splits)
+        if has_experts:
+            options = experts.with_experts(options, model, expert_parallel)
+            if ignored.intersection(id(getattr(*place)) for place in options.other_meshes):
+                raise ValueError("expert_parallel cannot divide experts that are in `ignore`.")
         return [model], options, ignored
 
     with contextlib.ExitStack() as undo:

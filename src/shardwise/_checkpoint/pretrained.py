@@ -41,7 +41,7 @@ from shardwise._weights.unit import weight_of
 _PHASE = "from_pretrained()"
 _SHARD_OPTIONS = (
     *("units", "precision", "reshard_after_forward", "init", "ignore"),
-    *("tensor_plan", "recompute", "offload", "compile", "fused_loss"),
+    *("tensor_plan", "recompute", "offload", "compile", "fused_loss", "expert_parallel"),
 )
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 

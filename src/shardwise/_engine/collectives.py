@@ -64,6 +64,10 @@ class Collectives(Executor[ReduceScatter]):
         self.units: Mapping[int, Unit] = {}
         """During a pass, the units that all ranks have."""
         self.phase = ""
+        self.serving_error: Exception | None = None
+        """The first that this rank has had in the running pass while it served an exchange."""
+        self.has_failed = False
+        """Whether this rank has raised in the running pass."""
         self.observers: list[Callable[[str], None]] = []
         """Called wherever memory may have peaked, with a description of the moment."""
 
@@ -84,6 +88,9 @@ class Collectives(Executor[ReduceScatter]):
     def start_all_gather(self, ops: list[Op]) -> list[UnitAllGather]:
         units = [self._unit(op.unit) for op in ops]
         self.observe()
+        if ops[0].is_exchange:
+            weights = units[0].parallelism.exchanged_weights()
+            return [UnitAllGather(AllGather(weights), range(len(weights)))]
         if units[0].transports.reshard is None:
             bucket = AllGather([weight for unit in units for weight in unit.weights])
         else:
@@ -109,6 +116,9 @@ class Collectives(Executor[ReduceScatter]):
             self._comm.pool.release()
         self.gradients.make_way(self._unit(ops[0].unit))
         self.gradients.start(self.add_gradients(ops, bucket, gradients))
+
+    def serve(self, op: Op) -> None:
+        self._unit(op.unit).parallelism.serve(op)
 
     def agree(self, vote: Vote, waiting_for: Op | None) -> Vote:
         what = f"the others to finish a {self.phase}, after {self.place}"
@@ -155,4 +165,5 @@ class Collectives(Executor[ReduceScatter]):
     def stop_writing_grads(self) -> None:
         """This rank has failed, and contributes only zeros to the rest of the pass."""
         self._filling.clear()
+        self.has_failed = True
         self.gradients.stop_writing_grads()

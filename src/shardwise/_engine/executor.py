@@ -50,6 +50,9 @@ class Executor(ABC, Generic[Bucket]):
     @abstractmethod
     def agree(self, vote: Vote, waiting_for: Op | None) -> Vote: ...
 
+    def serve(self, op: Op) -> None:
+        raise NotImplementedError
+
     def run(self, commands: Commands[T], gradients: Any = None) -> T:
         """`gradients` are the caller's, if the commands are for a reduce-scatter."""
         answer: Any = None
@@ -69,11 +72,17 @@ class Executor(ABC, Generic[Bucket]):
                 case schedule.StartReduceScatter(ops, at, adds_gradients):
                     given = gradients if adds_gradients else None
                     self.start_reduce_scatter(ops, self._filling.pop(at, None), given)
+                case schedule.Serve(op):
+                    self.serve(op)
                 case schedule.Agree(vote, waiting_for):
                     answer = self.agree(vote, waiting_for)
 
     def all_gather(self, unit: int) -> PendingAllGather:
         return self._unclaimed.pop(self.run(self.schedule.need(Op(ALL_GATHER, unit))))
+
+    def claim(self, op: Op, *, only_serves: bool) -> PendingAllGather:
+        """The all-gather of an exchange."""
+        return self._unclaimed.pop(self.run(self.schedule.need(op, only_serves=only_serves)))
 
     def end(self, report: Callable[[], Vote]) -> Vote:
         """Serve the other ranks until all are done. Returns the merge of their reports."""

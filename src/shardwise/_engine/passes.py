@@ -169,7 +169,7 @@ class Passes:
             collectives.schedule.begin(agreed_kind, rules, reverse=reverse)
             usable = ~verdict.union["lacks slices"] if reverse else 0
             collectives.slices.begin(keeps_new=bool(verdict.union["keeps slices"]), usable=usable)
-            collectives.units = units
+            collectives.units, collectives.has_failed = units, False
             collectives.phase = _NOUNS.get(phase, f"pass for {phase}")
             self.cache.is_backward = phase == BACKWARD
             self.gradients.open(verdict.union, units)
@@ -241,6 +241,7 @@ class Passes:
                 self._finish(current, error)
         finally:
             self.collectives.observe()
+            self.collectives.serving_error = None
             self.current, self.collectives.units, current.tokens = None, {}, {}
             self.collectives.slices.begin(keeps_new=False, usable=0)
             self.cache.end_pass(backward_follows=current.with_grad and error is None)
@@ -301,7 +302,7 @@ class Passes:
             union = self.gradients.report() | edits.report()
             union["captures"] = current.captures
             union["accumulates"] = current.accumulates or current.phase != BACKWARD
-            return Vote(errors.failure(error), union)
+            return Vote(errors.failure(error or collectives.serving_error), union)
 
         if error is not None:
             collectives.stop_writing_grads()

@@ -296,6 +296,19 @@ class Runtime:
                     cache.edits.hand_out(unit, outputs, self.read, in_forward=not cache.is_backward)
         return unsharded.for_modules
 
+    def open_for(self, units: Sequence[Unit]) -> list[Tensor]:
+        """For an exchange: open a pass, and return the tokens that tie the units to autograd."""
+        if self._alone() is not None:
+            lone_call.refuse(f"uses {units[0].name}, which needs all ranks")
+        current = self._open_pass()
+        with _private.hidden():
+            for unit in units:
+                _check_device(unit.weights[0])
+                for weight in unit.weights:
+                    weight.check_drift()
+            with torch.enable_grad():
+                return [e for unit in units if (e := self._token(current, unit)) is not None]
+
     def _token(self, current: Pass, unit: Unit) -> Tensor | None:
         own = unit.trainable()
         if not own:

@@ -6,6 +6,9 @@ and that list drives prefetching. A rank that needs an unexpected operation firs
 expected ones, and then asks for it in an agreement. A rank waits only for what it has issued
 itself, so the rank that has issued least can always go on.
 
+An *exchange* is an all-gather after which the ranks compute for each other, as experts do. A rank
+that has no use for one must still serve it before it goes past.
+
 The schedule touches no tensor and calls nobody. Its methods yield commands for an `Executor`.
 """
 
@@ -52,6 +55,12 @@ class StartReduceScatter(NamedTuple):
     """Whether the caller's gradients go into it first."""
 
 
+class Serve(NamedTuple):
+    """Take part in an exchange for the other ranks' sake. That runs commands of its own."""
+
+    op: Op
+
+
 class Agree(NamedTuple):
     """The only command with an answer, which is the merge of all ranks' votes."""
 
@@ -60,7 +69,7 @@ class Agree(NamedTuple):
 
 
 T = TypeVar("T")
-Command = StartAllGather | Abandon | AddGradients | StartReduceScatter | Agree
+Command = StartAllGather | Abandon | AddGradients | StartReduceScatter | Serve | Agree
 Commands = Generator[Command, Vote, T]
 
 
@@ -90,30 +99,41 @@ class Schedule:
         self._last_gather = max(self._gather_bytes, default=-1)
         large = (at for at, nbytes in self._gather_bytes.items() if nbytes >= self._window)
         self._last_large_gather = max(large, default=-1)
+        self._exchanges = [slot for slot, op in enumerate(self._ops) if op.is_exchange]
         self._issued = 0  # How many buckets have been started.
         self._cursor = 0  # This rank is past all slots of `_ops` before this one.
         self._needed = 0  # A bit for each slot that this rank had a use for.
         self._unclaimed: list[int] = []  # The slots of all-gathers that nobody has claimed yet.
 
-    def need(self, op: Op) -> Commands[int]:
+    def need(self, op: Op, *, only_serves: bool = False) -> Commands[int]:
         """Issue everything up to `op`, and return its slot."""
-        while (slot := self._find(op)) is None:
+        while (slot := self._find(op)) is None or (self._exchanges and self._exchanges[0] < slot):
+            if slot is not None:
+                yield Serve(self._ops[self._exchanges[0]])
+                continue
             # The rank that is furthest behind goes first, so that it can catch up with the others.
             request = (_NEED, -op.unit if self._reverse else op.unit, *op)
             while (yield from self._agree(request, op)).lowest["request"] != request:
                 pass
         self._cursor = slot
-        self._needed |= 1 << slot
+        self._needed |= (not only_serves) << slot
         yield from self._abandon([each for each in self._unclaimed if each < slot])
         at = self._bucket_of[slot]
+        if op.is_exchange:
+            # It blocks until the others come, and they may first wait for a delayed reduce-scatter.
+            at = max([at, *(i for i, slots in enumerate(self._buckets) if slots[-1] < slot)])
         if op.kind == ALL_GATHER or slot == self._buckets[at][-1]:
             while self._issued <= at:
-                yield from self._issue_next(adds_gradients=self._issued == at)
+                yield from self._issue_next(
+                    adds_gradients=self._issued == at and op.kind != ALL_GATHER
+                )
         else:
             yield AddGradients([self._ops[each] for each in self._buckets[at]], at)
         self._cursor = slot + 1
         if op.kind == ALL_GATHER:
             self._unclaimed.remove(slot)
+        if op.is_exchange:
+            self._exchanges.remove(slot)
         return slot
 
     def prefetch(self, depth: int) -> Commands[None]:
@@ -131,7 +151,7 @@ class Schedule:
 
     def discard(self, unit: int) -> Commands[None]:
         """Give up prefetched copies of a unit whose shards have changed."""
-        return self._abandon([each for each in self._unclaimed if self._ops[each].unit == unit])
+        return self._abandon([e for e in self._unclaimed if self._ops[e] == Op(ALL_GATHER, unit)])
 
     def restart(self, kind: int) -> Commands[None]:
         """Go on as a pass of `kind`, so that a loop within a pass is learnt only once."""
@@ -140,6 +160,8 @@ class Schedule:
 
     def drain(self) -> Commands[None]:
         """Issue the rest of the expected operations, for the other ranks' sake."""
+        while self._exchanges:
+            yield Serve(self._ops[self._exchanges[0]])
         self._cursor = len(self._ops)
         yield from self._abandon(list(self._unclaimed))
         while self._issued < len(self._buckets):
@@ -208,6 +230,7 @@ class Schedule:
         self._bucket_of[slot] = len(self._buckets)
         self._buckets.append([slot])
         self._needed |= 1 << slot
+        self._exchanges += [slot] * op.is_exchange
         self._ops.append(op)
 
     def _learn(self, needed: int) -> None:

@@ -201,5 +201,9 @@ def _unshard_own_units(state: ModuleState, call: Call) -> None:
     is_innermost = state.is_head and len(state.units) == len(state.covered)
     for unit in call.held:
         user_holds.reshard(unit)
-        if is_innermost and any(each.state is WeightState.SHARDED for each in unit.weights):
+        if (
+            is_innermost
+            and not unit.parallelism.exchanges
+            and any(each.state is WeightState.SHARDED for each in unit.weights)
+        ):
             state.runtime.unshard(unit)

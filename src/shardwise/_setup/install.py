@@ -100,6 +100,8 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     if has_meta:
         meta_attributes.guard_meta(new, awaits_to_empty=options.as_fsdp is not None)
     blocks.choose(roots, new, options.recompute, options.compile)
+    for parallelism in dict.fromkeys(each.parallelism for each in options.other_meshes.values()):
+        parallelism.attach(new)
     options.parallelism.attach(new)
     late_parameters.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
@@ -203,6 +205,8 @@ def _adopt(options: ShardOptions, root: nn.Module) -> None:
     """Shard what a model has gained since it was sharded with these options."""
     state = module_state.of(root)
     options = dataclasses.replace(options, parallelism=state.parallelism)
+    if options.with_other_meshes is not None:
+        options = options.with_other_meshes(options, root)
     found = survey([root], options.choose_heads, (), options)
     if found.entries:
         state.parallelism.check_new_modules(found.modules)

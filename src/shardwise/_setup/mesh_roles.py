@@ -168,6 +168,10 @@ class UserMesh:
             del roles["replicate"]
         return roles
 
+    def shard_size(self, *, has_plan: bool) -> int:
+        roles = self._roles(has_plan=has_plan)
+        return self.table.size(roles["shard"]) if "shard" in roles else 1
+
     def parallel_mesh(
         self, *, has_plan: bool = False, offload: bool = False, pinned: bool = True
     ) -> ParallelMesh:

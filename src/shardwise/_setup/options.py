@@ -48,6 +48,8 @@ class ShardOptions:
     compile: dict[str, Any] | None = None
     other_meshes: Mapping[Place, OtherMesh] = field(default_factory=dict)
     """For the parameters that do not lie on `mesh`."""
+    with_other_meshes: Callable[["ShardOptions", nn.Module], "ShardOptions"] | None = None
+    """Fills in `other_meshes` for a model, also when it has gained parameters."""
 
     def mesh_of(self, place: Place) -> OtherMesh:
         return self.other_meshes.get(place) or OtherMesh(self.mesh, self.parallelism)

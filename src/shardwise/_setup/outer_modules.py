@@ -33,7 +33,8 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
         return None
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
-    meshes = {unit.mesh for module in inner for unit in module_state.of(module).units}
+    units = (unit for module in inner for unit in module_state.of(module).units)
+    meshes = {unit.mesh for unit in units if not unit.parallelism.exchanges}
     is_one_mesh = len({mesh.device_mesh for mesh in meshes}) == 1
     if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().dims.data_size > 1:
         own = unaveraged.among(trainable)
@@ -80,7 +81,7 @@ def _shard(
 ) -> None:
     """On the inner model's mesh, and in the parameters' own dtypes."""
     state = module_state.of(inner[0])
-    mesh = state.units[0].mesh
+    mesh = next(unit.mesh for unit in state.units if not unit.parallelism.exchanges)
     choose_heads = read_units("auto", wrapper)
     options = ShardOptions(
         mesh, Precision(), mesh.dims[SHARD].size, choose_heads, state.parallelism

@@ -66,7 +66,9 @@ def describe(
     lines.append("no further tensor")
     for entry, spec in plan.params.items():
         unit = found.modules[entry.heads[-1]] or "the root"
-        notes = "".join(f", after {each}" for each in spec.model_splits)
+        notes = "".join(
+            f", after {each} over {spec.dims[each.axis].size}" for each in spec.model_splits
+        )
         notes += ", computed in its own dtype" * (
             spec.codec.param_dtype != options.precision.param_dtype
         )

@@ -105,6 +105,7 @@ def plan_for(found: Inventory, options: ShardOptions) -> ShardingPlan:
         model_splits=splits,
         dim_of=options.dim_of,
         policy=options.as_fsdp,
+        apart=options.other_meshes,
         other_dims={place: each.mesh.dims for place, each in options.other_meshes.items()},
     )
 

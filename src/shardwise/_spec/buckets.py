@@ -21,9 +21,14 @@ class Op(NamedTuple):
     kind: int
     unit: int
     mask: int = 0
-    """For a reduce-scatter, a bit for each of the unit's weights that it carries."""
+    """For a reduce-scatter, a bit for each of the unit's weights that it carries. An all-gather
+    with a mask is followed by the unit's `Exchange`, and the mask says which kind."""
     includes_accumulated: bool = False
     """Whether a reduce-scatter carries accumulated gradients, which have the stored dtype."""
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.kind == ALL_GATHER and self.mask != 0
 
 
 class BucketRule(NamedTuple):

@@ -38,6 +38,14 @@ class ParallelDims:
         """An axis that the mesh lacks counts as having one rank."""
         return next((axis for axis in self.axes if axis.name == name), MeshAxis(name, 1))
 
+    def with_experts(self, size: int) -> "ParallelDims":
+        """For experts: `size` neighbours along the shard axis divide them, and the rest shard."""
+        *others, shard = self.axes
+        experts = MeshAxis(EXPERT, size, shard.rank % size)
+        return ParallelDims(
+            (*others, experts, MeshAxis(SHARD, shard.size // size, shard.rank // size))
+        )
+
     @property
     def model_axes(self) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes if axis.name not in (REPLICATE, SHARD))

@@ -4,7 +4,7 @@
 XLA all call it, so they cannot disagree about a weight.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
@@ -49,10 +49,12 @@ def make_plan(
     dim_of: Callable[[Tensor], int | None] = lambda _: None,
     policy: object = None,
     other_dims: Mapping[Place, ParallelDims] = MappingProxyType({}),
+    apart: Mapping[Place, Hashable] = MappingProxyType({}),
 ) -> ShardingPlan:
     """`dim_of` may choose the dim to shard along. `policy` is passed on to subclasses' hooks.
 
-    `other_dims` has the weights that lie on another mesh than `dims`, as experts may.
+    `other_dims` has the weights that lie on another mesh than `dims`, as experts may. Weights
+    with different values in `apart` never share a unit.
     """
     params, buffer_dtypes = {}, {}
     for entry in inventory.entries:
@@ -78,11 +80,11 @@ def make_plan(
     for head, entries in inventory.groups().items():
         name = inventory.modules[head]
         name = f"unit {name}" if name else f"the root unit ({type(head).__name__})"
-        by_mesh: dict[ParallelDims, list[Entry]] = {}
+        groups: dict[Hashable, list[Entry]] = {}
         for entry in (each for each in entries if each.is_parameter):
-            by_mesh.setdefault(params[entry].dims, []).append(entry)
-        for own_dims, own in by_mesh.items():
-            suffix = "" if own_dims == dims else f", with {own[0].name}"
+            groups.setdefault((params[entry].dims, apart.get(entry.places[0])), []).append(entry)
+        for key, own in groups.items():
+            suffix = "" if key == (dims, None) else f", with {own[0].name}"
             units.append(UnitSpec(name + suffix, head, tuple(own)))
     return ShardingPlan(MappingProxyType(params), tuple(units), MappingProxyType(buffer_dtypes))
 

@@ -128,7 +128,8 @@ def _bare(block: nn.Module) -> Iterator[None]:
         new = {
             name: state.calls.own_methods[name] for name in old if name in state.calls.own_methods
         }
-        if isinstance(table := _private.parameters_of(module), ParameterTable):
+        is_exchanged = all(unit.parallelism.exchanges for unit in state.units)
+        if isinstance(table := _private.parameters_of(module), ParameterTable) and not is_exchanged:
             old[_private.PARAMETERS] = table
             new[_private.PARAMETERS] = {name: table[name] for name in table}
         changes.append((own, old, new))

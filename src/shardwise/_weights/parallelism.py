@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise._spec.buckets import Op
 from shardwise._spec.param_spec import ModelSplit, ParamSpec
 
 Forward = Callable[..., Any]
@@ -82,8 +83,20 @@ class Parallelism:
     def before_recompute(self, block: nn.Module) -> None:
         """Recomputation is about to call the block's forward without the block's hooks."""
 
-    # Inside `gathered`
+    # For weights that compute for other ranks
 
+    exchanges = False
+    """Whether the weights are all-gathered only by an exchange: see `_engine/schedule.py`."""
+
+    def exchanged_weights(self) -> list[Any]:
+        """The `ShardedWeight`s that an exchange all-gathers."""
+        raise NotImplementedError
+
+    def serve(self, op: Op) -> None:
+        """Take part in an exchange that only other ranks need."""
+        raise NotImplementedError
+
+    # Inside `gathered`
     @property
     def is_active(self) -> bool:
         """Whether modules expect split weights now."""

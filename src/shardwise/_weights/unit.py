@@ -258,7 +258,7 @@ class Unit(UnitState):
     def bucket_rule(self) -> buckets.BucketRule:
         first, transports, policy = self.weights[0], self.transports, self.grad_policy
         route = None
-        if transports.reshard is None and policy.hook is None:
+        if transports.reshard is None and policy.hook is None and not self.parallelism.exchanges:
             carriers = (transports.all_gather, transports.reduce_scatter, transports.all_reduce)
             route = (
                 *(each and each.route for each in carriers),

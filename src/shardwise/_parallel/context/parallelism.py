@@ -19,6 +19,7 @@ from shardwise._parallel import same_inputs
 from shardwise._parallel.context import attention, compiled, dispatch, rules
 from shardwise._parallel.context.axis import CONTEXT, ContextAxis
 from shardwise._parallel.context.part import SequencePart, Tokens, entire_of
+from shardwise._parallel.expert.arriving import arrived
 from shardwise._parallel.tensor.parallelism import TensorParallelism
 from shardwise._transforms.precision.casts import Cast, tensors_in
 from shardwise._weights.parallelism import Forward, Parallelism
@@ -224,7 +225,7 @@ def _has_own_kernel(module: nn.Module) -> bool:
     is_split = any(not e.sums_gradient for weight in weights for e in weight.spec.model_splits)
     package = type(module).__module__.partition(".")[0]
     is_quantized = isinstance(module, nn.Linear) and package in ("bitsandbytes", "torchao")
-    return is_split or is_quantized or _hf_conventions.is_experts(module)
+    return is_split or is_quantized or bool(_hf_conventions.adapted_experts(module))
 
 
 def _to_own_tokens(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -245,7 +246,7 @@ def _to_parts(module: nn.Module, args: Any, output: Any) -> Any:
     tokens = None if torch.compiler.is_compiling() else vars(module).pop(_TOKENS, None)
     if tokens is None:
         return None
-    output = _private.waited(output)
+    output = _private.waited(arrived(output))
     if type(output) is not Tensor or output.shape[tokens.dim] != tokens.own_size:
         raise ValueError(
             f"Under context parallelism, a {type(module).__name__} must return a plain tensor with "

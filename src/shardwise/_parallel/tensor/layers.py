@@ -9,7 +9,7 @@ from torch import nn
 from shardwise import _hf_conventions, _private
 from shardwise._modules import module_state, parameter_table
 from shardwise._parallel.tensor import dropout, uneven
-from shardwise._parallel.tensor.state import TensorState
+from shardwise._parallel.tensor.state import TENSOR, TensorState
 
 
 class Switched:
@@ -65,7 +65,8 @@ def _dim_of(module: nn.Module) -> int | None:
     weight = (
         parameter_table.weights_of(module).get("weight") if isinstance(module, nn.Linear) else None
     )
-    return weight.spec.model_splits[0].dim if weight and weight.spec.model_splits else None
+    splits = weight.spec.model_splits if weight else ()
+    return next((each.dim for each in splits if each.axis == TENSOR), None)
 
 
 def refuse_wrappers(modules: Mapping[nn.Module, str]) -> None:
