@@ -8,6 +8,7 @@ model = sw.shard(MyModel(), precision="bf16")
 from shardwise import _torch_check  # noqa: F401  (first, before any other module needs torch)
 from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.contexts import join, no_sync
+from shardwise._api.cross_entropy import linear_cross_entropy
 from shardwise._api.deferred import deferred_init
 from shardwise._api.gathered import gathered
 from shardwise._api.memory import memory
@@ -30,6 +31,7 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "join",
+    "linear_cross_entropy",
     "load",
     "memory",
     "mesh",

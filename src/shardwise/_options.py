@@ -150,10 +150,13 @@ def read_reshard(value: Any, ranks: int) -> int:
 
 
 def read_recompute(value: Any) -> float:
+    """The fraction of the blocks to recompute."""
+    if isinstance(value, str) and value == "offload":
+        return 1.0
     if not isinstance(value, (bool, int, float)) or not 0 <= value <= 1:
         raise ValueError(
             f"recompute={value!r:.80} is not understood. Use True, False, or the fraction of the "
-            "blocks to recompute, from 0 to 1."
+            'blocks to recompute, from 0 to 1. "offload" also keeps their inputs in host memory.'
         )
     return float(value)
 

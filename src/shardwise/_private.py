@@ -252,9 +252,9 @@ def box_of(tensor: Any) -> tuple[tuple[int, int], ...]:
     return box_in(spec.shape, spec.mesh, spec.placements)
 
 
-def empty_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+def empty_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Any:
     """An instance of a tensor subclass, without memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device(device))
 
 
 CONVERT = torch.ops.aten._to_copy.default

@@ -69,6 +69,11 @@ class Offloader:
             self.upload_stream.synchronize()
             self._has_uploads = False
 
+    def wait_for(self, event: Any) -> None:
+        """Order the current stream after a copy. The host does not wait."""
+        if self._is_accelerator:
+            self._module.current_stream().wait_event(event)
+
     def download(self, tensor: Tensor) -> tuple[Tensor, Any]:
         """Start a copy to the host. Keep `tensor` alive until the returned event completes."""
         out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._pinned)

@@ -1,6 +1,7 @@
 """What shardwise keeps on each module of a sharded model."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,8 @@ class CallState:
     """Whether its last call was the outermost one. A recomputation does as that call did."""
     check: Callable[[nn.Module], bool] | None = None
     """May raise before a forward. It returns whether later forwards need it no more."""
+    around_forward: Callable[..., Any] | None = None
+    """Runs in place of the forward. It takes the module, that forward, and its arguments."""
 
 
 @dataclass
@@ -43,6 +46,7 @@ class BlockState:
     encloses_transformed: bool = False
     """Whether any of those blocks is recomputed or compiled."""
     recomputes: bool = False
+    offloads_inputs: bool = False
     still_buffers: frozenset[int] = frozenset()
     """The ids of large buffers that the block's last forward left as they were."""
     compiled: Callable[..., Any] | None = None
@@ -126,8 +130,12 @@ def attach(module: nn.Module, new: ModuleState) -> None:
 
 
 def original(module: nn.Module, name: str) -> Callable[..., Any]:
-    """A method as it was before shardwise wrapped it."""
-    return of(module).calls.own_methods.get(name) or getattr(type(module), name).__get__(module)
+    """A method as it was before shardwise wrapped it, and a forward with its `around_forward`."""
+    calls = of(module).calls
+    method = calls.own_methods.get(name) or getattr(type(module), name).__get__(module)
+    if name == "forward" and calls.around_forward is not None:
+        return functools.partial(calls.around_forward, module, method)
+    return method
 
 
 def root_of(module: nn.Module) -> nn.Module:

@@ -99,7 +99,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
     meta_checks.refuse_until_set(found)
     if has_meta:
         meta_attributes.guard_meta(new, awaits_to_empty=options.as_fsdp is not None)
-    blocks.choose(roots, new, options.recompute, options.compile)
+    blocks.choose(
+        roots, new, options.recompute, options.compile, offloads_inputs=options.offloads_inputs
+    )
     options.parallelism.attach(new)
     late_parameters.ignored.update(
         {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}

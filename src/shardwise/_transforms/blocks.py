@@ -39,6 +39,8 @@ def choose(
     new: Collection[nn.Module],
     recompute: float,
     options: dict[str, Any] | None,
+    *,
+    offloads_inputs: bool = False,
 ) -> None:
     """Only blocks that are `new` get the options. The others keep what they were sharded with."""
     modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
@@ -58,6 +60,7 @@ def choose(
     for index, module in enumerate(chosen):
         state = module_state.of(module)
         state.block.recomputes = is_recomputed(index, recompute)
+        state.block.offloads_inputs = offloads_inputs
         if options is not None and not state.block.is_compiled_by_user:
             state.block.compiled = torch.compile(compiling.caller_of(type(module)), **options)  # type: ignore[arg-type]
     transformed = {each for each in inner if module_state.of(each).block.is_transformed}

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise import _private
 from shardwise._modules import module_state
+from shardwise._transforms.offloaded_inputs import OffloadedInputs
 
 _SMALL = 1 << 16
 """A buffer of more elements is copied only until a forward has left it as it was."""
@@ -84,20 +85,24 @@ def run(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -
         snapshot = _Snapshot(block)
     # The caller may go on to change its lists and dicts.
     leaves, rebuild = _private.flatten((args, kwargs))
-    first = [(args, kwargs)]
+    first, state = [(args, kwargs)], module_state.of(block)
+    device = state.runtime.comm.device
+    offloaded = OffloadedInputs(leaves, device) if state.block.offloads_inputs else None
+    if offloaded is not None:
+        leaves = offloaded.staying(leaves)
 
     @_private.opaque
     def either(_: Tensor, *leaves: Any) -> Any:
         if first:
             args, kwargs = first.pop()
             return forward(*args, **kwargs)
-        args, kwargs = rebuild(leaves)
+        args, kwargs = rebuild(leaves if offloaded is None else offloaded.restored(leaves))
         module_state.of(block).parallelism.before_recompute(block)
         with snapshot.again():
             return forward(*args, **kwargs)
 
     # Torch restores the random numbers of the devices that the arguments are on.
-    marker = torch.empty(0, device=module_state.of(block).runtime.comm.device)
+    marker = torch.empty(0, device=device)
     output = checkpoint(either, marker, *leaves, use_reentrant=False)
     with _private.hidden():
         snapshot.after_forward()

@@ -107,6 +107,8 @@ def shard_over(
 ) -> None:
     check(model, shard_output)
     main.check_init(init)
+    if recompute == "offload":
+        raise ValueError('recompute="offload" is not supported on XLA. Use recompute=True.')
     fraction, ignored = _options.read_recompute(recompute), main.read_ignore(ignore, model)
     chosen = read_units(units, model)(model) | {model}
     _hf_conventions.refuse_ties_broken_by_xla(model)
