@@ -4,6 +4,7 @@ import copy
 import gc
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,22 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise as sw
-from tests.harness.oracle import BF16, assert_same, assert_same_model, built, check, rank
+from shardwise._engine.all_gather import AllGather
+from shardwise._engine.reduce_scatter import ReduceScatter
+from shardwise._transforms.fused_loss.head import HeadCall
+from tests.harness.devices import DEVICE
+from tests.harness.oracle import (
+    BF16,
+    assert_same,
+    assert_same_model,
+    built,
+    check,
+    if_sharded,
+    rank,
+)
+from tests.harness.runs import ONE_TRANSPORT, first_rank_only
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = pytest.mark.ranks(2, **ONE_TRANSPORT)
 
 VOCABULARY = 53
 SIZES = {
@@ -142,6 +156,93 @@ def test_adapted_head(is_late):
     for each in (model, expected):
         each(**given).loss.backward()
     assert_same_model(model, expected, "with a late adapter")
+
+
+@pytest.mark.needs("bitsandbytes")
+@pytest.mark.cpu("the simulated device has no 4-bit kernels")
+def test_a_head_in_four_bits():
+    from bitsandbytes.nn import Linear4bit
+
+    def build():
+        model = Own()
+        model.embedding = nn.Embedding(VOCABULARY, 64)
+        model.head = Linear4bit(64, VOCABULARY, False, torch.float32, quant_type="nf4").to("cpu")
+        return model
+
+    check(build, step, steps=1, fused_loss=True)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_head_is_gathered_and_reduced_once(is_wrapped):
+    def build():
+        model = Own()
+        if is_wrapped:  # As an adapter does, it spans two units.
+            model.head = nn.Sequential(nn.Linear(8, 8), model.head)
+        return model
+
+    model = sw.shard(built(build), fused_loss=True, units=["Linear", "Embedding"])
+    head, moved = list(model.head.parameters())[-1], []
+
+    def counting(kind):
+        def counted(bucket, weights, *args, own=kind.__init__, **kwargs):
+            moved.extend(kind for each in weights if each.shard is head)
+            own(bucket, weights, *args, **kwargs)
+
+        return mock.patch.object(kind, "__init__", counted)
+
+    for _ in range(3):
+        moved.clear()
+        with counting(AllGather), counting(ReduceScatter):
+            step(model, rank(), 0)
+        assert moved == [AllGather, ReduceScatter]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recompute": True, "units": ["Linear", "Embedding"]},
+        {"recompute": True, "units": 10**6},
+        {"offload": True},
+    ],
+    ids=["the head is a block", "the model is a block", "offload"],
+)
+def test_other_options(options):
+    check(lambda: Own(edited), step, fused_loss=True, **options)
+
+
+def test_accumulating_under_autocast():
+    def program(model, rank, number):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            with if_sharded(sw.no_sync, model):
+                step(model, rank, number)
+            output = model(**batch(rank))
+        (output.loss + output.logits.mean()).backward()
+        return output.loss, output.logits.cpu()[0].sin()
+
+    check(Own, program, steps=1, fused_loss=True, tolerance=BF16)
+
+
+def test_join_and_evaluation():
+    model, plain, given = sw.shard(built(Own), fused_loss=True), built(Own), built(lambda: batch(0))
+    with sw.join(model):
+        for _ in range(1 + rank()):
+            step(model, rank(), 0)
+    with sw.gathered(model):
+        assert_same(model(**given).loss, plain(**given).loss)
+    with torch.no_grad():
+        logits = model(**given).logits
+    if rank() == 0:  # Without gradients, one rank may read them alone.
+        assert_same(torch.tensor(logits.tolist()), plain(**given).logits)
+    torch.distributed.barrier()
+
+
+def test_a_rank_without_tokens():
+    def program(model, rank, step):
+        loss = model(**{name: each[: 0 if rank else 9] for name, each in batch(0).items()}).loss
+        loss.backward()
+        return loss.nan_to_num()
+
+    check(Own, program, fused_loss=True)
 
 
 def test_a_rank_without_labels():
@@ -272,3 +373,72 @@ def test_linear_cross_entropy_refuses_bad_input():
         sw.linear_cross_entropy(hidden, weight, labels, softcap=0)
     with pytest.raises(ValueError, match="inside the sharded model's forward"):
         sw.linear_cross_entropy(hidden, sw.shard(nn.Linear(8, 5)).weight, labels)
+
+
+def as_a_job(make, stock):
+    """Train with the stock trainer under DDP, and with ours on a fused model."""
+    from shardwise.hf import TrainerMixin
+    from tests.harness import jobs
+
+    torch.set_default_device(None)
+    trainers = []
+    for kind, variables in ((type("Ours", (TrainerMixin, stock), {}), jobs.FSDP), (stock, {})):
+        jobs.launched(**variables)
+        model = built(lambda: language_model(initializer_range=0.02))
+        if variables:
+            sw.shard(model, fused_loss=True, precision="bf16")
+        trainers.append(make(kind, model, "ours" if variables else "stock"))
+        trainers[-1].train()
+    jobs.assert_follows(*trainers, **BF16)
+    return trainers
+
+
+@pytest.mark.needs("accelerate")
+def test_a_bf16_trainer(tmp_path):
+    import transformers
+
+    from tests.harness import jobs
+
+    def make(kind, model, name):
+        args = jobs.arguments(tmp_path / name, bf16=True, gradient_accumulation_steps=2)
+        return kind(model, args, train_dataset=jobs.rows(20))
+
+    with mock.patch.object(HeadCall, "whole", side_effect=AssertionError("logits were made")):
+        trainers = as_a_job(make, transformers.Trainer)
+    assert_same(*(each.predict(jobs.rows(5)).predictions for each in trainers), **BF16)
+
+
+@pytest.mark.needs("trl")
+def test_trls_sft_trainer(tmp_path):
+    import trl
+    from datasets import Dataset
+
+    from tests.harness import jobs
+
+    def make(kind, model, name):
+        with first_rank_only() as is_first:  # TRL's ranks share a cache beside these files.
+            if is_first:
+                words = ["one two", "three and four", "five", "six or seven"] * 2
+                Dataset.from_dict({"text": words}).save_to_disk(tmp_path / name / "data")
+        data = Dataset.load_from_disk(tmp_path / name / "data")
+        args = jobs.arguments(tmp_path / name, trl.SFTConfig, max_steps=2, bf16=True)
+        return kind(model, args=args, train_dataset=data, processing_class=jobs.tokenizer())
+
+    as_a_job(make, trl.SFTTrainer)
+
+
+@pytest.mark.needs("transformers")
+def test_a_forward_with_a_chunked_loss_of_its_own():
+    """TRL gives a model such a forward, before it is sharded."""
+
+    def forward(model, input_ids, labels, **_):
+        hidden = model.model(input_ids).last_hidden_state
+        loss = sw.linear_cross_entropy(hidden, model.lm_head.weight, labels)
+        return types.SimpleNamespace(loss=loss)
+
+    def build():
+        model = language_model()
+        model.forward = types.MethodType(forward, model)
+        return model
+
+    check(build, step, steps=1, fused_loss=True)

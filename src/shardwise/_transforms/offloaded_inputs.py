@@ -1,7 +1,7 @@
 """Keeping a recomputed block's inputs in host memory between its forward and its backward.
 
 A block's inputs are copied out while it computes, and freed when the next block starts. Backward
-copies them in one block ahead. Only streams wait for these copies, and never the host.
+copies them in one block ahead. The forward never makes the host wait.
 """
 
 import functools
@@ -28,6 +28,7 @@ class _HostCopy:
         self._counter, self._version = _private.version_counter(tensor), _private.version(tensor)
         self._on_device: Tensor | None = tensor.detach()
         self._on_host, self._event = offloader.download(tensor)
+        self._downloaded = self._event
 
     def _wait(self) -> None:
         """Before the device's memory is read, or freed for other work to use."""
@@ -43,6 +44,8 @@ class _HostCopy:
 
     def prefetch(self) -> None:
         if self._on_device is None:
+            # This copy ended a block or more ago, so the device has work while the host checks.
+            self._downloaded.synchronize()
             host = self._on_host
             new = torch.empty_strided(
                 host.shape, self._strides, dtype=host.dtype, device=self._device
