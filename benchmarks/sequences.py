@@ -81,23 +81,28 @@ def one_rank(name, contender, steps, result):
         # All ranks have the same batch, so that the losses are comparable on any mesh.
         generator = torch.Generator().manual_seed(length)
         tokens = torch.randint(case.vocabulary, (1, length), generator=generator)
-        start = clock(device)
+        start, cpu = clock(device), time.process_time()
         loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return clock(device) - start, loss.item()
+        return clock(device) - start, time.process_time() - cpu, loss.item()
 
     for _ in range(2):  # The optimizer's state and the order of collectives settle.
         step(SHORT)
     reset_peak(device)
     step(SHORT)
     short = peak_bytes(device)
-    seconds, losses = zip(*(step(case.tokens) for _ in range(steps)), strict=True)
+    seconds, cpu, losses = zip(*(step(case.tokens) for _ in range(steps)), strict=True)
     added = torch.tensor(peak_bytes(device) - short)
     dist.all_reduce(added, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        found = {"added": added.item(), "seconds": min(seconds), "loss": losses[-1]}
+        found = {
+            "added": added.item(),
+            "seconds": min(seconds),
+            "cpu": min(cpu),
+            "loss": losses[-1],
+        }
         Path(result).write_text(json.dumps(found))
     dist.destroy_process_group()
 
@@ -141,10 +146,11 @@ def report(name, steps):
         f"{name}: vocabulary {case.vocabulary}, {case.tokens} tokens against {SHORT}, "
         f"{case.ranks} CPU ranks, best of {steps} steps."
     )
-    print(f"{'':12}{'added MiB':>10}{'of FSDP2':>10}{'step s':>9}{'of FSDP2':>10}{'loss':>10}")
+    titles = "".join(f"{each:>10}{'of FSDP2':>10}" for each in ("added MiB", "step s", "CPU s"))
+    print(f"{'':12}{titles}{'loss':>10}")
     for contender, own in figures.items():
         memory = f"{own['added'] / 2**20:10.0f}{own['added'] / base['added']:10.3f}"
-        seconds = f"{own['seconds']:9.2f}{own['seconds'] / base['seconds']:10.2f}"
+        seconds = "".join(f"{own[k]:10.2f}{own[k] / base[k]:10.2f}" for k in ("seconds", "cpu"))
         print(f"{contender:12}{memory}{seconds}{own['loss']:10.4f}", flush=True)
     if not abs(figures["shardwise"]["loss"] - base["loss"]) <= 1e-3:
         sys.exit("The loss disagrees with FSDP2's.")
