@@ -1,6 +1,5 @@
 """Finding a model's head, and putting off its call while the model computes a loss."""
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -32,19 +31,14 @@ def attach(model: nn.Module) -> None:
 
 def language_models(module: nn.Module) -> list[nn.Module]:
     """The outermost ones. A wrapper such as PEFT's only passes `get_output_embeddings` on."""
-    has_labels = "labels" in _arguments(type(module))
-    if (
-        has_labels
-        and hasattr(type(module), "get_output_embeddings")
-        and _head_of(module) is not None
-    ):
+    may_have_head = hasattr(type(module), "get_output_embeddings")
+    if may_have_head and "labels" in _arguments(module) and _head_of(module) is not None:
         return [module]
     return [each for child in module.children() for each in language_models(child)]
 
 
-@functools.cache
-def _arguments(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _arguments(model: nn.Module) -> list[str]:
+    return list(inspect.signature(type(model).forward).parameters)[1:]
 
 
 def _head_of(model: Any) -> nn.Module | None:
@@ -54,17 +48,16 @@ def _head_of(model: Any) -> nn.Module | None:
 
 def run(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The model's forward. Without labels there is no loss, and nothing is put off."""
-    given = dict(zip(_arguments(type(model)), args, strict=False), **kwargs)
+    given = dict(zip(_arguments(model), args, strict=False), **kwargs)
     if given.get("labels") is None:
         return forward(*args, **kwargs)
     head, outcome = _head_of(model), Outcome()  # Looked up now: PEFT may have wrapped it since.
     if head is None:
         raise RuntimeError(f"fused_loss: this {type(model).__name__} has lost its head. {_CURE}")
-    own, calls = vars(head).get(_private.CALL), []
-    call = getattr(head, _private.CALL)
+    own, call = vars(head).get(_private.CALL), getattr(head, _private.CALL)
 
     def put_off(*args: Any, **kwargs: Any) -> Any:
-        calls.append(None)
+        outcome.calls_head = True
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if isinstance(hidden, Tensor) and hidden.is_floating_point() and hidden.dim() > 1:
             later = HeadCall(head, call, hidden)
@@ -81,7 +74,11 @@ def run(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: 
         if own is not None:
             vars(head)[_private.CALL] = own
     # A forward that makes no logits has a chunked loss of its own, as TRL's does.
-    if calls or isinstance(output, tuple) or getattr(output, "logits", None) is not None:
+    if (
+        outcome.calls_head
+        or isinstance(output, tuple)
+        or getattr(output, "logits", None) is not None
+    ):
         _report(type(model).__name__, outcome)
     return output
 

@@ -33,6 +33,7 @@ class Outcome:
     """What has become of the logits of one forward."""
 
     is_running: bool = True
+    calls_head: bool = False
     is_fused: bool = False
     whole_for: str | None = None
     """The operation that first needed all their values."""
