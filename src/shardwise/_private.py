@@ -534,6 +534,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def is_plain(value: object) -> bool:
+    """A tensor of no subclass, or the fake one that stands for it in a plan."""
+    return type(value) in (Tensor, fake_tensor.FakeTensor)
+
+
 EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
 """CUDA's memory-efficient kernel, which also runs on fake tensors of the CPU."""
 

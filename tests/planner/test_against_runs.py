@@ -14,12 +14,13 @@ from shardwise._comm import transport
 from shardwise._modules import module_state
 from tests.harness.devices import DEVICE
 from tests.harness.models import Net
-from tests.harness.oracle import mesh, plain_step, rank, ranks
+from tests.harness.oracle import plain_step, rank, ranks
 from tests.harness.published import tiny
 from tests.harness.runs import ONE_TRANSPORT
 
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 4}
 BF16 = {"precision": "bf16"}
+FUSED, CONTEXT = {"fused_loss": True}, {"mesh": "context"}
 
 
 def step(model, optimizer, batch, microbatches=1):
@@ -52,6 +53,14 @@ CASES = {
     "frozen": (lambda: frozen_but_last(tiny("llama", **SIZES)), (2, 64), {}),
     "microbatches": (lambda: tiny("gpt2", hidden_size=64), (8, 16), {"microbatches": 2}),
     "not resharded": (lambda: tiny("bert", **SIZES), (2, 16), {"reshard_after_forward": False}),
+    "fused loss": (lambda: tiny("llama", **SIZES, vocab_size=2001), (2, 384), FUSED),
+    "offloaded inputs": (lambda: tiny("llama", **SIZES), (4, 128), {"recompute": "offload"}),
+    "context": (lambda: tiny("llama", **SIZES), (2, 256), CONTEXT),
+    "all three": (
+        lambda: tiny("llama", **SIZES),
+        (4, 384),
+        CONTEXT | FUSED | {"recompute": "offload"},
+    ),
 }
 
 
@@ -61,16 +70,20 @@ CASES = {
 def test_the_peak_is_that_of_a_real_step(case):
     build, shape, options = CASES[case]
     batch = dict.fromkeys(("input_ids", "labels"), torch.randint(3, 50, shape))
-    planned = sw.plan(build(), ranks=ranks(), inputs=batch, **options)
-    microbatches = (options := dict(options)).pop("microbatches", 1)
-    model = sw.shard(build(), **options)
+    sizes = (1, 1, 1, ranks()) if (options := dict(options)).pop("mesh", None) else None
+    planned = sw.plan(build(), ranks=ranks(), inputs=batch, mesh=sizes, **options)
+    microbatches = options.pop("microbatches", 1)
+    model = sw.shard(build(), mesh=sizes and sw.mesh(*sizes), **options)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     step(model, optimizer, batch)
     step(model, optimizer, batch)
     states = (each for state in optimizer.state.values() for each in state.values() if each.dim())
     held = sum(each.to_local().nbytes for each in (*model.parameters(), *states))
     peak = held + allocated_at_most(lambda: step(model, optimizer, batch, microbatches))
-    assert peak < 1.05 * planned.peak_bytes and (rank() or peak > 0.95 * planned.peak_bytes)
+    assert peak < 1.05 * planned.peak_bytes and (rank() or peak > 0.95 * planned.peak_bytes), (
+        peak,
+        planned.peak_bytes,
+    )
 
 
 @pytest.mark.ranks(4, transports=("p2p", "collective", "all-to-all"))
@@ -82,13 +95,14 @@ def test_the_peak_is_that_of_a_real_step(case):
         ((1, 4, 1), {"reshard_after_forward": 2, "units": 1500}),
         ((2, 2, 1), {**BF16, "recompute": True}),
         ((1, 2, 2), {"tensor_plan": "auto"}),
+        ((1, 2, 1, 2), FUSED),
     ],
     ids=str,
 )
 def test_buffers_and_traffic_are_the_engines(sizes, options):
     batch = dict.fromkeys(("input_ids", "labels"), torch.ones(2, 7, dtype=torch.long))
     planned = sw.plan(tiny("llama"), ranks=4, inputs=batch, mesh=sizes, **options)
-    model = sw.shard(tiny("llama"), mesh=mesh(*sizes), **options)
+    model = sw.shard(tiny("llama"), mesh=sw.mesh(*sizes), **options)
     for _ in range(2):
         model(**batch).loss.backward()
     runtime, kind = (

@@ -13,7 +13,7 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._cli import models
 from shardwise._options import Precision, read_precision
 from shardwise._planner import page, report
-from shardwise._planner.choice import MAX_RANKS, read_size
+from shardwise._planner.choice import AXES, MAX_RANKS, read_size
 from shardwise._planner.clusters import PRESETS, SPEEDS
 from shardwise._planner.plan import MAX_MICROBATCHES, Plan, plan
 from shardwise._planner.trace import BadInputsError
@@ -57,6 +57,10 @@ def _flag_or(number: Any, meaning: str) -> Any:
     return checked(read)
 
 
+def _fraction(text: str) -> float | str:
+    return "offload" if text.lower() == "offload" else float(text)
+
+
 def _precision(text: str) -> str | None:
     dtype = None if text.lower() in ("no", "none") else read_dtype(text)
     if dtype == torch.float64:
@@ -83,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=_count(MAX_MICROBATCHES), default=1, help="accumulated for a step")
     add("--device", type=str.lower, choices=("cpu", "cuda"), help="default: this machine's")
     add("--fit", type=checked(read_size), metavar="SIZE", help="search for settings, as for 80GB")
+    add("--longest", action="store_true", help="with --fit: find the longest sequence that fits")
     add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
 
     add = parser.add_argument_group("as in shardwise.shard").add_argument
@@ -93,11 +98,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--replicate", type=ranks, help="size of the mesh's replicate axis")
     add("--shard", type=ranks, help="size of the shard axis; default: the ranks that are left")
     add("--tensor", type=ranks, help="size of the tensor axis, with the model's own plan")
+    add("--context", type=ranks, help="size of the context axis, which splits the sequence")
     optional: dict[str, Any] = {"nargs": "?", "const": True}
-    reshard, recompute = _flag_or(int, "a number of ranks"), _flag_or(float, "a fraction")
+    reshard = _flag_or(int, "a number of ranks")
+    recompute = _flag_or(_fraction, 'a fraction, or "offload"')
     add("--reshard-after-forward", type=reshard, default=True, metavar="false|N", **optional)
-    add("--recompute", type=recompute, default=False, metavar="FRACTION", **optional)
+    add("--recompute", type=recompute, default=False, metavar="FRACTION|offload", **optional)
     add("--offload", action="store_true")
+    add("--fused-loss", action="store_true")
 
     add = parser.add_argument_group("for the time estimate; rates are for one rank").add_argument
     add("--cluster", type=str.lower, choices=PRESETS, help="default: h100, or cpu")
@@ -116,11 +124,11 @@ def _options(given: argparse.Namespace) -> dict[str, Any]:
         precision = None if given.dtype == torch.float32 else Precision(torch.float32)
     if given.reduce_dtype is not None:
         precision = Precision(read_precision(precision).param_dtype, given.reduce_dtype)
-    mesh = {axis: size for axis in ("replicate", "shard", "tensor") if (size := vars(given)[axis])}
+    mesh = {axis: size for axis in AXES if (size := vars(given)[axis])}
     speeds = {name: speed for name in SPEEDS if (speed := vars(given)[name]) is not None}
     same = ("ranks", "microbatches", "device", "units", "reshard_after_forward", "recompute")
     return {
-        **{name: vars(given)[name] for name in (*same, "offload")},
+        **{name: vars(given)[name] for name in (*same, "offload", "fused_loss", "longest")},
         "fit": given.fit and f"{given.fit}B",
         "precision": precision,
         "mesh": mesh or None,
@@ -137,6 +145,8 @@ def _planned(example: models.Example, options: dict[str, Any]) -> tuple[Plan, An
             return plan(example.model, inputs=inputs, **options), inputs, None
         except BadInputsError as error:
             problems.append(str(error).rstrip("."))
+    if options["longest"] or options["fused_loss"] or "context" in (options["mesh"] or ()):
+        raise ValueError(f"{problems[0]}.")
     if example.too_long:
         raise ValueError(f"{example.too_long} {problems[0]}.")
     problem = (

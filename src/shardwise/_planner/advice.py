@@ -24,11 +24,11 @@ def advice(
     least = _WORTH_A_WORD * sum(parts)
     yield from _of_units(outline, choice, units, least)
     yield from _of_padding(choice, units, least / 10)
-    if trace.logits > 2 * least:
+    if trace.logits > 2 * least and not choice.fused_loss:
         yield (
             f"The logits, with their copies and gradients, take up to {size(trace.logits)}. "
-            "Compute the loss a chunk at a time, as a fused linear cross-entropy does, or use "
-            "smaller microbatches. Sharding and recompute do not shrink them."
+            "Compute the loss a chunk at a time, with fused_loss=True or linear_cross_entropy, or "
+            "use smaller microbatches. Sharding and recompute do not shrink them."
         )
     others = max(each.parts.activations for each in step.moments) - trace.logits
     if others > 4 * least and choice.recompute < 1 and len(outline.blocks) > 1:
@@ -36,7 +36,7 @@ def advice(
             f"Activations take up to {size(others)}. recompute=True keeps only the input of each "
             "block, for about a third more compute."
         )
-    if not choice.reshard_to and choice.shard > 1 and parts.gathered_weights > least:
+    if not choice.reshard_to and choice.sharding > 1 and parts.gathered_weights > least:
         yield (
             f"Gathered weights stay until backward, and take {size(parts.gathered_weights)}. "
             "reshard_after_forward=True frees them, for one more gather."
@@ -58,7 +58,7 @@ def _of_units(
 ) -> Iterator[str]:
     unit = max(units, key=lambda each: each.unsharded_bytes)
     others = [each.unsharded_bytes for each in units if each is not unit]
-    cost = unit.unsharded_bytes * (1 + bool(unit.trainable)) + choice.shard * unit.row_bytes
+    cost = unit.unsharded_bytes * (1 + bool(unit.trainable)) + choice.sharding * unit.row_bytes
     is_odd = unit.unsharded_bytes > 2 * statistics.median(others or [0])
     if cost < least or not (is_odd or unit.unsharded_bytes > sum(others) / 3):
         return
@@ -76,7 +76,7 @@ def _of_units(
         yield f"{text} Make smaller units, by class{f' or with units={count:_}' * bool(count)}."
     elif is_odd:
         cures = ["a tensor axis splits it"] * (choice.tensor == 1)
-        if weight.dtype != weight.reduce_dtype and not unit.transport.owner_sums(choice.shard):
+        if weight.dtype != weight.reduce_dtype and not unit.transport.owner_sums(choice.sharding):
             cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")
         yield f"{text} That is mostly {weight.name}: {'; '.join(cures)}."
@@ -109,6 +109,6 @@ def _of_padding(choice: Choice, units: list[BucketSizes], least: float) -> Itera
         yield (
             f"{name}, of shape {list(split.shape)}, is padded to "
             f"{split.piece * split.ranks / split.numel:.1f} times its size{more}: no dim divides "
-            f"well by {choice.shard}. Shard over a number of ranks that divides one, and replicate "
+            f"well by {choice.sharding}. Shard over a number of ranks that divides one, and replicate "
             "over the rest."
         )

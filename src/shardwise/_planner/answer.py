@@ -12,6 +12,7 @@ from shardwise._planner.advice import advice
 from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
 from shardwise._planner.fit import Fit
+from shardwise._planner.longest import Longest
 from shardwise._planner.planner import Outcome, Planner
 from shardwise._planner.replay import LANES
 
@@ -85,6 +86,19 @@ def fit_facts(fit: Fit, options: dict[str, Any]) -> dict[str, Any]:
         "call": _call(fit.outcome.choice, options) if fit.fits else None,
         "fewest_ranks": fewest and fewest.ranks,
         "fewest_ranks_call": fewest and _call(fewest, options),
+    }
+
+
+def longest_facts(found: Longest, model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    outcome, config = found.outcome, getattr(model, "config", None)
+    positions = getattr(config, "max_position_embeddings", None)
+    return {
+        "tokens": found.tokens,
+        "at_least": found.is_most,
+        "positions": positions if isinstance(positions, int) else None,
+        "peak_bytes": outcome and outcome.peak,
+        "host_bytes": outcome and outcome.step.host_bytes,
+        "call": outcome and _call(outcome.choice, options),
     }
 
 

@@ -4,14 +4,24 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _options
 
 MAX_RANKS = 1 << 20
-_AXES = ("replicate", "shard", "tensor")
+AXES = ("replicate", "shard", "tensor", "context")
+"""In the order of `shardwise.mesh`'s arguments."""
+
+
+class Computation(NamedTuple):
+    """The fields of a `Choice` that change a trace. Choices that agree in these share one."""
+
+    recompute: float
+    context: int
+    fused_loss: bool
+    offloads_inputs: bool
 
 
 @dataclass(frozen=True)
@@ -24,26 +34,41 @@ class Choice:
     reshard_after_forward: bool | int
     recompute: float
     offload: bool
+    context: int = 1
+    fused_loss: bool = False
+    offloads_inputs: bool = False
+    """With `recompute="offload"`."""
 
     @property
     def ranks(self) -> int:
-        return self.replicate * self.shard * self.tensor
+        return self.replicate * self.sharding * self.tensor
+
+    @property
+    def sharding(self) -> int:
+        """How many ranks shard each weight."""
+        return self.shard * self.context
 
     @property
     def reshard_to(self) -> int:
-        return _options.read_reshard(self.reshard_after_forward, self.shard)
+        return _options.read_reshard(self.reshard_after_forward, self.sharding)
+
+    @property
+    def computation(self) -> Computation:
+        return Computation(*(getattr(self, name) for name in Computation._fields))
 
     def as_arguments(self) -> list[str]:
         """For `shard`, without its defaults."""
-        sizes = {axis: getattr(self, axis) for axis in _AXES}
+        sizes = {axis: getattr(self, axis) for axis in AXES}
         axes = ", ".join(f"{k}={v}" for k, v in sizes.items() if v > 1 or k == "shard")
+        recompute = '"offload"' if self.offloads_inputs else self.recompute == 1 or self.recompute
         given = {
             f"mesh=shardwise.mesh({axes})": self.shard != self.ranks,
             f"reshard_after_forward={self.reshard_after_forward}": (
                 self.reshard_after_forward is not True
             ),
-            f"recompute={True if self.recompute == 1 else self.recompute}": self.recompute,
+            f"recompute={recompute}": self.recompute,
             "offload=True": self.offload,
+            "fused_loss=True": self.fused_loss,
         }
         return [text for text, is_needed in given.items() if is_needed]
 
@@ -56,28 +81,27 @@ def read_count(name: str, value: Any, most: int) -> int:
     return value
 
 
-def read_mesh(given: Any, ranks: int) -> tuple[int, int, int]:
+def read_mesh(given: Any, ranks: int) -> dict[str, int]:
     if isinstance(given, DeviceMesh):
         names = given.mesh_dim_names or ()
         given = dict(zip(names, given.shape, strict=False)) if names else tuple(given.shape)
-    if isinstance(given, (tuple, list)) and 0 < len(given) <= len(_AXES):
-        given = dict(zip(_AXES[len(given) == 1 :], given, strict=False))
+    if isinstance(given, (tuple, list)) and 0 < len(given) <= len(AXES):
+        given = dict(zip(AXES[len(given) == 1 :], given, strict=False))
     given = {} if given is None else given
-    if not isinstance(given, Mapping) or not set(given) <= set(_AXES):
+    if not isinstance(given, Mapping) or not set(given) <= set(AXES):
         raise ValueError(
             f"mesh={given!r:.80} is not understood. A plan needs no process group: give the sizes "
-            'as in {"replicate": 2, "shard": 8, "tensor": 1}.'
+            'as in {"replicate": 2, "shard": 8, "tensor": 1, "context": 1}.'
         )
     sizes = {k: read_count(k, v, MAX_RANKS) for k, v in given.items() if v is not None}
-    replicate, tensor = sizes.get("replicate", 1), sizes.get("tensor", 1)
-    shard = sizes.get("shard", ranks // (replicate * tensor))
-    if replicate * shard * tensor != ranks:
+    found = {**dict.fromkeys(AXES, 1), "shard": ranks // math.prod(sizes.values()), **sizes}
+    if math.prod(found.values()) != ranks:
         asked = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
         raise ValueError(
             f"A mesh with {asked} does not fit {ranks} ranks. The product of the sizes must be "
             f"{ranks}, so each is {_options.divisors(ranks)}."
         )
-    return replicate, shard, tensor
+    return found
 
 
 def read_size(value: Any) -> int:

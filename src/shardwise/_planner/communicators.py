@@ -20,7 +20,7 @@ class Communicators(NamedTuple):
     axes: tuple[str, ...] = ()
     """What each communicator connects."""
     all_pairs: bool = False
-    """Whether the transport connects every pair of ranks along the shard axis."""
+    """Whether the transport, or the context axis's all-to-all, connects every pair of ranks."""
 
     @property
     def nbytes(self) -> int:
@@ -30,13 +30,15 @@ class Communicators(NamedTuple):
 def communicators(choice: Choice, units: list[BucketSizes]) -> Communicators:
     """One for each group of several ranks. The shard axis has one for both of its collectives."""
     sizes = {
-        "shard": choice.shard,
+        "shard": choice.sharding,
         "replicate": choice.replicate,
         "tensor": choice.tensor,
-        "neighbours": choice.reshard_to if choice.reshard_to < choice.shard else 0,
+        "context": choice.context,
+        "neighbours": choice.reshard_to if choice.reshard_to < choice.sharding else 0,
     }
     axes = tuple(name for name, ranks in sizes.items() if ranks > 1)
-    return Communicators(axes, choice.shard > 1 and any(map(_connects_all_pairs, units)))
+    by_transport = choice.sharding > 1 and any(map(_connects_all_pairs, units))
+    return Communicators(axes, by_transport or choice.context > 1)
 
 
 def _connects_all_pairs(unit: BucketSizes) -> bool:

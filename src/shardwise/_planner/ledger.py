@@ -18,9 +18,13 @@ from torch.utils.flop_counter import flop_registry
 
 from shardwise import _private
 from shardwise._eager.operators import operands
+from shardwise._parallel.context.part import SequencePart
+from shardwise._transforms.fused_loss.logits import LazyLogits
 
 _REAL_INDICES, _REAL_FLOATS = 1 << 22, 1 << 10
 """The most elements in a result that is really computed."""
+_BLANKS = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
+"""On the meta device, these only serve to work out a shape."""
 
 
 @dataclass(eq=False)
@@ -124,6 +128,10 @@ class Ledger:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         given = operands((*args, *kwargs.values()))
+        if any(isinstance(each, (SequencePart, LazyLogits)) for each in given):
+            return NotImplemented  # They have no memory, and call again with what they stand for.
+        if func in _BLANKS and kwargs.get("device") == torch.device("meta"):
+            return func(*args, **kwargs)
         result = self._result(func, args, kwargs, given)
         made = operands([result])
         for tensor in given:

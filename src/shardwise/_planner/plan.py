@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from shardwise import _options
 from shardwise._planner import answer, page, report
+from shardwise._planner import longest as lengths
 from shardwise._planner.choice import MAX_RANKS, Choice, read_count, read_mesh, read_size
 from shardwise._planner.clusters import read_cluster
-from shardwise._planner.fit import search
+from shardwise._planner.fit import most_frugal, search
 from shardwise._planner.optimizer import fused_adamw
 from shardwise._planner.outline import Outline
 from shardwise._planner.planner import Planner
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import ROUNDING, own_loss
+from shardwise._transforms import fused_loss as fusing
 
 MAX_MICROBATCHES = 1024
 
@@ -60,6 +62,7 @@ def plan(
     device: str | torch.device | None = None,
     cluster: str | Mapping[str, Any] | None = None,
     fit: str | int | None = None,
+    longest: bool = False,
     mesh: Any = None,
     units: Any = "auto",
     precision: Any = None,
@@ -67,9 +70,10 @@ def plan(
     init: Any = None,
     ignore: Any = (),
     tensor_plan: Any = None,
-    recompute: bool | float = False,
+    recompute: bool | float | str = False,
     offload: bool = False,
     compile: bool | dict[str, Any] = False,
+    fused_loss: bool = False,
 ) -> Plan:
     """Work out one rank's memory and traffic for a training step, without allocating the model.
 
@@ -89,13 +93,26 @@ def plan(
         device: "cpu" or "cuda". The default is this machine's.
         cluster: For the time estimate: a preset's name, or a dict of speeds.
         fit: A size such as "80GB". The plan is then for the fastest settings that fit in it.
+        longest: With `fit`, also find the longest sequence that fits on these ranks.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"plan() takes an nn.Module, and got a {type(model).__name__}.")
     sizes = read_mesh(mesh, read_count("ranks", ranks, MAX_RANKS))
-    flags = _options.read_recompute(recompute), _options.read_flag("offload", offload)
-    choice = Choice(*sizes, reshard_after_forward, *flags)
-    _options.read_reshard(reshard_after_forward, choice.shard)
+    choice = Choice(
+        reshard_after_forward=reshard_after_forward,
+        recompute=_options.read_recompute(recompute),
+        offload=_options.read_flag("offload", offload),
+        fused_loss=_options.read_flag("fused_loss", fused_loss),
+        offloads_inputs=recompute == "offload",
+        **sizes,
+    )
+    _options.read_reshard(reshard_after_forward, choice.sharding)
+    if fused_loss:
+        fusing.check(model)
+    if _options.read_flag("longest", longest):
+        if fit is None:
+            raise ValueError('longest needs fit, the memory of one device, such as "80GB".')
+        lengths.tokens_of(inputs)
     kind, size = _read_device(device), None if fit is None else read_size(fit)
     compiles = _options.read_compile(compile) is not None
     for name, function in {"loss": loss, "init": init}.items():
@@ -113,18 +130,24 @@ def plan(
     )
     assumptions = _assumptions(planner, optimizer, loss, compiles=compiles)
     assumptions += ["nothing saved by offload, as the device is the host"] * (
-        offload and kind == "cpu"
+        (offload or choice.offloads_inputs) and kind == "cpu"
     )
     if size is None:
         outcome = planner.outcome(choice)
         return Plan(answer.facts_of(planner, outcome, assumptions), outcome.step)
-    is_tensor_only = isinstance(mesh, Mapping) and not (mesh.get("shard") or mesh.get("replicate"))
-    found = search(planner, choice, size, is_mesh_given=mesh is not None and not is_tensor_only)
+    is_open = isinstance(mesh, Mapping) and not (mesh.get("shard") or mesh.get("replicate"))
+    is_mesh_given = mesh is not None and not is_open
+    found = search(planner, choice, size, is_mesh_given=is_mesh_given)
     others = {"precision": precision, "units": None if units == "auto" else units, "init": init}
     others |= {"ignore": ignore if planner.outline.ignored else None, "tensor_plan": tensor_plan}
     others |= {"compile": compile if compiles else None}
     facts = answer.facts_of(planner, found.outcome, assumptions)
-    facts["fit"] = answer.fit_facts(found, {k: v for k, v in others.items() if v is not None})
+    others = {name: value for name, value in others.items() if value is not None}
+    facts["fit"] = {**answer.fit_facts(found, others), "longest": None}
+    if longest:
+        frugal = most_frugal(planner, choice, is_mesh_given=is_mesh_given)
+        most = lengths.search(planner, frugal, found.budget)
+        facts["fit"]["longest"] = answer.longest_facts(most, model, others)
     return Plan(facts, found.outcome.step)
 
 

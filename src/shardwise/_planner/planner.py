@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise._planner.bucket_sizes import BucketSizes
-from shardwise._planner.choice import Choice
+from shardwise._planner.choice import Choice, Computation
 from shardwise._planner.clusters import Cluster
 from shardwise._planner.communicators import Communicators, communicators
 from shardwise._planner.optimizer import Stepping, stepping
@@ -48,15 +48,22 @@ class Planner:
         self.trace = functools.cache(self._trace)
         self._stepping = functools.cache(self._step)
 
-    def _trace(self, recompute: float) -> Trace:
-        return trace(self.outline, self.inputs, self.loss, recompute, self.device)
+    def _trace(self, computation: Computation) -> Trace:
+        return trace(self.outline, self.inputs, self.loss, computation, self.device)
 
     def _step(self, ranks: int, on_gpu: bool) -> Stepping:
         return stepping(self.outline, self.optimizer, ranks, on_gpu=on_gpu)
 
+    def can_trace(self, choice: Choice) -> bool:
+        """Whether the model takes these options, and its activations are known."""
+        try:
+            return self.trace(choice.computation).problem is None
+        except ValueError:
+            return False
+
     def outcome(self, choice: Choice) -> Outcome:
-        steps = self._stepping(choice.shard, self.device == "cuda" and not choice.offload)
-        traced = self.trace(choice.recompute)
+        steps = self._stepping(choice.sharding, self.device == "cuda" and not choice.offload)
+        traced = self.trace(choice.computation)
         replay = Replay(self.outline, choice, steps, self.device, self.cluster)
         nccl = communicators(choice, replay.units) if self.device == "cuda" else Communicators()
         return Outcome(choice, traced, replay.units, replay.play(traced, self.microbatches), nccl)

@@ -23,7 +23,7 @@ from shardwise._planner.clusters import Cluster
 from shardwise._planner.optimizer import Stepping
 from shardwise._planner.outline import Outline
 from shardwise._planner.trace import Level, Stretch, Trace
-from shardwise._planner.twin import BACKWARD, END, ENTER, EXIT, GRADIENT, READ, SEND
+from shardwise._planner.twin import BACKWARD, COPY, END, ENTER, EXIT, GRADIENT, READ, SEND
 from shardwise._spec import buckets
 from shardwise._spec.buckets import REDUCE_SCATTER, Op
 from shardwise._weights.memory_usage import Parts
@@ -32,9 +32,9 @@ from shardwise._weights.unit import Hold, UnitState
 
 _STEPS = 3
 """The first learns the schedule, and the second which units stay from forward to backward."""
-COMPUTE, GATHERS, REDUCES, REPLICAS, TENSOR, HOST = LANES = (
+COMPUTE, GATHERS, REDUCES, REPLICAS, TENSOR, HOST, CONTEXT = LANES = (
     *("compute", "gathers", "reduces"),
-    *("replicas", "tensor axis", "host"),
+    *("replicas", "tensor axis", "host", "context axis"),
 )
 
 
@@ -59,7 +59,7 @@ class Step:
     seconds: float = 0
     exposed: float = 0
     host_bytes: int = 0
-    """Under offload from a GPU."""
+    """Under either kind of offload from a GPU."""
 
     @functools.cached_property
     def peak(self) -> Moment:
@@ -100,12 +100,13 @@ class Replay(Executor[list[Lease]]):
         super().__init__()
         self._choice, self._stepping, self._cluster = choice, stepping, cluster
         self._is_apart = choice.offload and device != "cpu"
-        self._near = choice.reshard_to if choice.reshard_to < choice.shard else 0
+        self._has_host = device != "cpu"
+        self._near = choice.reshard_to if choice.reshard_to < choice.sharding else 0
         byte = torch.empty(1, dtype=torch.uint8, device="cpu")
         self.pool = Pool(byte.device, lambda nbytes: byte.expand(nbytes))
         backend = "gloo" if device == "cpu" else "nccl"
         self._transport = transport.choose(_options.transport_name(), backend, torch.device(device))
-        self._pack_below, planned = _options.pack_below(), outline.units_on(choice.shard)
+        self._pack_below, planned = _options.pack_below(), outline.units_on(choice.sharding)
         self.units = [
             BucketSizes(u.name, u.weights, self._transport, self._pack_below) for u in planned
         ]
@@ -148,6 +149,7 @@ class Replay(Executor[list[Lease]]):
             self._in_flight: list[_Reduction] = []
             self._temporary = 0
             for _ in range(microbatches if number == _STEPS - 1 else 1):
+                self._copied, self._on_host = 0.0, 0
                 self._open(backward=False)
                 for stretch in trace.stretches:
                     self._play(stretch)
@@ -179,7 +181,12 @@ class Replay(Executor[list[Lease]]):
             self._compute(self._cluster.seconds_for(work))
         kind, planned, detail = stretch.event
         if kind == SEND:
-            self.wait_until(self._send(TENSOR, detail, self._choice.tensor, 1, self._place))
+            axis, nbytes = detail
+            choice = self._choice
+            lane, stride = {"tensor": (TENSOR, 1), "context": (CONTEXT, choice.tensor)}[axis]
+            self.wait_until(self._send(lane, nbytes, getattr(choice, axis), stride, self._place))
+        elif kind == COPY:
+            self._copy_input(detail)
         elif kind in (BACKWARD, END):
             self._close()
             if kind == BACKWARD:
@@ -188,6 +195,15 @@ class Replay(Executor[list[Lease]]):
         elif planned is not None:
             self._at(self._states[planned.id], kind)
         self._note()
+
+    def _copy_input(self, nbytes: int) -> None:
+        """To the host, or back if negative. A block waits for the copy of the one before it."""
+        if self._has_host:
+            self.wait_until(self._copied)
+            seconds = abs(nbytes) / self._cluster.host_gbps / 1e9
+            self._copied = self._queue(HOST, abs(nbytes), seconds, self._place, 0)
+            self._on_host += max(nbytes, 0)
+            self._step.host_bytes = max(self._step.host_bytes, self._on_host)
 
     def _at(self, unit: UnitState, kind: int) -> None:
         self._place = unit.name
@@ -218,7 +234,7 @@ class Replay(Executor[list[Lease]]):
         self._step.seconds = self._now
         if self._is_apart:
             own = self._shards + sum(self._reduced.values())
-            self._step.host_bytes = own + self._stepping.state + self._stepping.temporary
+            self._step.host_bytes += own + self._stepping.state + self._stepping.temporary
 
     # The schedule's commands
 
@@ -255,7 +271,7 @@ class Replay(Executor[list[Lease]]):
     # Buffers
 
     def _gather(self, unit: BucketSizes) -> _AllGather:
-        ranks, stride, slices = self._choice.shard, self._choice.tensor, self._near or 1
+        ranks, stride, slices = self._choice.sharding, self._choice.tensor, self._near or 1
         each = unit.all_gather.slice_bytes(slices)
         own = self._slices.pop(unit, None) if self._cache.is_backward else None
         leases = [self.pool.take(slices * each, weights=unit.unsharded_bytes)]
@@ -275,7 +291,7 @@ class Replay(Executor[list[Lease]]):
             self._slices[unit] = self.pool.take(each, weights=each)
 
     def _reduce(self, unit: BucketSizes, stagings: list[Lease]) -> None:
-        ranks, leases = self._choice.shard, []
+        ranks, leases = self._choice.sharding, []
         for layout in unit.reduce_scatters:
             leases.append(self.pool.take(ranks * layout.row_bytes))
             del stagings[:1]
@@ -305,7 +321,7 @@ class Replay(Executor[list[Lease]]):
                 reduce.end = self._copy(total, unit.name)
             else:
                 nbytes = 2 * total * (1 - 1 / choice.replicate)
-                stride = choice.shard * choice.tensor
+                stride = choice.sharding * choice.tensor
                 reduce.end = self._send(REPLICAS, nbytes, choice.replicate, stride, unit.name)
 
     def _sum(self, unit: BucketSizes) -> None:

@@ -14,6 +14,7 @@ _MOST_ROWS = 24
 def title(facts: dict[str, Any]) -> str:
     settings = facts["settings"]
     axes = [f"{axis} {settings[axis]}" for axis in ("replicate", "shard", "tensor")]
+    axes += [f"context {settings['context']}"] * (settings["context"] > 1)
     mesh = f" ({', '.join(axes)})" if settings["shard"] != facts["ranks"] else ""
     return (
         f"{facts['model']}, {count(facts['parameters'])} parameters, on {facts['ranks']} "
@@ -100,7 +101,22 @@ def verdict(facts: dict[str, Any]) -> list[tuple[str, str | None]]:
     elif not fit["fits"]:
         cure = "Use a smaller batch or sequence, smaller units, or a tensor axis."
         found.append((f"Nor would any number of ranks up to {MOST_RANKS:,}. {cure}", None))
-    return found
+    return found + ([_longest(fit["longest"])] if fit["longest"] else [])
+
+
+def _longest(longest: dict[str, Any]) -> tuple[str, str | None]:
+    if not (tokens := longest["tokens"]):
+        return "No sequence is short enough to fit on these ranks.", None
+    host, positions = longest["host_bytes"], longest["positions"]
+    text = (
+        f"The longest sequence that fits has {'at least ' * longest['at_least']}{tokens:,} tokens"
+    )
+    text += (
+        f", though the config has {positions:,} positions" if 0 < (positions or 0) < tokens else ""
+    )
+    text += f". Its peak is {size(longest['peak_bytes'])}"
+    text += f", and each rank keeps {size(host)} in host memory" if host else ""
+    return f"{text}:", longest["call"]
 
 
 def text_of(facts: dict[str, Any]) -> str:

@@ -15,6 +15,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _hf_conventions, _private
+from shardwise._parallel.context.part import SequencePart
+from shardwise._planner.choice import Computation
 from shardwise._planner.ledger import Block, Freed, Ledger, Read, Work
 from shardwise._planner.outline import Outline
 from shardwise._planner.twin import (
@@ -70,6 +72,9 @@ class _AsOnCuda(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        is_changed = func in (functional.scaled_dot_product_attention, functional.dropout)
+        if is_changed and SequencePart in types:  # The part calls again, with its own tensors.
+            return NotImplemented
         if func is functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs)
         if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
@@ -124,14 +129,19 @@ def own_loss(output: Any) -> Tensor:
 
 
 def trace(
-    outline: Outline, inputs: Any, loss: Callable[[Any], Tensor], recompute: float, device: str
+    outline: Outline,
+    inputs: Any,
+    loss: Callable[[Any], Tensor],
+    computation: Computation,
+    device: str,
 ) -> Trace:
     if inputs is None:
         return without_activations(outline, "No example inputs were given")
     ledger = Ledger(ROUNDING[device])
-    twin = twin_of(outline, ledger, recompute)
+    twin = twin_of(outline, ledger, computation, device)
     args, kwargs = _arguments(inputs, ledger)
-    if recompute and _hf_conventions.fills_cache(twin, args, kwargs):
+    needs_no_cache = computation.recompute or computation.context > 1
+    if needs_no_cache and _hf_conventions.fills_cache(twin, args, kwargs):
         kwargs["use_cache"] = False
     as_on_device = _AsOnCuda() if device == "cuda" else contextlib.nullcontext()
     try:
@@ -143,7 +153,7 @@ def trace(
             with as_on_device, late_casts.in_backward():
                 _private.backward_under_modes(value)
     except Exception as error:
-        text = " ".join(str(error).split())[:200]
+        text = " ".join(str(error).split())[:300]
         if isinstance(error, _private.NEEDS_VALUES) or "FakeTensor" in text or "subclass" in text:
             problem = f"The forward depends on its data{_place_of(error)}, and cannot be traced"
             return without_activations(outline, problem)

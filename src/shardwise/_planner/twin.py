@@ -11,24 +11,29 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise import _hf_conventions
 from shardwise._options import Precision
+from shardwise._parallel.context.parallelism import run_on_own_tokens
 from shardwise._planner import tensor_axis
+from shardwise._planner.choice import Computation
+from shardwise._planner.context_axis import PlannedAxis
+from shardwise._planner.host_inputs import HostInputs
 from shardwise._planner.ledger import Block, Ledger
 from shardwise._planner.outline import Outline, PlannedUnit
 from shardwise._transforms import blocks
+from shardwise._transforms.fused_loss import forward as fusing
 from shardwise._transforms.precision.casts import match_inputs
 from shardwise._transforms.precision.inputs import Inputs, run_layer
 
-ENTER, EXIT, READ, GRADIENT, SEND, BACKWARD, END = range(7)
+ENTER, EXIT, READ, GRADIENT, SEND, COPY, BACKWARD, END = range(8)
 
 
 class Event(NamedTuple):
     kind: int
     unit: PlannedUnit | None = None
     detail: Any = None
-    """A gradient's block, or the bytes that the tensor axis sends."""
+    """A gradient's block, an axis and the bytes that it sends, or the bytes of a copy."""
 
 
-def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
+def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: str) -> nn.Module:
     memo: dict[int, Any] = {}
     for unit in outline.units:
         for weight in unit.weights:
@@ -50,8 +55,10 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
         ) from error
 
     def sent(nbytes: float) -> None:
-        ledger.log.append(Event(SEND, None, nbytes * (1 - 1 / outline.tensor_ranks)))
+        ledger.log.append(Event(SEND, None, ("tensor", nbytes * (1 - 1 / outline.tensor_ranks))))
 
+    for module in fusing.language_models(twin) if computation.fused_loss else ():
+        _wrap(module, functools.partial(fusing.run, module))
     for module, style in outline.styles.items():
         tensor_axis.attach(memo[id(module)], style, sent)
     match_inputs(twin.modules() if outline.precision.param_dtype else ())
@@ -63,9 +70,21 @@ def twin_of(outline: Outline, ledger: Ledger, recompute: float) -> nn.Module:
             _wrap(module, functools.partial(_as_layer, outline.precision))
     for unit in outline.units:
         _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
+    host = HostInputs(lambda n: ledger.log.append(Event(COPY, None, n)), is_apart=device != "cpu")
     for index, block in enumerate(outline.blocks):
-        if blocks.is_recomputed(index, recompute):
-            _wrap(memo[id(block)], _recomputed)
+        if blocks.is_recomputed(index, computation.recompute):
+            offloads = host if computation.offloads_inputs else None
+            _wrap(memo[id(block)], functools.partial(_recomputed, offloads))
+    if computation.context > 1:
+        axis = PlannedAxis(
+            computation.context, lambda n: ledger.log.append(Event(SEND, None, ("context", n)))
+        )
+        for module in outline.model.modules():
+            if module in outline.styles or _hf_conventions.is_experts(module):
+                run_on_own_tokens(memo[id(module)])
+        for block in outline.blocks:
+            _wrap(memo[id(block)], axis.run_block)
+        _wrap(twin, axis.run_model)
     return twin
 
 
@@ -83,9 +102,13 @@ def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = functools.wraps(module.forward)(functools.partial(around, module.forward))
 
 
-def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(
+    host: HostInputs | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled() or _hf_conventions.has_cache(args, kwargs):
         return forward(*args, **kwargs)
+    if host is not None:
+        return host.recomputed(forward, args, kwargs)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 

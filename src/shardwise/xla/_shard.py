@@ -24,6 +24,7 @@ _INSTEAD = {
     "tensor_plan": "mark those weights with torch_xla's mark_sharding before this call",
     "offload": "the state stays on the devices",
     "compile": "every step is compiled already",
+    "fused_loss": "the compiler decides what is fused",
 }
 
 

@@ -53,8 +53,7 @@ class ContextParallelism(Parallelism):
                 torch.zeros(self._context.ranks, device=self._mesh.comm.device)
             )
         for module in filter(_has_own_kernel, modules):
-            module.register_forward_pre_hook(_to_own_tokens, prepend=True, with_kwargs=True)
-            module.register_forward_hook(_to_parts)
+            run_on_own_tokens(module)
 
     def start_forward(self, key: object, inputs: Callable[[], Iterable[Tensor]]) -> None:
         super().start_forward(key, inputs)
@@ -229,6 +228,11 @@ def _has_own_kernel(module: nn.Module) -> bool:
     return is_split or is_quantized or _hf_conventions.is_experts(module)
 
 
+def run_on_own_tokens(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_to_own_tokens, prepend=True, with_kwargs=True)
+    module.register_forward_hook(_to_parts)
+
+
 def _to_own_tokens(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
@@ -248,7 +252,7 @@ def _to_parts(module: nn.Module, args: Any, output: Any) -> Any:
     if tokens is None:
         return None
     output = _private.waited(output)
-    if type(output) is not Tensor or output.shape[tokens.dim] != tokens.own_size:
+    if not _private.is_plain(output) or output.shape[tokens.dim] != tokens.own_size:
         raise ValueError(
             f"Under context parallelism, a {type(module).__name__} must return a plain tensor with "
             "the tokens that it was given. Leave sequence parallelism out of tensor_plan, and keep "

@@ -31,7 +31,7 @@ class HeadCall:
         hidden = self._hidden
         token = torch.zeros(1, hidden.shape[-1], dtype=hidden.dtype, device=hidden.device)
         output = self._run(self._shaped(token.requires_grad_(hidden.requires_grad)))
-        if type(output) is not Tensor or output.shape[:-1] != (1,) * (hidden.dim() - 1):
+        if not _private.is_plain(output) or output.shape[:-1] != (1,) * (hidden.dim() - 1):
             return None
         self._fingerprint = self._state()
         sample = output.detach().flatten(0, -2).requires_grad_(output.requires_grad)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise import _private
+
 _ARITHMETIC = "add sub mul div truediv true_divide multiply divide pow neg"
 _POINTWISE = frozenset(
     f"{_ARITHMETIC} radd rsub rmul tanh sigmoid exp clamp clip clamp_min clamp_max masked_fill "
@@ -140,7 +142,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor or nn.Parameter in type(tensor).__mro__[:2]
+    return _private.is_plain(tensor) or nn.Parameter in type(tensor).__mro__[:2]
 
 
 def _suits_all_rows(operand: Any, recipe: Recipe) -> bool:
