@@ -109,6 +109,6 @@ def _of_padding(choice: Choice, units: list[BucketSizes], least: float) -> Itera
         yield (
             f"{name}, of shape {list(split.shape)}, is padded to "
             f"{split.piece * split.ranks / split.numel:.1f} times its size{more}: no dim divides "
-            f"well by {choice.sharding}. Shard over a number of ranks that divides one, and replicate "
-            "over the rest."
+            f"well by {choice.sharding}. Shard over a number of ranks that divides one, and "
+            "replicate over the rest."
         )
