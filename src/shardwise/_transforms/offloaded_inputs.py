@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm.offload import Offloader
+from shardwise._transforms.parts import Part
 from shardwise._transforms.precision import late_casts
 
 
@@ -89,7 +90,9 @@ class OffloadedInputs:
         with _private.hidden():
             for copy in self._previous_copies():
                 copy.release()
-        for index, leaf in enumerate(leaves):
+        self._makers = {i: each.maker() for i, each in enumerate(leaves) if isinstance(each, Part)}
+        for index, given in enumerate(leaves):
+            leaf = given.local if isinstance(given, Part) else given
             if _is_activation(leaf, device) and id(leaf) not in shared.seen:
                 shared.seen[id(leaf)] = leaf
                 with _private.hidden():
@@ -106,7 +109,8 @@ class OffloadedInputs:
             for copy in self._previous_copies():
                 copy.prefetch()
         for index in self._restores:
-            leaves[index] = leaves[index].detach().requires_grad_()
+            own = leaves[index].detach().requires_grad_()
+            leaves[index] = self._makers[index](own) if index in self._makers else own
         return leaves
 
     def _previous_copies(self) -> list[_HostCopy]:

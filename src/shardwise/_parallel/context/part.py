@@ -1,5 +1,6 @@
 """The tensor that has the shape of the entire sequence, and holds this rank's tokens."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.autograd import Function
 
 from shardwise import _private
 from shardwise._parallel.context.axis import ContextAxis
+from shardwise._transforms.parts import Part
 
 
 class Tokens(NamedTuple):
@@ -59,7 +61,7 @@ class Tokens(NamedTuple):
         return own.narrow(dim, 0, axis.span(self.length)[1]).flatten(self.dim, self.dim + 2)
 
 
-class SequencePart(Tensor):
+class SequencePart(Part):
     """It has no memory of its own. `dispatch.py` gives it its `__torch_function__`.
 
     Operations use `local` directly, which has its own autograd history. The part's `grad_fn` leads
@@ -123,6 +125,15 @@ class SequencePart(Tensor):
         if keeps:
             self._viewed = (entire, _private.version(entire), _private.version(self._local))
         return entire
+
+    def maker(self) -> Callable[[Tensor], Tensor]:
+        return functools.partial(SequencePart.of, tokens=self.tokens)
+
+    def sum_over_tokens(self, total: Callable[[Tensor, Tensor], Tensor], labels: Tensor) -> Tensor:
+        tokens, labels = self.tokens, entire_of(labels)
+        if tokens.dim >= labels.dim():
+            return total(self.entire(), labels)
+        return tokens.axis.sum(total(self.local, tokens.own(labels)))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

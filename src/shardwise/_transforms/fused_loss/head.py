@@ -12,6 +12,7 @@ from shardwise import _private
 from shardwise._modules import module_state
 from shardwise._transforms.fused_loss import chunks, steps
 from shardwise._transforms.fused_loss.steps import Modes, Recipe
+from shardwise._transforms.parts import Part
 from shardwise._weights.unit import Hold
 
 _SIMPLE = (bool, int, float, str)
@@ -42,7 +43,8 @@ class HeadCall:
         """All the logits, as the call would have returned them."""
         self._refuse_changes()
         with _swapped([(vars(each), "training", was) for each, was in self._training]):
-            return self._run(self._hidden)
+            hidden = self._hidden
+            return self._run(hidden.entire() if isinstance(hidden, Part) else hidden)
 
     def loss(
         self, recipe: Recipe, target: Tensor, ignore_index: int, reduction: str, smoothing: float
