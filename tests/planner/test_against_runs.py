@@ -58,7 +58,7 @@ CASES = {
     "context": (lambda: tiny("llama", **SIZES), (2, 256), CONTEXT),
     "all three": (
         lambda: tiny("llama", **SIZES),
-        (4, 384),
+        (2, 384),
         CONTEXT | FUSED | {"recompute": "offload"},
     ),
 }
