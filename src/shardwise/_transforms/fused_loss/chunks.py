@@ -50,7 +50,7 @@ def cross_entropy(hidden: Tensor, labels: Tensor, criterion: Criterion, reductio
 def summed_loss(hidden: Tensor, labels: Tensor, criterion: Criterion) -> Tensor:
     """The sum of the tokens' losses, in fp32, for `hidden` [..., H] and `labels` [...]."""
     if isinstance(hidden, Part):
-        return hidden.sum_over_tokens(lambda *own: summed_loss(*own, criterion), labels)
+        return hidden.sum_over_tokens(lambda own, ids: summed_loss(own, ids, criterion), labels)
     with_grad = torch.is_grad_enabled()
     weights = list(criterion.weights) if with_grad else []
     leaves = {id(each): each.detach().requires_grad_() for each in weights}
