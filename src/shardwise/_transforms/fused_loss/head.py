@@ -12,6 +12,7 @@ from shardwise import _private
 from shardwise._modules import module_state
 from shardwise._transforms.fused_loss import chunks, steps
 from shardwise._transforms.fused_loss.steps import Modes, Recipe
+from shardwise._transforms.parts import Part
 from shardwise._weights.unit import Hold
 
 _SIMPLE = (bool, int, float, str)
@@ -31,7 +32,7 @@ class HeadCall:
         hidden = self._hidden
         token = torch.zeros(1, hidden.shape[-1], dtype=hidden.dtype, device=hidden.device)
         output = self._run(self._shaped(token.requires_grad_(hidden.requires_grad)))
-        if type(output) is not Tensor or output.shape[:-1] != (1,) * (hidden.dim() - 1):
+        if not _private.is_plain(output) or output.shape[:-1] != (1,) * (hidden.dim() - 1):
             return None
         self._fingerprint = self._state()
         sample = output.detach().flatten(0, -2).requires_grad_(output.requires_grad)
@@ -42,7 +43,8 @@ class HeadCall:
         """All the logits, as the call would have returned them."""
         self._refuse_changes()
         with _swapped([(vars(each), "training", was) for each, was in self._training]):
-            return self._run(self._hidden)
+            hidden = self._hidden
+            return self._run(hidden.entire() if isinstance(hidden, Part) else hidden)
 
     def loss(
         self, recipe: Recipe, target: Tensor, ignore_index: int, reduction: str, smoothing: float
