@@ -293,7 +293,7 @@ def test_what_cannot_be_honoured_is_refused():
     half = Plugin(mixed_precision_policy=MixedPrecisionPolicy(torch.float16))
     cases = [
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "another engine"),
-        ({"PARALLELISM_CONFIG_CP_SIZE": 2}, {}, "CP_SIZE: 2 .* no context"),
+        ({"PARALLELISM_CONFIG_CP_SIZE": 3}, {}, "CP_SIZE: 3 .* does not fit"),
         ({"PARALLELISM_CONFIG_DP_SHARD_SIZE": 4}, {}, "does not fit the 2 ranks"),
         ({"FSDP_OFLOAD_PARAMS": "true"}, {}, "Did you mean FSDP_OFFLOAD_PARAMS"),
         (

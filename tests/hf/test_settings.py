@@ -125,7 +125,7 @@ def test_the_launchers_defaults_say_nothing_and_its_flags_win(tmp_path):
         ({"version": 3}, "version: 3"),
         ({"transformer_layer_cls_to_wrap": [1]}, "cls_to_wrap"),
         ({"ignored_modules": "("}, "ignored_modules: .* regular expression"),
-        ({"activation_checkpointing_offload": True}, "does not offload activations"),
+        ({"activation_cpu_offload": True, "activation_checkpointing": False}, "contradicts"),
         ({"xla": "true"}, "xla: true"),
         (
             {"cpu_offload": True, "offload_params": False},
@@ -159,6 +159,22 @@ def test_a_bad_file_is_named(name, content, text, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=text):
         of_arguments(str(tmp_path / name))
+
+
+def test_the_settings_for_long_sequences(tmp_path):
+    os.environ.update(PARALLELISM_CONFIG_CP_SIZE="1", PARALLELISM_CONFIG_SP_SIZE="1")
+    os.environ.update(FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD="false")  # The launcher's defaults.
+    for key in ("activation_checkpointing_offload", "activation_cpu_offload"):
+        config = {key: True, "fused_loss": "true"}
+        for found in (of_yaml(tmp_path, config), of_arguments(dict(config))):
+            assert (found.recompute, found.options) == ("offload", {"fused_loss": True})
+    for key in ("cp_size", "parallelism_config_sp_size"):
+        found = of_yaml(tmp_path, {}, parallelism_config={key: 2, "tp_size": 2})
+        assert (found.sizes, found.context, found.copies) == ((1, 1, 2), 2, 4)
+    with pytest.raises(ValueError, match=r"cp_size: 2 .* contradicts sp_size: 2"):
+        of_yaml(tmp_path, {}, parallelism_config={"cp_size": 2, "sp_size": 2})
+    with pytest.raises(ValueError, match=r"NO_SHARD .* contradicts cp_size: 4"):
+        of_yaml(tmp_path, {"sharding_strategy": "NO_SHARD"}, parallelism_config={"cp_size": 4})
 
 
 def test_a_setting_that_the_policy_does_not_use_gets_a_warning():

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import inspect
 import os
 import warnings
@@ -33,7 +34,7 @@ from shardwise._patching import attributes, variables
 from shardwise._setup import world
 from shardwise.hf import _model_files, _models, _saving, _sources, _states
 from shardwise.hf._keys import ParsedKey
-from shardwise.hf._settings import settle
+from shardwise.hf._settings import Settings, settle
 
 _Stock: Any = accelerate.Accelerator
 _OTHER_ENGINES = {
@@ -98,10 +99,7 @@ class Accelerator(_Stock):
             options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
             self.native_amp, self.scaler = True, torch.amp.GradScaler(self.device.type, **options)
         if parallelism is not None or settings.is_mesh_chosen:
-            replicate, shard, tensor = settings.sizes
-            self._parallelism = accelerate.ParallelismConfig(
-                dp_replicate_size=replicate, dp_shard_size=shard, tp_size=tensor
-            )
+            self._parallelism = _as_reported(settings)
         self._sharder = _models.Sharder(
             settings,
             _precision(self.mixed_precision, getattr(plugin, "mixed_precision_policy", None)),
@@ -113,7 +111,8 @@ class Accelerator(_Stock):
         if self._parallelism is not None and _ranks() > 1:
             config, kind = self._parallelism, self.device.type
             self._mesh = config.device_mesh = world.shared_mesh(
-                ("accelerate", kind, settings.sizes), lambda: config.get_device_mesh(kind)
+                ("accelerate", kind, *settings.sizes[:2], settings.copies),
+                lambda: config.get_device_mesh(kind),
             )
         Accelerator.made += 1
 
@@ -177,7 +176,35 @@ class Accelerator(_Stock):
         rebind(_states.inner(optimizer))
         return super().prepare_optimizer(optimizer, device_placement=False)
 
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """The ranks along the context and tensor axes get one batch."""
+        copies, config = self._sharder.settings.copies, self.dataloader_config
+        if copies == 1 or getattr(data_loader, "_is_accelerate_prepared", False):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        # Accelerate's dispatcher would give one batch to all ranks, or a slice of it to each.
+        can_dispatch = copies == self.num_processes and not config.split_batches
+        if config.dispatch_batches and not can_dispatch:
+            raise ValueError(
+                f"dispatch_batches cannot give one batch to each group of {copies} context or "
+                "tensor ranks in this job. Set it to false."
+            )
+        seed: Any = getattr(data_loader, "worker_init_fn", None)
+        if isinstance(seed, functools.partial) and seed.keywords.get("rank") == self.process_index:
+            # Trainer's workers would draw other random numbers on each rank of a group.
+            data_loader.worker_init_fn = functools.partial(seed, rank=self.process_index // copies)
+        with attributes(
+            config, dispatch_batches=config.dispatch_batches if can_dispatch else False
+        ):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+
     # Training
+
+    @contextlib.contextmanager
+    def maybe_context_parallel(
+        self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
+    ) -> Iterator[None]:
+        """The buffers stay whole. The model splits the sequence itself, here and anywhere else."""
+        yield
 
     @contextlib.contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
@@ -227,8 +254,8 @@ class Accelerator(_Stock):
             yield
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """The ranks along the tensor axis have one batch, which counts once."""
-        copies, gather = self._sharder.settings.sizes[2], self.gather
+        """The ranks along the context and tensor axes have one batch, which counts once."""
+        copies, gather = self._sharder.settings.copies, self.gather
         if copies == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
         if use_gather_object or not _has_only_tensors(input_data):
@@ -313,6 +340,20 @@ class Accelerator(_Stock):
 
 
 SHARED_FOLDER = "A checkpoint goes to one folder that all hosts share: switch it off."
+
+
+def _as_reported(settings: Settings) -> Any:
+    """The sizes for loaders, Trainer and TRL, in which context ranks count as tensor ranks.
+
+    Both kinds take the whole batch and get the whole loss. With a `cp_size`, those libraries would
+    cut the batch, drop its mask, scale the loss for partial sums, and refuse packing.
+    """
+    with variables(PARALLELISM_CONFIG_CP_SIZE="1", PARALLELISM_CONFIG_SP_SIZE="1"):
+        return accelerate.ParallelismConfig(
+            dp_replicate_size=settings.sizes[0],
+            dp_shard_size=settings.sizes[1],
+            tp_size=settings.copies,
+        )
 
 
 def _refuse_other_engines(given: dict[str, Any]) -> None:

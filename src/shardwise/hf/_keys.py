@@ -130,6 +130,11 @@ def _ignored(value: Any) -> Facts:
     return {"ignored": modules}
 
 
+def _activation_offload(value: Any) -> Facts:
+    is_on = _flag(value)
+    return {"offloads_inputs": is_on} | ({"recompute": True} if is_on else {})
+
+
 def _version(value: Any) -> None:
     if _count(value) not in (1, 2):
         raise ValueError("Use 1 or 2")
@@ -163,7 +168,11 @@ def _refused(is_on: Callable[[Any], Any], cure: str) -> Callable[[Any], Facts]:
 
 
 _NO_XLA = "shardwise.hf does not run on XLA. Remove the key"
-_NO_CONTEXT = "shardwise has no context or sequence parallelism across ranks. Set it to 1"
+
+SHARD_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "fused_loss": _flag,
+}
+"""Keys that torch's FSDP lacks, and their parsers. Each goes to `shard` under its own name."""
 
 FSDP: dict[str, Callable[[Any], Facts]] = {
     "version": _checked(_version),
@@ -174,9 +183,8 @@ FSDP: dict[str, Callable[[Any], Facts]] = {
     "min_num_params": _unless_empty("min_params", _count),
     "offload_params": _fact("offload", _flag),
     "activation_checkpointing": _fact("recompute", _flag),
-    "activation_checkpointing_offload": _refused(
-        _flag, "shardwise does not offload activations. Use activation_checkpointing alone"
-    ),
+    "activation_checkpointing_offload": _activation_offload,
+    **{name: _fact(name, read) for name, read in SHARD_OPTIONS.items()},
     "state_dict_type": _state_dict_type,
     "cpu_ram_efficient_loading": _fact("unread", _flag),
     "ignored_modules": _ignored,
@@ -194,8 +202,8 @@ PARALLELISM: dict[str, Callable[[Any], Facts]] = {
     "dp_replicate_size": _fact("replicate", _size),
     "dp_shard_size": _fact("shard", _size),
     "tp_size": _fact("tensor", _size),
-    "cp_size": _refused(lambda value: _size(value) > 1, _NO_CONTEXT),
-    "sp_size": _refused(lambda value: _size(value) > 1, _NO_CONTEXT),
+    "cp_size": _fact("context", _size),
+    "sp_size": _fact("sequence", _size),
     **dict.fromkeys(("cp_backend", "cp_comm_strategy", "sp_backend"), _checked(str)),
     **dict.fromkeys(("sp_seq_length", "sp_seq_length_is_variable"), _checked(str)),
     "sp_attn_implementation": _checked(str),
@@ -208,6 +216,7 @@ TUNING = (
 
 _ALIASES = {
     "cpu_offload": "offload_params",
+    "activation_cpu_offload": "activation_checkpointing_offload",
     "backward_prefetch_policy": "backward_prefetch",
     "transformer_cls_to_wrap": "transformer_layer_cls_to_wrap",
     "transformer_cls_names_to_wrap": "transformer_layer_cls_to_wrap",

@@ -70,12 +70,16 @@ class Sharder:
         if self._mesh is None:
             is_plain = not settings.is_mesh_chosen
             self._mesh = world.read_mesh(
-                None if is_plain else world.mesh(*settings.sizes), self.device.type
+                None if is_plain else world.mesh(*settings.sizes, settings.context),
+                self.device.type,
             )
-        runtime = UserMesh(self._mesh).runtime()
+        runtime = UserMesh(world.without_context(self._mesh)[0]).runtime()
         with together(runtime, "prepare()"):
             self._check(model, is_first=runtime.comm.rank == 0)
             units, ignored = self._units(model, trains=trains), self._ignored(model)
+        options = dict(settings.options)
+        if not trains and _module_from(model, "get_output_embeddings") is None:
+            options.pop("fused_loss", None)  # Such as a reward model beside the one that trains.
         shard_over(
             self._mesh,
             model,
@@ -87,13 +91,14 @@ class Sharder:
             recompute=settings.recompute,
             offload=settings.offload,
             compile=self.compile,
+            **options,
         )
         exempt_fp32_modules(model)
         vars(model)[_IS_OURS] = True
         for module in ignored:
             module.to(self.device)
         if own := module_state.units_under(model):
-            self._log(model, self._summary(own, len(ignored)))
+            self._log(model, self._summary(own, len(ignored), options))
 
     def _check(self, model: nn.Module, *, is_first: bool) -> None:
         name = type(model).__name__
@@ -167,17 +172,30 @@ class Sharder:
                 f"the same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make "
                 "the two agree."
             )
+        if (context := unit.parallelism.context_size) != settings.context:
+            raise ValueError(
+                f"This {name} splits its sequence over {context} context ranks, which take the "
+                f"same batch, and cp_size in parallelism_config is {settings.context}. Make the "
+                "two agree."
+            )
         blocks = [state for each in model.modules() if (state := module_state.find(each))]
         wanted = self.precision.param_dtype
         lacking = {
-            "mesh": settings.is_mesh_chosen and dims[SHARD].size != settings.sizes[1],
+            "mesh": settings.is_mesh_chosen and dims[SHARD].size != settings.sizes[1] * context,
             "precision": wanted is not None and wanted != unit.precision.param_dtype,
             "units": settings.units != "auto",
             "reshard_after_forward": not settings.reshard and unit.reshard.after_forward,
             "offload": settings.offload and unit.mesh.offloader is None,
-            "recompute": settings.recompute and not any(each.block.recomputes for each in blocks),
+            "recompute": settings.recompute
+            and not any(
+                each.block.offloads_inputs
+                if settings.recompute == "offload"
+                else each.block.recomputes
+                for each in blocks
+            ),
             "compile": self.compile and not any(each.block.compiled for each in blocks),
             "ignore": settings.ignored,
+            **settings.options,
         }
         if names := [key for key, value in lacking.items() if value]:
             warnings.warn(
@@ -186,7 +204,7 @@ class Sharder:
                 stacklevel=2,
             )
 
-    def _summary(self, units: list[Unit], ignored: int) -> str:
+    def _summary(self, units: list[Unit], ignored: int, options: dict[str, Any]) -> str:
         settings, dtype = self.settings, self.precision.param_dtype
         notes = {
             f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(units[-1])}": True,
@@ -194,6 +212,8 @@ class Sharder:
             "kept gathered until backward": not settings.reshard,
             "offloaded": settings.offload,
             "recomputing its blocks": settings.recompute,
+            "offloading their inputs": settings.recompute == "offload",
+            **{f"with {name}={value}": True for name, value in options.items()},
             "compiling its blocks": self.compile,
             f"with {ignored} modules ignored": ignored,
         }
@@ -215,19 +235,22 @@ def _layout(unit: Unit) -> str:
     axes = {
         "replicated": dims[REPLICATE].size,
         "split by tensor parallelism": dims.model_parallel_size,
+        "with the sequence split": unit.parallelism.context_size,
     }
     more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
     return f"sharded over {dims[SHARD].size} rank{'s' * (dims[SHARD].size > 1)}{more}"
 
 
 def _embeddings(model: Any) -> set[nn.Module]:
-    found = set()
-    for name in ("get_input_embeddings", "get_output_embeddings"):
-        try:
-            found.add(getattr(model, name)())
-        except (AttributeError, NotImplementedError):
-            continue
-    return found - {None}
+    names = ("get_input_embeddings", "get_output_embeddings")
+    return {each for name in names if (each := _module_from(model, name)) is not None}
+
+
+def _module_from(model: Any, getter: str) -> nn.Module | None:
+    try:
+        return getattr(model, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
 
 
 def keep_master_weights(model: nn.Module) -> None:

@@ -21,7 +21,8 @@ _BLOCKS = {"fsdp_config": "fsdp_", "parallelism_config": "parallelism_config_"}
 _LAUNCHERS_DEFAULTS = {
     **dict.fromkeys(("offload_params", "activation_checkpointing", "forward_prefetch"), "false"),
     **dict.fromkeys(("reshard_after_forward", "use_orig_params", "sync_module_states"), "true"),
-    **dict.fromkeys(("dp_replicate_size", "dp_shard_size", "tp_size"), "1"),
+    **dict.fromkeys(("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size"), "1"),
+    "activation_checkpointing_offload": "false",
     "sharding_strategy": "full_shard",
     "min_num_params": "100000000",
 }

@@ -78,16 +78,28 @@ class _Sharded(_Stock):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """All ranks retry with a smaller batch, also if one runs out of memory in its own loss."""
+        # TRL divides its count of tokens by this, and `gather_for_metrics` has counted them once.
+        counted_once = {"_tp_size": 1} if hasattr(self, "_total_train_tokens") else {}
         try:
-            return super().training_step(*args, **kwargs)
+            with attributes(self, **counted_once):
+                return super().training_step(*args, **kwargs)
         except RuntimeError as error:
             runtime = self.accelerator._runtime()
             if self.args.auto_find_batch_size and runtime and out_of_memory.is_unseen(error):
                 out_of_memory.tell_others(error, "backward", runtime)
             raise
 
-    # Saving
+    def _track_num_input_tokens(self, *args: Any, **kwargs: Any) -> None:
+        """The ranks that share a batch count it once."""
+        before, copies = self.state.num_input_tokens_seen, self.accelerator._sharder.settings.copies
+        super()._track_num_input_tokens(*args, **kwargs)
+        seen = self.state.num_input_tokens_seen - before
+        self.state.num_input_tokens_seen = before + seen // copies
 
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return super().floating_point_ops(inputs) // self.accelerator._sharder.settings.copies
+
+    # Saving
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the full model, whatever the state dict type. One rank may call this alone."""
         folder = self.args.output_dir if output_dir is None else output_dir
