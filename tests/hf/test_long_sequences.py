@@ -100,6 +100,21 @@ def test_a_loop_keeps_its_buffers_and_masks():
         Accelerator().prepare(sw.shard(tiny("llama"), mesh=sw.mesh(context=2)))
 
 
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_the_fused_loss_and_offloaded_inputs_follow_ddp(tmp_path):
+    def make(kind, name):
+        args = arguments(tmp_path / name, max_steps=2, gradient_accumulation_steps=2)
+        return kind(tiny("llama"), args, train_dataset=padded(16))
+
+    ours, stock = both(make, FSDP_FUSED_LOSS=True, FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD=True)
+    assert_follows(ours, stock)
+    assert module_state.of(ours.model).calls.around_forward is not None
+    assert module_state.of(ours.model.model.layers[0]).block.offloads_inputs
+    ours.accelerator.prepare_model(torch.nn.Linear(2, 2), evaluation_mode=True)
+    with pytest.raises(ValueError, match="fused_loss"):
+        ours.accelerator.prepare(torch.nn.Linear(2, 2))
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(range(8))
@@ -132,6 +147,7 @@ def test_sft_with_packing_follows_ddp(fused, tmp_path):
                 Dataset.from_dict({"text": WORDS}).save_to_disk(tmp_path / name / "data")
         changes = {"packing": True, "max_length": 24, "max_steps": 2}
         changes["per_device_train_batch_size"] = 1 + (name == "ours")
+        changes["pad_to_multiple_of"] = 24  # TRL counts padding too, so both need the same.
         args = arguments(tmp_path / name, trl.SFTConfig, **changes)
         data = Dataset.load_from_disk(tmp_path / name / "data")
         return kind(str(folder), args=args, train_dataset=data)
