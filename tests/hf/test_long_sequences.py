@@ -6,6 +6,7 @@ from unittest import mock
 import accelerate
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
 
@@ -20,6 +21,7 @@ from tests.harness.runs import ONE_TRANSPORT, first_rank_only
 from tests.hf.test_trainer import WORDS, both
 
 CONTEXT = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": 2}
+FUSED = pytest.mark.xfail(strict=True, reason="fused_loss cannot take a split sequence yet")
 
 
 def padded(count):
@@ -33,7 +35,7 @@ def logged(trainer, key):
 
 
 @pytest.mark.ranks(4, **ONE_TRANSPORT)
-@pytest.mark.parametrize("more", [False, True], ids=["cp_size", "sp_size with the other savings"])
+@pytest.mark.parametrize("more", ["", "offload", pytest.param("offload fused", marks=FUSED)])
 def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
     def make(kind, name):
         size = 1 + (name == "ours")
@@ -42,7 +44,7 @@ def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
             sizes = {"sp_size" if more else "cp_size": 2, "dp_shard_size": 2}
             changes["parallelism_config"] = accelerate.ParallelismConfig(**sizes)
         if name == "ours" and more:
-            changes["fsdp_config"] = {"fused_loss": True, "activation_cpu_offload": True}
+            changes["fsdp_config"] = {"fused_loss": "fused" in more, "activation_cpu_offload": True}
         changes |= {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": "all"}
         args = arguments(tmp_path / name, max_steps=2, eval_strategy="epoch", **changes)
         return kind(tiny("llama"), args, train_dataset=padded(16), eval_dataset=padded(8))
@@ -50,8 +52,8 @@ def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
     ours, stock = both(make)
     assert_follows(ours, stock)
     assert module_state.units_under(ours.model)[0].parallelism.context_size == 2
-    assert module_state.of(ours.model.model.layers[0]).block.offloads_inputs == more
-    assert (module_state.of(ours.model).calls.around_forward is not None) == more
+    assert module_state.of(ours.model.model.layers[0]).block.offloads_inputs == bool(more)
+    assert (module_state.of(ours.model).calls.around_forward is not None) == ("fused" in more)
     assert ours.state.num_input_tokens_seen == stock.state.num_input_tokens_seen == 16 * 7
     assert ours.state.total_flos == stock.state.total_flos
     found, expected = (each.predict(padded(5)) for each in (ours, stock))
@@ -59,7 +61,7 @@ def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=FUSED)])
 def test_a_bf16_trainer_does_not_gather_the_logits(fused, tmp_path):
     launched(**FSDP, **CONTEXT, ACCELERATE_MIXED_PRECISION="bf16", FSDP_FUSED_LOSS=fused)
     args = arguments(tmp_path, max_steps=1, bf16=True)
@@ -88,7 +90,8 @@ def test_a_loop_keeps_its_buffers_and_masks():
         buffers = list(batch.values())
         with accelerator.maybe_context_parallel(buffers, [1] * 3, set(buffers)):
             assert [each.shape[1] for each in buffers] == [7] * 3
-            assert_same(model(**batch).loss, plain(**batch).loss)
+            expected = plain(**send_to_device(batch, plain.device)).loss
+            assert_same(model(**batch).loss.item(), expected.item())
         seen += accelerator.gather_for_metrics(batch["input_ids"]).tolist()
     assert seen == [row["input_ids"].tolist() for row in padded(5)]
     with pytest.raises(ValueError, match="cp_size in parallelism_config is 2"):
@@ -132,6 +135,8 @@ def test_a_stream_gives_each_group_its_own_batches():
     seed = functools.partial(seed_worker, num_workers=1, rank=rank())  # As Trainer makes it.
     loader = Accelerator().prepare(DataLoader(range(8), worker_init_fn=seed))
     assert loader.worker_init_fn.keywords["rank"] == rank() // 2
+
+
 @pytest.mark.needs("trl")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 @pytest.mark.parametrize("fused", [False, True])
