@@ -33,6 +33,7 @@ class Case:
 
 CASES = {
     "fused_loss": Case(32768, 4096, ranks=2, recompute=True, options={"fused_loss": True}),
+    "context": Case(2048, 8192, ranks=4, mesh={"context": 4}),
 }
 
 

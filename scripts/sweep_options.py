@@ -23,6 +23,7 @@ from tests.harness.oracle import assert_same, assert_same_part
 OPTIONS = {
     "context": lambda: {"mesh": sw.mesh(context=dist.get_world_size())},
     "fused_loss": lambda: {"fused_loss": True},
+    "expert_parallel": lambda: {"expert_parallel": dist.get_world_size()},
 }
 
 
@@ -45,6 +46,8 @@ def check(original, plain, loss, option):
             model = sw.shard(copy.deepcopy(original), **OPTIONS[option]())
             own = step(model)
         except (ValueError, RuntimeError) as error:
+            if "needs experts" in str(error):
+                return "has no experts behind the interface", ""
             if option in str(error):
                 return "refused", str(error)[:120]
             raise

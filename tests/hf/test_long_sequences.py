@@ -21,7 +21,6 @@ from tests.harness.runs import ONE_TRANSPORT, first_rank_only
 from tests.hf.test_trainer import WORDS, both
 
 CONTEXT = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": 2}
-FUSED = pytest.mark.xfail(strict=True, reason="fused_loss cannot take a split sequence yet")
 
 
 def padded(count):
@@ -35,7 +34,7 @@ def logged(trainer, key):
 
 
 @pytest.mark.ranks(4, **ONE_TRANSPORT)
-@pytest.mark.parametrize("more", ["", "offload", pytest.param("offload fused", marks=FUSED)])
+@pytest.mark.parametrize("more", ["", "offload", "offload fused"])
 def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
     def make(kind, name):
         size = 1 + (name == "ours")
@@ -61,7 +60,7 @@ def test_trainer_follows_ddp_on_the_same_batches(more, tmp_path):
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
-@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=FUSED)])
+@pytest.mark.parametrize("fused", [False, True])
 def test_a_bf16_trainer_does_not_gather_the_logits(fused, tmp_path):
     launched(**FSDP, **CONTEXT, ACCELERATE_MIXED_PRECISION="bf16", FSDP_FUSED_LOSS=fused)
     args = arguments(tmp_path, max_steps=1, bf16=True)

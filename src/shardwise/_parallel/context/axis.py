@@ -1,7 +1,7 @@
 """The ranks that share a sequence, and their collectives, which autograd can differentiate."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class ContextAxis:
         """Counts the operations that depend on more than each token's own values."""
         self.sizes_read = 0
         """Counts how often the model has asked for the size of a part."""
+        self.before_late_gather: Callable[[], None] | None = None
+        """Checks that all ranks are about to gather a part, while the model is at rest."""
         self.losses = 0
         """Counts the losses that have been computed from parts."""
 

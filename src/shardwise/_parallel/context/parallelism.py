@@ -116,10 +116,11 @@ class ContextParallelism(Parallelism):
                 "shape [batch, tokens, width] to split. Name its blocks with units=, or use a mesh "
                 "with context=1."
             )
+        axis.before_late_gather = _Meeting(axis)
         parts = [e for e in tensors_in(output, objects=False) if isinstance(e, SequencePart)]
         logits = max(parts, key=Tensor.numel) if parts and axis.losses > losses else None
         if logits is not None:
-            logits.before_gathering = _Meeting(axis)
+            logits.before_gathering = axis.before_late_gather
         return _Outputs(logits)(output) if parts else output
 
     def run_compiled(

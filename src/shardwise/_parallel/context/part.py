@@ -121,6 +121,10 @@ class SequencePart(Part):
         if self.before_gathering is not None:
             self.before_gathering()
             keeps = True
+        elif (
+            check := self.tokens.axis.before_late_gather
+        ) and not self.tokens.axis.comm.thread.is_held:
+            check()
         entire = self.tokens.gathered(local)
         if keeps:
             self._viewed = (entire, _private.version(entire), _private.version(self._local))
