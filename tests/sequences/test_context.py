@@ -159,6 +159,75 @@ def test_a_model_of_ones_own(recompute):
         check(lambda: Net(2, Mixer), step, on=(1, 1, 1, ranks()), recompute=recompute, steps=2)
 
 
+class Editor(nn.Module):
+    """Each edit in place must reach a view that was taken before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(6, 6)
+
+    def forward(self, x):
+        x += 1
+        h = self.project(x)
+        later, features = h[:, 1:], h[..., :2]
+        first = features[:, :1]
+        h += x
+        later[:, 0] *= 3
+        h[..., 0] = 5
+        first.neg_()
+        h.data.mul_(2)
+        h.detach()[:, -1].zero_()
+        return (h + later.mean(1, keepdim=True) + first.sum(-1, keepdim=True)) / 10
+
+
+class WithSkip(Net):
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(self.blocks[1](self.blocks[0](x)) + x)
+
+
+@pytest.mark.filterwarnings("ignore:.*may mix tokens")
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_edits_in_place_reach_every_view():
+    def step(model, rank, number):
+        output = model(x := torch.randn(2, 3, 6))
+        output.square().mean().backward()
+        with torch.inference_mode():
+            return output, model(x)
+
+    check(lambda: WithSkip(2, Editor), step, on=(1, 1, 1, 2), steps=1)
+    model = sw.shard(Net(1, Editor), mesh=mesh(1, 1, 1, 2), units=Editor)
+    model.blocks[0].project.register_forward_hook(lambda *given: given[-1].transpose_(1, 2))
+    with pytest.raises(RuntimeError, match="Use transpose, which"):
+        model(torch.ones(1, 6, 6))
+
+
+class Streams(nn.Linear):
+    def forward(self, x, position_ids=None):
+        self.was_split = isinstance(x, SequencePart)
+        return super().forward(x).softmax(2)
+
+
+class WithStreams(Net):
+    def forward(self, x):
+        x = self.blocks[0](self.stem(x))
+        return self.head(self.blocks[1](x, position_ids=torch.arange(x.shape[1])[None]))
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_streams_are_split_and_feature_maps_are_not():
+    def step(model, rank, number):
+        output = model(torch.randn(2, 5, 3, 6))
+        output.square().mean().backward()
+        return output
+
+    def build():
+        return WithStreams(2, lambda: Streams(6, 6))
+
+    model = check(build, step, on=(1, 1, 1, 2), steps=1, units=Streams)
+    assert [each.was_split for each in model.blocks] == [False, True]
+
+
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_flash_attention_gets_all_tokens_of_some_heads():
     seen = []
@@ -228,6 +297,10 @@ def test_bad_input():
             output.logits.sum()
     watchdog.timeout = timeout
     torch.distributed.barrier()
+    twice = sw.shard(built(llama), mesh=mesh(1, 1, 1, 2), recompute=True).train()
+    twice.gradient_checkpointing_enable({"use_reentrant": False})
+    with pytest.raises(ValueError, match="cannot both be on"):
+        twice(tokens)
     with pytest.raises(ValueError, match="no block of this model"):
         sw.shard(Net(), mesh=mesh(1, 1, 1, 2))(torch.ones(2, 6))
 

@@ -100,13 +100,20 @@ class ContextAxis:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
+    with torch.inference_mode(False):
+        return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+
+
+def _output(like: Tensor, *shape: int) -> Tensor:
+    """Gloo writes it on another thread, which is not in inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
 class _AllGather(Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, axis: ContextAxis) -> Tensor:
-        ctx.axis, rows = axis, own.new_empty(axis.ranks, *own.shape)
+        ctx.axis, rows = axis, _output(own, axis.ranks, *own.shape)
         axis.run(_private.all_gather_single, _bytes(rows), _bytes(own))
         return rows
 
@@ -120,7 +127,7 @@ class _ReduceScatter(Function):
     def forward(ctx: Any, rows: Tensor, axis: ContextAxis) -> Tensor:
         ctx.axis = axis
         wide = rows.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
-        total = torch.empty_like(wide[0])
+        total = _output(wide, *wide.shape[1:])
         flat = (torch.view_as_real(e) if e.is_complex() else e for e in (total, wide))
         axis.run(_private.reduce_scatter, *(each.view(-1) for each in flat))
         return total.to(rows.dtype)
@@ -133,7 +140,7 @@ class _ReduceScatter(Function):
 class _AllToAll(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, axis: ContextAxis) -> Tensor:
-        ctx.axis, received = axis, rows.new_empty(rows.shape)
+        ctx.axis, received = axis, _output(rows, *rows.shape)
         axis.run(dist.all_to_all_single, _bytes(received), _bytes(rows))
         return received
 

@@ -14,7 +14,7 @@ from shardwise._parallel.context.part import SequencePart
 _SIZES = ("shape__get__", "size", "numel", "nelement", "__len__")
 _OF_MEMORY = ("data_ptr", "untyped_storage", "storage", "__repr__")
 _REFUSED = ("register_hook", "retain_grad", "requires_grad_", "requires_grad__set__", "detach_")
-
+_RESHAPE_IN_PLACE = ("transpose_", "t_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
 running: list[str] = []
 """The names of the classes of the blocks that are running."""
 
@@ -28,14 +28,32 @@ def _torch_function(
     part = next((each for each in tensors if isinstance(each, SequencePart)), None)
     if part is not None and op.kind is Kind.METADATA and op.name not in _OF_MEMORY:
         return _describe(op, func, args, kwargs, part)
+    if op.name in _RESHAPE_IN_PLACE:
+        raise RuntimeError(
+            f"{op.name} is not supported on activations that context parallelism has split. Use "
+            f"{op.name[:-1]}, which is not in place."
+        )
     if part is not None and not rules.is_in_custom_function():
         axis = part.tokens.axis
         sizes_read = axis.sizes_read
         result = _by_rule(op, func, args, kwargs, part)
         axis.sizes_read = sizes_read  # Only the model's own reads count.
         if result is not NotImplemented:
+            _follow_aliases(op, args, kwargs, part, result)
             return result
     return _on_entire(op, func, args, kwargs)
+
+
+def _follow_aliases(op: Operator, args: Any, kwargs: Any, part: SequencePart, result: Any) -> None:
+    """This goes by the operation, since whether memory is shared can differ between the ranks."""
+    is_edit = bool(op.targets(args, kwargs))
+    may_alias = is_edit or op.makes_views or op.kind is Kind.ALIAS
+    if may_alias and part.before_gathering is None:
+        for each in operands([result]):
+            if isinstance(each, SequencePart):
+                each.mirrors = part.mirrors
+    for mirror in part.mirrors if is_edit else ():
+        mirror.refresh()
 
 
 def _describe(op: Operator, func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
@@ -55,7 +73,7 @@ def _describe(op: Operator, func: Any, args: Any, kwargs: Any, part: SequencePar
 
 
 def _by_rule(op: Operator, func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
-    is_conversion = op.kind in (Kind.CONVERSION, Kind.ALIAS) and op.name != "data__get__"
+    is_conversion = op.kind in (Kind.CONVERSION, Kind.ALIAS)
     if part.before_gathering is not None:  # Outside the model, results are ordinary tensors.
         is_lazy = op.name in ("float", "detach", "contiguous") and part._viewed is None
         result = rules.conversion(func, args, kwargs, part) if is_lazy else NotImplemented

@@ -18,7 +18,7 @@ from shardwise._modules import module_state, parameter_table
 from shardwise._parallel import same_inputs
 from shardwise._parallel.context import attention, compiled, dispatch, rules
 from shardwise._parallel.context.axis import CONTEXT, ContextAxis
-from shardwise._parallel.context.part import SequencePart, Tokens, entire_of
+from shardwise._parallel.context.part import SequencePart, Tokens, counting_copy, entire_of
 from shardwise._parallel.expert.arriving import arrived
 from shardwise._parallel.tensor.parallelism import TensorParallelism
 from shardwise._transforms.precision.casts import Cast, tensors_in
@@ -70,36 +70,57 @@ class ContextParallelism(Parallelism):
         state = module_state.of(module)
         if is_forward and state.block.is_block:
             function = functools.partial(self._run_block, module, function)
+        elif is_forward and state.block.encloses_blocks:
+            function = functools.partial(self._run_enclosing, module, function)
         if is_outermost and _private.current_task() == _private.NO_TASK:
             function = functools.partial(self._run_outermost, module, function)
         if is_forward and state.block.encloses_blocks:
             function = functools.partial(_without_cache, module, function)
         return function
 
+    def _run_enclosing(
+        self, module: nn.Module, function: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A layer with streams may have blocks inside it, which are not given the positions."""
+        if args and _is_sequence(args[0], kwargs.get("position_ids")) and args[0].dim() == 4:
+            return self._run_block(module, function, *args, **kwargs)
+        return function(*args, **kwargs)
+
     def _run_block(self, block: nn.Module, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """The first argument of the shape [batch, tokens, width] is split. Any choice is exact."""
-        given = [*args, *kwargs.values()]
-        hidden: Any = kwargs.get("hidden_states", next(filter(_is_sequence, given), None))
-        self._sequences += _is_sequence(hidden)
+        is_checkpointed = block.training and getattr(block, "gradient_checkpointing", False)
+        if is_checkpointed and module_state.of(block).block.recomputes:
+            raise ValueError(
+                "Under context parallelism, recompute= and gradient_checkpointing_enable() cannot "
+                "both be on. Call gradient_checkpointing_disable()."
+            )
+        given, part = [*args, *kwargs.values()], None
+        fits = functools.partial(_is_sequence, positions=kwargs.get("position_ids"))
+        hidden: Any = kwargs.get("hidden_states", next(filter(fits, given), None))
+        self._sequences += fits(hidden)
         if module_state.of(block).runtime.is_calling_alone or _hf_conventions.holds_cache(given):
             change = entire_of
         elif (
             isinstance(hidden, SequencePart)
-            or not _is_sequence(hidden)
+            or not fits(hidden)
             or hidden.shape[1] < self._context.ranks
         ):
             change = None
         else:
             tokens = Tokens(self._context, 1, hidden.shape[1])
-            part = SequencePart.of(tokens.own(hidden).clone(), tokens)
+            part = SequencePart.of(counting_copy(tokens.own(hidden)), tokens)
             change = lambda each: part if each is hidden else each  # noqa: E731
         if change is not None:
             args, kwargs = tuple(map(change, args)), {k: change(v) for k, v in kwargs.items()}
+        version = None if part is None else _private.version(part.local)
         dispatch.running.append(type(block).__name__)
         try:
-            return function(*args, **kwargs)
+            output = function(*args, **kwargs)
         finally:
             dispatch.running.pop()
+        if part is not None and _private.version(part.local) != version:
+            hidden.copy_(part.entire())  # The caller must see the edit.
+        return output
 
     def _run_outermost(
         self, module: nn.Module, function: Forward, /, *args: Any, **kwargs: Any
@@ -152,9 +173,12 @@ class ContextAndTensorParallelism(ContextParallelism, TensorParallelism):
         return new
 
 
-def _is_sequence(value: Any) -> bool:
-    is_plain = type(value) in (Tensor, SequencePart)
-    return is_plain and value.dim() == 3 and value.is_floating_point()
+def _is_sequence(value: Any, positions: Any) -> bool:
+    """Only the positions tell [batch, tokens, streams, width] from a convolution's feature map."""
+    if type(value) not in (Tensor, SequencePart) or not value.is_floating_point():
+        return False
+    has_streams = value.dim() == 4 and isinstance(positions, Tensor)
+    return value.dim() == 3 or (has_streams and positions.shape[-1:] == value.shape[1:2])
 
 
 def _without_cache(module: nn.Module, function: Forward, /, *args: Any, **kwargs: Any) -> Any:

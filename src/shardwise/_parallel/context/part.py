@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,30 @@ class Tokens(NamedTuple):
         return own.narrow(dim, 0, axis.span(self.length)[1]).flatten(self.dim, self.dim + 2)
 
 
+@dataclass(eq=False)
+class Mirror:
+    """A gathered copy of a part. The model may have views of it, so the two are kept equal."""
+
+    local: Tensor
+    tokens: Tokens
+    entire: Tensor
+    version: int
+
+    @property
+    def is_edited(self) -> bool:
+        return _private.version(self.entire) != self.version
+
+    def write_back(self) -> None:
+        with torch.set_grad_enabled(self.entire.requires_grad):
+            self.local.copy_(self.tokens.own(self.entire))
+        self.version = _private.version(self.entire)
+
+    def refresh(self) -> None:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.local.requires_grad):
+            self.entire.copy_(self.tokens.gathered(self.local))
+        self.version = _private.version(self.entire)
+
+
 class SequencePart(Part):
     """It has no memory of its own. `dispatch.py` gives it its `__torch_function__`.
 
@@ -71,8 +96,9 @@ class SequencePart(Part):
     tokens: Tokens
     _local: Tensor
     _local_node: Any
-    _viewed: tuple[Tensor, int, int] | None = None
-    """A gathered copy that the model may have views of, with its version and that of `local`."""
+    _viewed: Mirror | None = None
+    mirrors: list[Mirror]
+    """Those of all parts that may share memory with this one. They all have the same list."""
     before_gathering: Callable[[], None] | None = None
     """Set once the part has left the model, as logits do."""
 
@@ -85,18 +111,22 @@ class SequencePart(Part):
             else:
                 part = _private.empty_wrapper(SequencePart, shape, local.dtype, local.device)
         part.tokens, part._local, part._local_node = tokens, local, local.grad_fn
+        part.mirrors = []
         return part
 
     @property
     def local(self) -> Tensor:
         """This rank's tokens, with any edit that was made through a view of the gathered copy."""
-        if self._viewed is not None:
-            entire, version, own_version = self._viewed
-            if _private.version(entire) != version:
-                self._local.copy_(self.tokens.own(entire))
-                self._viewed = (entire, _private.version(entire), _private.version(self._local))
-            elif _private.version(self._local) != own_version:
-                self._viewed = None
+        if edited := [each for each in self.mirrors if each.is_edited]:
+            if len(edited) > 1:
+                raise RuntimeError(
+                    "Under context parallelism, slices of the tokens of two views of one tensor "
+                    "cannot both be edited in place. Use the out-of-place operation."
+                )
+            edited[0].write_back()
+            for each in self.mirrors:
+                if each is not edited[0]:
+                    each.refresh()
         node = _private.node_of(self)
         if (
             node is not None
@@ -115,9 +145,9 @@ class SequencePart(Part):
                 "that were edited in place since they were made. Use the out-of-place operation."
             )
         if self._viewed is not None:
-            lacks_graph = local.requires_grad and not self._viewed[0].requires_grad
+            lacks_graph = local.requires_grad and not self._viewed.entire.requires_grad
             if not (lacks_graph and torch.is_grad_enabled()):
-                return self._viewed[0]
+                return self._viewed.entire
         if self.before_gathering is not None:
             self.before_gathering()
             keeps = True
@@ -127,7 +157,9 @@ class SequencePart(Part):
             check()
         entire = self.tokens.gathered(local)
         if keeps:
-            self._viewed = (entire, _private.version(entire), _private.version(self._local))
+            entire = counting_copy(entire) if entire.is_inference() else entire
+            self._viewed = Mirror(self._local, self.tokens, entire, _private.version(entire))
+            self.mirrors.append(self._viewed)
         return entire
 
     def maker(self) -> Callable[[Tensor], Tensor]:
@@ -150,6 +182,13 @@ class SequencePart(Part):
             return SequencePart.of(args[0]._local.detach(), args[0].tokens)
         args, kwargs = _private.map_leaves(entire_of, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def counting_copy(tensor: Tensor) -> Tensor:
+    """A copy whose version counts its edits, also under inference mode."""
+    with_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+        return tensor.clone()
 
 
 def entire_of(value: Any) -> Any:

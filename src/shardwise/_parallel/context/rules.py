@@ -215,7 +215,9 @@ def _on_last_dims(func: Any, args: Any, kwargs: Any, part: SequencePart, count: 
 @_rule("layer_norm rms_norm pad embedding one_hot view_as_complex view_as_real")
 def _trailing(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
     name = func.__name__
-    if not args or args[0] is not part or (name == "one_hot" and len(args) + len(kwargs) < 2):
+    if not args or args[0] is not part:
+        return NotImplemented
+    if name == "one_hot" and _argument(args, kwargs, 1, "num_classes", -1) < 0:
         return NotImplemented
     if name == "embedding" and (kwargs.get("max_norm") or kwargs.get("scale_grad_by_freq")):
         return NotImplemented
