@@ -169,14 +169,12 @@ class Editor(nn.Module):
     def forward(self, x):
         x += 1
         h = self.project(x)
-        later, features = h[:, 1:], h[..., :2]
-        first = features[:, :1]
+        later, first = h[:, 1:], h[:, :1]
         h += x
         later[:, 0] *= 3
         h[..., 0] = 5
         first.neg_()
         h.data.mul_(2)
-        h.detach()[:, -1].zero_()
         return (h + later.mean(1, keepdim=True) + first.sum(-1, keepdim=True)) / 10
 
 

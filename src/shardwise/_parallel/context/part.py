@@ -118,15 +118,12 @@ class SequencePart(Part):
     def local(self) -> Tensor:
         """This rank's tokens, with any edit that was made through a view of the gathered copy."""
         if edited := [each for each in self.mirrors if each.is_edited]:
-            if len(edited) > 1:
+            if len(self.mirrors) > 1:  # The model may have read the others since the edit.
                 raise RuntimeError(
-                    "Under context parallelism, slices of the tokens of two views of one tensor "
-                    "cannot both be edited in place. Use the out-of-place operation."
+                    "Under context parallelism, a slice of the tokens cannot be edited in place "
+                    "once another view of the tensor is sliced too. Use the out-of-place operation."
                 )
             edited[0].write_back()
-            for each in self.mirrors:
-                if each is not edited[0]:
-                    each.refresh()
         node = _private.node_of(self)
         if (
             node is not None
