@@ -1,4 +1,7 @@
-"""The host's work for a 70B Llama, as one rank of hundreds or thousands, on a fake process group.
+"""The host's work for a large model, as one rank of hundreds or thousands, on a fake process group.
+
+The model is a 70B Llama. With --experts it is DeepSeek-V3, and only the set-up is timed, since
+the work of a step follows the routing.
 
 The weights come from a sparse file. Kernels that touch a whole weight are replaced by ones that
 return at once, as a launch on a device does, so that what is timed is the host's own work.
@@ -23,8 +26,8 @@ import shardwise
 from shardwise._comm import packing, transport, votes
 
 
-def publish(folder):
-    config = transformers.LlamaConfig(
+def llama():
+    return transformers.LlamaConfig(
         vocab_size=128256,
         hidden_size=8192,
         intermediate_size=28672,
@@ -35,11 +38,31 @@ def publish(folder):
         dtype="bfloat16",
         use_cache=False,
     )
+
+
+def deepseek():
+    """The defaults are the published model's: 671B parameters, and 256 experts in a layer."""
+    return transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"], dtype="bfloat16")
+
+
+def published_weights(model):
+    """As on the hub, where each expert has its own three matrices."""
+    for name, weight in model.state_dict().items():
+        layer, _, last = name.rpartition(".")
+        if not layer.endswith(".experts"):
+            yield name, weight
+            continue
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        matrix = weight[0].chunk(len(parts))[0]
+        yield from ((f"{layer}.{n}.{e}.weight", matrix) for n in range(len(weight)) for e in parts)
+
+
+def publish(folder, config):
     config.save_pretrained(folder)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
+        model = getattr(transformers, config.architectures[0])(config)
     header, end = {}, 0
-    for name, weight in model.named_parameters():
+    for name, weight in published_weights(model):
         start, end = end, end + 2 * weight.numel()
         header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -75,44 +98,48 @@ def idle_kernels():
     return library
 
 
-def one_rank(folder, ranks, steps):
+def one_rank(folder, ranks, steps, experts):
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     start = time.perf_counter()
-    model = shardwise.from_pretrained(folder, precision="bf16").train()
+    model = shardwise.from_pretrained(folder, precision="bf16", expert_parallel=experts).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     setup, seconds = time.perf_counter() - start, []
     tokens = torch.ones(1, 2, dtype=torch.long)
     _kernels = idle_kernels()
-    for _ in range(2 + steps):
+    for _ in range(2 + steps if experts == 1 else 0):
         start = time.thread_time()
         model(input_ids=tokens).logits.sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.thread_time() - start)
-    print(json.dumps([setup, min(seconds[2:])]))
+    print(json.dumps([setup, min(seconds[2:], default=None)]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[512, 8192])
+    parser.add_argument("--ranks", type=int, nargs="+", help="default: 512 8192, or 256")
+    parser.add_argument("--experts", type=int, default=1, metavar="N", help="expert_parallel")
     parser.add_argument("--steps", type=int, default=5, help="timed, after two to warm up")
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     settings = parser.parse_args()
     if settings.folder:
-        return one_rank(settings.folder, settings.ranks[0], settings.steps)
+        return one_rank(settings.folder, settings.ranks[0], settings.steps, settings.experts)
+    has_experts = settings.experts > 1
     print(f"{'ranks':>6}{'set-up, s':>12}{'step, ms':>12}{'messages':>12}{'connections':>13}")
     with tempfile.TemporaryDirectory() as folder:
-        publish(folder)
-        for ranks in settings.ranks:
+        publish(folder, deepseek() if has_experts else llama())
+        for ranks in settings.ranks or ([256] if has_experts else [512, 8192]):
             command = [sys.executable, __file__, f"--folder={folder}", f"--ranks={ranks}"]
-            run = subprocess.run([*command, f"--steps={settings.steps}"], capture_output=True)
+            command += [f"--steps={settings.steps}", f"--experts={settings.experts}"]
+            run = subprocess.run(command, capture_output=True)
             if run.returncode:
                 sys.exit(run.stderr.decode())
             setup, step = json.loads(run.stdout.splitlines()[-1])
             pairs = list(votes.partners(0, ranks))
             peers = {rank for pair in pairs for rank in pair}
-            print(f"{ranks:6}{setup:12.1f}{step * 1e3:12.0f}{len(pairs):12}{len(peers):13}")
+            step = "-" if step is None else f"{step * 1e3:.0f}"
+            print(f"{ranks:6}{setup:12.1f}{step:>12}{len(pairs):12}{len(peers):13}")
 
 
 if __name__ == "__main__":

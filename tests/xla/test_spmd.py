@@ -445,6 +445,7 @@ def test_bad_input(monkeypatch):
         ({"mesh": no_axis}, 'needs an axis named "fsdp"'),
         ({"offload": True}, "offload has no meaning on XLA"),
         ({"fused_loss": True}, "fused_loss has no meaning on XLA"),
+        ({"expert_parallel": 2}, "expert_parallel has no meaning on XLA"),
         ({"recompute": "offload"}, '"offload" is not supported on XLA'),
         ({"precision": sw.Precision(reduce_dtype=torch.float32)}, "reduce_dtype has no meaning"),
         ({"precision": sw.Precision(gather_dtype=torch.int8)}, "gather_dtype has no meaning"),

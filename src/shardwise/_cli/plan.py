@@ -106,6 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recompute", type=recompute, default=False, metavar="FRACTION|offload", **optional)
     add("--offload", action="store_true")
     add("--fused-loss", action="store_true")
+    add("--expert-parallel", type=ranks, default=1, metavar="N", help="ranks that divide experts")
 
     add = parser.add_argument_group("for the time estimate; rates are for one rank").add_argument
     add("--cluster", type=str.lower, choices=PRESETS, help="default: h100, or cpu")
@@ -129,6 +130,7 @@ def _options(given: argparse.Namespace) -> dict[str, Any]:
     same = ("ranks", "microbatches", "device", "units", "reshard_after_forward", "recompute")
     return {
         **{name: vars(given)[name] for name in (*same, "offload", "fused_loss", "longest")},
+        "expert_parallel": given.expert_parallel,
         "fit": given.fit and f"{given.fit}B",
         "precision": precision,
         "mesh": mesh or None,

@@ -8,6 +8,7 @@ from torch import nn
 from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
 from shardwise._planner.outline import Outline
+from shardwise._planner.planner import Outcome, Planner
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import Trace
 from shardwise._spec.units import read_units
@@ -23,7 +24,7 @@ def advice(
     parts = step.peak.parts
     least = _WORTH_A_WORD * sum(parts)
     yield from _of_units(outline, choice, units, least)
-    yield from _of_padding(choice, units, least / 10)
+    yield from _of_padding(units, least / 10)
     if trace.logits > 2 * least and not choice.fused_loss:
         yield (
             f"The logits, with their copies and gradients, take up to {size(trace.logits)}. "
@@ -53,10 +54,26 @@ def advice(
         yield f"Frozen shards are wider than they compute. Cast them, and save {size(frozen)}."
 
 
+def of_experts(planner: Planner, outcome: Outcome) -> Iterator[str]:
+    """The first size that saves a tenth of the time, or of the memory and costs no time."""
+    for choice in planner.dividing_experts(outcome.choice):
+        other = planner.outcome(choice)
+        time, memory = other.step.seconds / outcome.step.seconds, other.needed / outcome.needed
+        if time <= 1 and min(time, memory) < 1 - _WORTH_A_WORD:
+            yield (
+                f"Every rank gathers all experts. expert_parallel={choice.expert_parallel} sends "
+                f"the tokens to them instead. With balanced routing, a step then takes {time:.0%} "
+                f"of this time, and its peak is {size(other.peak)}."
+            )
+            return
+
+
 def _of_units(
     outline: Outline, choice: Choice, units: list[BucketSizes], least: float
 ) -> Iterator[str]:
     unit = max(units, key=lambda each: each.unsharded_bytes)
+    if unit.expert_ranks > 1:  # No choice of units divides a layer's experts.
+        return
     others = [each.unsharded_bytes for each in units if each is not unit]
     cost = unit.unsharded_bytes * (1 + bool(unit.trainable)) + choice.sharding * unit.row_bytes
     is_odd = unit.unsharded_bytes > 2 * statistics.median(others or [0])
@@ -96,7 +113,7 @@ def _splitting(head: nn.Module, most: int) -> int:
     return 0
 
 
-def _of_padding(choice: Choice, units: list[BucketSizes], least: float) -> Iterator[str]:
+def _of_padding(units: list[BucketSizes], least: float) -> Iterator[str]:
     padded = [
         ((split.piece * split.ranks - split.numel) * weight.dtype.itemsize, weight.name, split)
         for unit in units
@@ -109,6 +126,6 @@ def _of_padding(choice: Choice, units: list[BucketSizes], least: float) -> Itera
         yield (
             f"{name}, of shape {list(split.shape)}, is padded to "
             f"{split.piece * split.ranks / split.numel:.1f} times its size{more}: no dim divides "
-            f"well by {choice.sharding}. Shard over a number of ranks that divides one, and "
+            f"well by {split.ranks}. Shard over a number of ranks that divides one, and "
             "replicate over the rest."
         )

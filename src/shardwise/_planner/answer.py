@@ -19,7 +19,7 @@ from shardwise._planner.replay import LANES
 
 def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict[str, Any]:
     choice, trace, units, step, nccl = outcome
-    outline = planner.outline
+    outline = planner.outline_for(choice.expert_parallel)
     time = {
         "cluster": dataclasses.asdict(planner.cluster),
         "step_seconds": step.seconds,
@@ -37,7 +37,7 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
         "device": planner.device,
         "ranks": choice.ranks,
         "settings": dataclasses.asdict(choice),
-        "assumptions": assumptions,
+        "assumptions": assumptions + ["balanced routing"] * (choice.expert_parallel > 1),
         "peak_bytes": outcome.peak,
         "peak_at": step.peak.when,
         "parts": step.peak.parts._asdict(),

@@ -4,6 +4,7 @@ from shardwise._comm.transport import Transport
 from shardwise._planner.outline import PlannedWeight
 from shardwise._spec import bucket_layouts
 from shardwise._spec.bucket_layouts import Gradient, ReduceScatterLayout
+from shardwise._spec.dims import EXPERT
 
 
 class BucketSizes:
@@ -13,7 +14,8 @@ class BucketSizes:
         self, name: str, weights: list[PlannedWeight], transport: type[Transport], pack_below: int
     ) -> None:
         self.name, self.weights, self.transport = name, weights, transport
-        self._ranks = weights[0].split.ranks
+        self.ranks = weights[0].split.ranks
+        self.expert_ranks = weights[0].spec.dims[EXPERT].size
         self.numel = sum(each.parameter.numel() for each in weights)
         self.shard_bytes = sum(each.split.piece * each.shard_dtype.itemsize for each in weights)
         regions = (r for w in weights for r in w.spec.codec.regions(w.split, w.shard_dtype))
@@ -24,13 +26,13 @@ class BucketSizes:
             tuple(
                 Gradient(w.split, w.dtype, w.reduce_dtype, w.shard_dtype) for w in self.trainable
             ),
-            owner_sums=transport.owner_sums(self._ranks),
+            owner_sums=transport.owner_sums(self.ranks),
         )
         self.row_bytes = sum(each.row_bytes for each in self.reduce_scatters)
         self.gradient_bytes = sum(each.row * each.stored.itemsize for each in self.reduce_scatters)
 
     def inbox_rows(self, layout: ReduceScatterLayout) -> int:
-        ranks = self._ranks
+        ranks = self.ranks
         return self.transport.inbox_rows(ranks, is_narrow=layout.is_narrow) if ranks > 1 else 0
 
 

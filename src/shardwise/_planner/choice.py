@@ -22,6 +22,7 @@ class Computation(NamedTuple):
     context: int
     fused_loss: bool
     offloads_inputs: bool
+    expert_parallel: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Choice:
     fused_loss: bool = False
     offloads_inputs: bool = False
     """With `recompute="offload"`."""
+    expert_parallel: int = 1
 
     @property
     def ranks(self) -> int:
@@ -69,6 +71,7 @@ class Choice:
             f"recompute={recompute}": self.recompute,
             "offload=True": self.offload,
             "fused_loss=True": self.fused_loss,
+            f"expert_parallel={self.expert_parallel}": self.expert_parallel > 1,
         }
         return [text for text, is_needed in given.items() if is_needed]
 

@@ -39,6 +39,12 @@ class Cluster:
             rate = min(rate, self.network_gbps * max(self.ranks_per_host // stride, 1))
         return nbytes / rate / 1e9 + self.latency_us * 1e-6 * math.ceil(math.log2(ranks))
 
+    def seconds_to_exchange(self, nbytes: float, ranks: int, stride: int) -> float:
+        """An all-to-all. What leaves the host goes over each rank's own link."""
+        far = max(ranks - max(self.ranks_per_host // stride, 1), 0) / (ranks - 1)
+        slowest = max(far / self.network_gbps, (1 - far) / self.link_gbps)
+        return nbytes * slowest / 1e9 + self.latency_us * 1e-6
+
 
 PRESETS = {
     each.name: each

@@ -20,7 +20,7 @@ class Communicators(NamedTuple):
     axes: tuple[str, ...] = ()
     """What each communicator connects."""
     all_pairs: bool = False
-    """Whether the transport, or the context axis's all-to-all, connects every pair of ranks."""
+    """Whether the transport, or an axis's all-to-all, connects every pair of ranks."""
 
     @property
     def nbytes(self) -> int:
@@ -34,11 +34,14 @@ def communicators(choice: Choice, units: list[BucketSizes]) -> Communicators:
         "replicate": choice.replicate,
         "tensor": choice.tensor,
         "context": choice.context,
+        # An axis of all the ranks that shard is the shard axis.
+        "expert": choice.expert_parallel if choice.expert_parallel < choice.sharding else 0,
+        "expert shard": choice.sharding // choice.expert_parallel * (choice.expert_parallel > 1),
         "neighbours": choice.reshard_to if choice.reshard_to < choice.sharding else 0,
     }
     axes = tuple(name for name, ranks in sizes.items() if ranks > 1)
     by_transport = choice.sharding > 1 and any(map(_connects_all_pairs, units))
-    return Communicators(axes, by_transport or choice.context > 1)
+    return Communicators(axes, by_transport or max(choice.context, choice.expert_parallel) > 1)
 
 
 def _connects_all_pairs(unit: BucketSizes) -> bool:

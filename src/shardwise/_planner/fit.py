@@ -53,7 +53,11 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
     def attempt(base: Choice) -> bool:
         for offload in [True] if given.offload else [False, True][: 1 + (planner.device != "cpu")]:
             start = dataclasses.replace(base, offload=offload)
-            found = list(_outcomes(planner, start, budget, is_mesh_given=is_mesh_given))
+            found = [
+                outcome
+                for each in (start, *planner.dividing_experts(start))
+                for outcome in _outcomes(planner, each, budget, is_mesh_given=is_mesh_given)
+            ]
             seen.extend(found)
             if any(each.needed <= budget for each in found):
                 return not offload or given.offload
@@ -78,6 +82,7 @@ def search(planner: Planner, given: Choice, size: int, *, is_mesh_given: bool) -
     outcome = best() or min(seen, key=lambda each: each.needed)
     fewest = None
     if outcome.needed > budget or outcome.choice.offload > given.offload:
+        frugal = dataclasses.replace(frugal, expert_parallel=outcome.choice.expert_parallel)
         fewest = _fewest(planner, frugal, budget)
         if fewest is None and outcome.needed > budget and planner.device != "cpu":
             fewest = _fewest(planner, dataclasses.replace(frugal, offload=True), budget)
@@ -137,6 +142,8 @@ def _outcomes(
     before = math.inf
     for shard in sizes:
         reshards, sharding = [start.reshard_after_forward], shard * start.context
+        if sharding % start.expert_parallel:
+            continue
         if start.reshard_after_forward is True and sharding > 1:
             reshards += [near] * (1 < near < sharding and sharding % near == 0) + [False]
         elif sharding % (start.reshard_after_forward or 1):
@@ -153,17 +160,21 @@ def _outcomes(
 
 
 def _fewest(planner: Planner, frugal: Choice, budget: int) -> Choice | None:
-    def on(shard: int) -> Choice:
+    grain = frugal.expert_parallel // math.gcd(frugal.expert_parallel, frugal.context)
+    # The search is in multiples of that, since the expert axis must divide the ranks that shard.
+
+    def on(multiple: int) -> Choice:
+        shard = multiple * grain
         reshard = frugal.reshard_after_forward is not False  # A number need not divide these.
         return dataclasses.replace(frugal, replicate=1, shard=shard, reshard_after_forward=reshard)
 
-    def fits(shard: int) -> bool:
-        return planner.outcome(on(shard)).needed <= budget
+    def fits(multiple: int) -> bool:
+        return planner.outcome(on(multiple)).needed <= budget
 
     low, high, most = (
         0,
-        min(frugal.shard, MOST_RANKS),
-        MOST_RANKS // (frugal.tensor * frugal.context),
+        max(min(frugal.shard, MOST_RANKS) // grain, 1),
+        MOST_RANKS // (frugal.tensor * frugal.context * grain),
     )
     while not fits(high):
         if high >= most:

@@ -157,7 +157,8 @@ class Ledger:
         try:
             with self._fakes:
                 hollow = _private.map_leaves(_hollow, (args, kwargs)) if real else (args, kwargs)
-                result = func(*hollow[0], **hollow[1])
+                run = _grouped_mm if func.name() == "aten::_grouped_mm" else func
+                result = run(*hollow[0], **hollow[1])
         except _private.NEEDS_VALUES:
             if not is_known:
                 raise
@@ -179,6 +180,16 @@ def _hollow(value: Any) -> Any:
     if not isinstance(value, Tensor) or _private.is_fake(value) or value.layout != torch.strided:
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
+
+
+def _grouped_mm(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """Torch works out this shape only for bf16, although its kernels take other dtypes."""
+    groups = offs.shape if left.dim() == right.dim() == 2 else ()
+    groups = left.shape[:1] if left.dim() == right.dim() == 3 else groups
+    shape = (*groups, left.shape[-2], right.shape[-1])
+    return torch.empty(shape, dtype=out_dtype or left.dtype, device="cpu")
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A model as `shard` would find it, and the sharding plan for it on any mesh."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
+from shardwise._api import experts
 from shardwise._api.shard import read_ignore
 from shardwise._modules import module_state
 from shardwise._options import HALF_DTYPES, Precision
-from shardwise._planner import tensor_axis
+from shardwise._parallel.expert.parallelism import experts_in, places_of
+from shardwise._planner import expert_axis, tensor_axis
 from shardwise._setup.survey import survey
 from shardwise._spec.dims import ParallelDims
+from shardwise._spec.inventory import Place
 from shardwise._spec.param_spec import ParamSpec
 from shardwise._spec.plan import ShardingPlan, make_plan
 from shardwise._spec.units import read_units
@@ -37,6 +41,8 @@ class PlannedUnit:
     name: str
     head: nn.Module
     weights: list[PlannedWeight]
+    experts: nn.Module | None = None
+    """The layer's, if the expert axis divides these weights."""
 
 
 class Outline:
@@ -63,6 +69,8 @@ class Outline:
         self.ignored = [each for each in model.parameters() if id(each) in ignored]
         self._found = found = survey([model], read_units(units, model), ignored)
         self._splits, self.styles = tensor_axis.split(model, tensor_plan, tensor_ranks, ranks)
+        self.expert_ranks, self.experts = 1, list(experts_in(model))
+        self._layer_of: dict[Place, nn.Module] = {}
         self.units_on = functools.cache(self._units_on)
         self.units = self.units_on(1)
         if not self.units:
@@ -79,15 +87,48 @@ class Outline:
                     id(e): torch.float32 for e in norm.buffers() if e.dtype in HALF_DTYPES
                 }
 
+    def with_experts(self, size: int) -> "Outline":
+        """With the experts divided among `size` of the ranks that shard."""
+        if not experts.check(self.model, size, size):
+            return self
+        if problem := expert_axis.problem_with(self.experts):
+            raise ValueError(problem)
+        if set(self.ignored) & {each for layer in self.experts for each in layer.parameters()}:
+            raise ValueError("expert_parallel cannot divide experts that are in `ignore`.")
+        new = copy.copy(self)
+        new.expert_ranks, new._splits, new._layer_of = size, dict(self._splits), {}
+        for layer in self.experts:
+            new._splits |= (places := places_of(layer))
+            new._layer_of |= dict.fromkeys(places, layer)
+        new.units_on = functools.cache(new._units_on)
+        new.units = new.units_on(size)
+        new.weights = [weight for unit in new.units for weight in unit.weights]
+        if sum(unit.experts is not None for unit in new.units) > len(self.experts):
+            raise ValueError("expert_parallel cannot be planned with units inside the experts.")
+        return new
+
     def _plan(self, shard: int) -> ShardingPlan:
         """Replicas make no difference to a weight's sizes."""
         dims = ParallelDims.of_sizes(tensor=self.tensor_ranks, shard=shard)
-        return make_plan(self._found, dims, self.precision, model_splits=self._splits)
+        return make_plan(
+            self._found,
+            dims,
+            self.precision,
+            model_splits=self._splits,
+            other_dims=dict.fromkeys(self._layer_of, dims.with_experts(self.expert_ranks)),
+            apart=self._layer_of,
+        )
 
     def _units_on(self, shard: int) -> list[PlannedUnit]:
         plan = self._plan(shard)
         return [
-            PlannedUnit(id, name, head, [PlannedWeight(plan.params[e], e.tensor) for e in entries])
+            PlannedUnit(
+                id,
+                name,
+                head,
+                [PlannedWeight(plan.params[e], e.tensor) for e in entries],
+                self._layer_of.get(entries[0].places[0]),
+            )
             for id, (name, head, entries) in enumerate(plan.units)
         ]
 

@@ -12,7 +12,16 @@ from shardwise._text import size
 from shardwise._weights.memory_usage import Parts, rows_of
 
 _COLOURS = ("#33658a", "#e07a3f", "#86bbd8", "#3f9b6e", "#9a7fb8", "#f2c14e", "#1d2429")
-_LANE_COLOURS = ("#5b6770", "#3f9b6e", "#e07a3f", "#9a7fb8", "#33658a", "#c44058", "#b8922a")
+_LANE_COLOURS = (
+    "#5b6770",
+    "#3f9b6e",
+    "#e07a3f",
+    "#9a7fb8",
+    "#33658a",
+    "#c44058",
+    "#b8922a",
+    "#2a9db8",
+)
 _ORDER = (0, 2, 6, 4, 3, 1, 5)
 """Of the parts, from the bottom: what changes least comes first."""
 _LEFT, _WIDTH, _TOP, _HEIGHT, _LANE = 84, 860, 30, 280, 22

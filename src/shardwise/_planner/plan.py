@@ -1,6 +1,7 @@
 """`plan`."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _options
-from shardwise._planner import answer, page, report
+from shardwise._planner import advice, answer, page, report
 from shardwise._planner import longest as lengths
 from shardwise._planner.choice import MAX_RANKS, Choice, read_count, read_mesh, read_size
 from shardwise._planner.clusters import read_cluster
@@ -74,6 +75,7 @@ def plan(
     offload: bool = False,
     compile: bool | dict[str, Any] = False,
     fused_loss: bool = False,
+    expert_parallel: int = 1,
 ) -> Plan:
     """Work out one rank's memory and traffic for a training step, without allocating the model.
 
@@ -104,9 +106,11 @@ def plan(
         offload=_options.read_flag("offload", offload),
         fused_loss=_options.read_flag("fused_loss", fused_loss),
         offloads_inputs=recompute == "offload",
+        expert_parallel=expert_parallel,
         **sizes,
     )
     _options.read_reshard(reshard_after_forward, choice.sharding)
+    _options.read_expert_parallel(expert_parallel, choice.sharding)
     if fused_loss:
         fusing.check(model)
     if _options.read_flag("longest", longest):
@@ -134,7 +138,9 @@ def plan(
     )
     if size is None:
         outcome = planner.outcome(choice)
-        return Plan(answer.facts_of(planner, outcome, assumptions), outcome.step)
+        facts = answer.facts_of(planner, outcome, assumptions)
+        facts["advice"][:0] = advice.of_experts(planner, outcome)
+        return Plan(facts, outcome.step)
     is_open = isinstance(mesh, Mapping) and not (mesh.get("shard") or mesh.get("replicate"))
     is_mesh_given = mesh is not None and not is_open
     found = search(planner, choice, size, is_mesh_given=is_mesh_given)
@@ -145,6 +151,7 @@ def plan(
     others = {name: value for name, value in others.items() if value is not None}
     facts["fit"] = {**answer.fit_facts(found, others), "longest": None}
     if longest:
+        choice = dataclasses.replace(choice, expert_parallel=found.outcome.choice.expert_parallel)
         frugal = most_frugal(planner, choice, is_mesh_given=is_mesh_given)
         most = lengths.search(planner, frugal, found.budget)
         facts["fit"]["longest"] = answer.longest_facts(most, model, others)

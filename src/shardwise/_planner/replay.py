@@ -23,18 +23,18 @@ from shardwise._planner.clusters import Cluster
 from shardwise._planner.optimizer import Stepping
 from shardwise._planner.outline import Outline
 from shardwise._planner.trace import Level, Stretch, Trace
-from shardwise._planner.twin import BACKWARD, COPY, END, ENTER, EXIT, GRADIENT, READ, SEND
+from shardwise._planner.twin import BACKWARD, COPY, END, ENTER, EXCHANGE, EXIT, GRADIENT, READ, SEND
 from shardwise._spec import buckets
-from shardwise._spec.buckets import REDUCE_SCATTER, Op
+from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, Op
 from shardwise._weights.memory_usage import Parts
 from shardwise._weights.policies import ReshardPolicy
 from shardwise._weights.unit import Hold, UnitState
 
 _STEPS = 3
 """The first learns the schedule, and the second which units stay from forward to backward."""
-COMPUTE, GATHERS, REDUCES, REPLICAS, TENSOR, HOST, CONTEXT = LANES = (
+COMPUTE, GATHERS, REDUCES, REPLICAS, TENSOR, HOST, CONTEXT, EXPERT = LANES = (
     *("compute", "gathers", "reduces"),
-    *("replicas", "tensor axis", "host", "context axis"),
+    *("replicas", "tensor axis", "host", "context axis", "expert axis"),
 )
 
 
@@ -130,9 +130,11 @@ class Replay(Executor[list[Lease]]):
         self._share = sum(padding(unit.trainable) for unit in self.units) / max(gradients, 1)
         """Of gradients and optimizer state, how much is padding."""
         self._slices: dict[BucketSizes, Lease] = {}
+        self._exchanging: list[Lease] = []
 
     def _rule_for(self, unit: BucketSizes) -> buckets.BucketRule:
-        first, route = unit.weights[0], None if self._near else "the same for all"
+        is_alone = self._near or unit.expert_ranks > 1
+        first, route = unit.weights[0], None if is_alone else "the same for all"
         return buckets.rule_for(
             first.spec, unit.numel * first.dtype.itemsize, self._pack_below, route
         )
@@ -181,10 +183,9 @@ class Replay(Executor[list[Lease]]):
             self._compute(self._cluster.seconds_for(work))
         kind, planned, detail = stretch.event
         if kind == SEND:
-            axis, nbytes = detail
-            choice = self._choice
-            lane, stride = {"tensor": (TENSOR, 1), "context": (CONTEXT, choice.tensor)}[axis]
-            self.wait_until(self._send(lane, nbytes, getattr(choice, axis), stride, self._place))
+            self.wait_until(self._send_along(*detail))
+        elif kind == EXCHANGE and planned is not None:
+            self._exchange(planned.id, detail)
         elif kind == COPY:
             self._copy_input(detail)
         elif kind in (BACKWARD, END):
@@ -195,6 +196,25 @@ class Replay(Executor[list[Lease]]):
         elif planned is not None:
             self._at(self._states[planned.id], kind)
         self._note()
+
+    def _send_along(self, axis: str, nbytes: float) -> float:
+        choice = self._choice
+        if axis == "expert":
+            seconds = self._cluster.seconds_to_exchange(
+                nbytes, choice.expert_parallel, choice.tensor
+            )
+            return self._queue(EXPERT, nbytes, seconds, self._place, 0)
+        lane, stride = {"tensor": (TENSOR, 1), "context": (CONTEXT, choice.tensor)}[axis]
+        return self._send(lane, nbytes, getattr(choice, axis), stride, self._place)
+
+    def _exchange(self, unit: int, kind: int) -> None:
+        """The experts are all-gathered for each one. The kind 0 ends it."""
+        self._exchanging = []
+        if kind:
+            self._place = self._place if self._running else self.units[unit].name
+            all_gather = self.claim(Op(ALL_GATHER, unit, kind), only_serves=False)
+            self.run(self.schedule.prefetch(1))
+            self._exchanging = all_gather.finish()
 
     def _copy_input(self, nbytes: int) -> None:
         """To the host, or back if negative. A block waits for the copy of the one before it."""
@@ -256,6 +276,9 @@ class Replay(Executor[list[Lease]]):
         self._advance()
         self._reduce(self._bucket(ops), self.add_gradients(ops, bucket, gradients))
 
+    def serve(self, op: Op) -> None:
+        self.claim(op, only_serves=True).abandon()
+
     def agree(self, vote: Vote, waiting_for: Op | None) -> Vote:
         return vote
 
@@ -271,7 +294,8 @@ class Replay(Executor[list[Lease]]):
     # Buffers
 
     def _gather(self, unit: BucketSizes) -> _AllGather:
-        ranks, stride, slices = self._choice.sharding, self._choice.tensor, self._near or 1
+        ranks, stride = unit.ranks, self._choice.tensor * unit.expert_ranks
+        slices = self._near if self._near and unit.expert_ranks == 1 else 1
         each = unit.all_gather.slice_bytes(slices)
         own = self._slices.pop(unit, None) if self._cache.is_backward else None
         leases = [self.pool.take(slices * each, weights=unit.unsharded_bytes)]
@@ -286,12 +310,12 @@ class Replay(Executor[list[Lease]]):
         return _AllGather(self, unit, leases, end)
 
     def keep_slice(self, unit: BucketSizes) -> None:
-        if self._near and not self._cache.is_backward:
+        if self._near and unit.expert_ranks == 1 and not self._cache.is_backward:
             each = unit.all_gather.slice_bytes(self._near)
             self._slices[unit] = self.pool.take(each, weights=each)
 
     def _reduce(self, unit: BucketSizes, stagings: list[Lease]) -> None:
-        ranks, leases = self._choice.sharding, []
+        ranks, stride, leases = unit.ranks, self._choice.tensor * unit.expert_ranks, []
         for layout in unit.reduce_scatters:
             leases.append(self.pool.take(ranks * layout.row_bytes))
             del stagings[:1]
@@ -299,7 +323,7 @@ class Replay(Executor[list[Lease]]):
         row = unit.row_bytes
         packing = (unit.unsharded_bytes + ranks * row) / self._cluster.memory_gbps / 1e9
         self._compute(packing)
-        end = self._send(REDUCES, row * (ranks - 1), ranks, self._choice.tensor, unit.name)
+        end = self._send(REDUCES, row * (ranks - 1), ranks, stride, unit.name)
         stages = [REDUCES] + [REPLICAS] * (self._choice.replicate > 1) + [HOST] * self._is_apart
         self._in_flight.append(_Reduction(unit, leases, end, stages))
 

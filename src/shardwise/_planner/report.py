@@ -16,6 +16,8 @@ def title(facts: dict[str, Any]) -> str:
     axes = [f"{axis} {settings[axis]}" for axis in ("replicate", "shard", "tensor")]
     axes += [f"context {settings['context']}"] * (settings["context"] > 1)
     mesh = f" ({', '.join(axes)})" if settings["shard"] != facts["ranks"] else ""
+    if settings["expert_parallel"] > 1:
+        mesh += f", with experts divided among {settings['expert_parallel']}"
     return (
         f"{facts['model']}, {count(facts['parameters'])} parameters, on {facts['ranks']} "
         f"{facts['device']} rank{'s' * (facts['ranks'] > 1)}{mesh}"

@@ -16,13 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import _hf_conventions, _private
 from shardwise._parallel.context.part import SequencePart
+from shardwise._parallel.expert import exchange
 from shardwise._planner.choice import Computation
 from shardwise._planner.ledger import Block, Freed, Ledger, Read, Work
-from shardwise._planner.outline import Outline
+from shardwise._planner.outline import Outline, PlannedUnit
 from shardwise._planner.twin import (
     BACKWARD,
     END,
     ENTER,
+    EXCHANGE,
     EXIT,
     GRADIENT,
     READ,
@@ -199,13 +201,20 @@ def _place_of(error: BaseException) -> str:
 
 def without_activations(outline: Outline, problem: str) -> Trace:
     """Each unit is taken to run once, in the model's order."""
-    roots = [unit for unit in outline.units if unit.head is outline.model]
+
+    def exchanged(unit: PlannedUnit, kind: int) -> list[Any]:
+        return [Event(EXCHANGE, unit, kind), Event(EXCHANGE, unit, 0)]
+
+    roots = [unit for unit in outline.units if unit.head is outline.model and unit.experts is None]
     others = [unit for unit in outline.units if unit not in roots]
     log: list[Any] = [each for unit in roots for each in (Event(ENTER, unit), Read(unit))]
-    log += [each for unit in others for each in (Event(ENTER, unit), Read(unit), Event(EXIT, unit))]
+    for unit in others:
+        run = [Event(ENTER, unit), Read(unit), Event(EXIT, unit)]
+        log += run if unit.experts is None else exchanged(unit, exchange.FORWARD)
     log += [*(Event(EXIT, unit) for unit in roots), Event(BACKWARD), *map(Read, roots)]
     for unit in (*others[::-1], *roots):
-        log += [] if unit in roots else [Read(unit)]
+        run = [Read(unit)] if unit.experts is None else exchanged(unit, exchange.BACKWARD)
+        log += [] if unit in roots else run
         for weight in (each for each in unit.weights if each.parameter.requires_grad):
             block = Block(weight.split.numel * weight.dtype.itemsize, 0)
             log += [block, Event(GRADIENT, unit, block)]

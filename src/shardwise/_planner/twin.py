@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from shardwise._parallel.context.parallelism import run_on_own_tokens
 from shardwise._planner import tensor_axis
 from shardwise._planner.choice import Computation
 from shardwise._planner.context_axis import PlannedAxis
+from shardwise._planner.expert_axis import PlannedExperts
 from shardwise._planner.host_inputs import HostInputs
 from shardwise._planner.ledger import Block, Ledger
 from shardwise._planner.outline import Outline, PlannedUnit
@@ -23,21 +25,22 @@ from shardwise._transforms.fused_loss import forward as fusing
 from shardwise._transforms.precision.casts import match_inputs
 from shardwise._transforms.precision.inputs import Inputs, run_layer
 
-ENTER, EXIT, READ, GRADIENT, SEND, COPY, BACKWARD, END = range(8)
+ENTER, EXIT, READ, GRADIENT, SEND, COPY, EXCHANGE, BACKWARD, END = range(9)
 
 
 class Event(NamedTuple):
     kind: int
     unit: PlannedUnit | None = None
     detail: Any = None
-    """A gradient's block, an axis and the bytes that it sends, or the bytes of a copy."""
+    """A gradient's block, an axis and its bytes, a copy's bytes, or the kind of an exchange."""
 
 
 def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: str) -> nn.Module:
     memo: dict[int, Any] = {}
     for unit in outline.units:
         for weight in unit.weights:
-            unsharded = nn.Parameter(ledger.fake(weight.split.shape, weight.dtype, unit), False)
+            owner = unit if unit.experts is None else None  # An exchange gathers for itself.
+            unsharded = nn.Parameter(ledger.fake(weight.split.shape, weight.dtype, owner), False)
             if weight.parameter.requires_grad:
                 _catch_gradient(unsharded.requires_grad_(), unit, ledger)
             memo[id(weight.parameter)] = unsharded
@@ -57,6 +60,8 @@ def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: 
     def sent(nbytes: float) -> None:
         ledger.log.append(Event(SEND, None, ("tensor", nbytes * (1 - 1 / outline.tensor_ranks))))
 
+    for unit in (each for each in outline.units if each.experts is not None):
+        _divide(memo[id(unit.experts)], unit, outline.expert_ranks, ledger)
     for module in fusing.language_models(twin) if computation.fused_loss else ():
         _wrap(module, functools.partial(fusing.run, module))
     for module, style in outline.styles.items():
@@ -68,7 +73,7 @@ def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: 
             _wrap(module, functools.partial(_with_inputs, module, outline.precision))
         elif outline.precision.casts_late and any(True for _ in module.parameters()):
             _wrap(module, functools.partial(_as_layer, outline.precision))
-    for unit in outline.units:
+    for unit in (each for each in outline.units if each.experts is None):
         _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
     host = HostInputs(lambda n: ledger.log.append(Event(COPY, None, n)), is_apart=device != "cpu")
     for index, block in enumerate(outline.blocks):
@@ -100,6 +105,17 @@ def fake_of(tensor: Tensor, ledger: Ledger, dtype: torch.dtype | None = None) ->
 
 def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = functools.wraps(module.forward)(functools.partial(around, module.forward))
+
+
+def _divide(module: nn.Module, unit: PlannedUnit, ranks: int, ledger: Ledger) -> None:
+    experts = PlannedExperts(
+        module,
+        ranks,
+        lambda kind: ledger.log.append(Event(EXCHANGE, unit, kind)),
+        lambda nbytes: ledger.log.append(Event(SEND, None, ("expert", nbytes))),
+    )
+    bind = inspect.signature(module.forward).bind
+    _wrap(module, lambda _, *args, **kwargs: experts.call(*bind(*args, **kwargs).args))
 
 
 def _recomputed(

@@ -211,7 +211,7 @@ class Accelerator(_Stock):
         """Each microbatch is still reduced among the ranks that shard. Only replicas wait."""
         units = module_state.units_under(model) if isinstance(model, nn.Module) else []
         with contextlib.ExitStack() as stack:
-            for unit in units if units and units[0].transports.all_reduce else ():
+            for unit in (each for each in units if each.transports.all_reduce):
                 stack.enter_context(attributes(unit.grad_policy, all_reduce=False))
             yield
 

@@ -171,6 +171,7 @@ _NO_XLA = "shardwise.hf does not run on XLA. Remove the key"
 
 SHARD_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "fused_loss": _flag,
+    "expert_parallel": _size,
 }
 """Keys that torch's FSDP lacks, and their parsers. Each goes to `shard` under its own name."""
 
@@ -204,6 +205,7 @@ PARALLELISM: dict[str, Callable[[Any], Facts]] = {
     "tp_size": _fact("tensor", _size),
     "cp_size": _fact("context", _size),
     "sp_size": _fact("sequence", _size),
+    "ep_size": _fact("expert_parallel", _size),
     **dict.fromkeys(("cp_backend", "cp_comm_strategy", "sp_backend"), _checked(str)),
     **dict.fromkeys(("sp_seq_length", "sp_seq_length_is_variable"), _checked(str)),
     "sp_attn_implementation": _checked(str),

@@ -19,10 +19,11 @@ from shardwise._checkpoint.pretrained import exempt_fp32_modules
 from shardwise._hooks import patches
 from shardwise._modules import late_parameters, module_state
 from shardwise._options import Precision
+from shardwise._parallel.expert.parallelism import experts_in
 from shardwise._setup import world
 from shardwise._setup.mesh_roles import UserMesh
 from shardwise._setup.same_model import together
-from shardwise._spec.dims import REPLICATE, SHARD
+from shardwise._spec.dims import EXPERT, REPLICATE, SHARD
 from shardwise._spec.units import is_of_class, read_units
 from shardwise._weights import master_weights
 from shardwise._weights.unit import Unit
@@ -56,13 +57,13 @@ class Sharder:
         units = module_state.units_under(model)
         is_seen = any(_IS_OURS in vars(each) for each in model.modules())
         if units and not is_seen:
-            self._check_earlier(model, units[0])
+            self._check_earlier(model, units)
         plain = (each for each in model.parameters() if not isinstance(each, DTensor))
         has_more = any(id(each) not in late_parameters.ignored for each in plain)
         if module_state.find(model) is None and (has_more or not units):
             self._shard(model, trains=trains)
         elif units and not is_seen:
-            self._log(model, f"is taken as it is, {_layout(units[0])}")
+            self._log(model, f"is taken as it is, {_layout(units)}")
             vars(model)[_IS_OURS] = False
 
     def _shard(self, model: nn.Module, *, trains: bool) -> None:
@@ -80,6 +81,10 @@ class Sharder:
         options = dict(settings.options)
         if not trains and _module_from(model, "get_output_embeddings") is None:
             options.pop("fused_loss", None)  # Such as a reward model beside the one that trains.
+        layers = list(experts_in(model))
+        is_done = layers and all(map(module_state.units_under, layers))
+        if is_done or (not trains and not layers):
+            options.pop("expert_parallel", None)  # `_check_earlier` has warned of another size.
         shard_over(
             self._mesh,
             model,
@@ -114,7 +119,8 @@ class Sharder:
         if getattr(model, "is_distributed_loading_by_transformers", False):
             raise ValueError(
                 f"This {name} was distributed by transformers. Load it without "
-                "distributed_config, and set the sizes in parallelism_config."
+                "distributed_config, and set the sizes in parallelism_config. Its ep_size is "
+                "expert_parallel in fsdp_config."
             )
         if is_first and self.has_initialiser and any(p.is_meta for p in model.parameters()):
             raise ValueError(
@@ -164,11 +170,12 @@ class Sharder:
                 )
         return list(named.values())
 
-    def _check_earlier(self, model: nn.Module, unit: Unit) -> None:
+    def _check_earlier(self, model: nn.Module, units: list[Unit]) -> None:
+        unit = _main(units)
         settings, name, dims = self.settings, type(model).__name__, unit.mesh.dims
-        if dims.model_parallel_size != settings.sizes[2]:
+        if (tensor := _tensor_size(unit)) != settings.sizes[2]:
             raise ValueError(
-                f"This {name} is split over {dims.model_parallel_size} tensor ranks, which take "
+                f"This {name} is split over {tensor} tensor ranks, which take "
                 f"the same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make "
                 "the two agree."
             )
@@ -178,10 +185,11 @@ class Sharder:
                 f"same batch, and cp_size in parallelism_config is {settings.context}. Make the "
                 "two agree."
             )
+        sharding, experts = dims[SHARD].size * dims[EXPERT].size, _expert_size(units)
         blocks = [state for each in model.modules() if (state := module_state.find(each))]
         wanted = self.precision.param_dtype
         lacking = {
-            "mesh": settings.is_mesh_chosen and dims[SHARD].size != settings.sizes[1] * context,
+            "mesh": settings.is_mesh_chosen and sharding != settings.sizes[1] * context,
             "precision": wanted is not None and wanted != unit.precision.param_dtype,
             "units": settings.units != "auto",
             "reshard_after_forward": not settings.reshard and unit.reshard.after_forward,
@@ -196,6 +204,7 @@ class Sharder:
             "compile": self.compile and not any(each.block.compiled for each in blocks),
             "ignore": settings.ignored,
             **settings.options,
+            "expert_parallel": settings.options.get("expert_parallel", experts) != experts,
         }
         if names := [key for key, value in lacking.items() if value]:
             warnings.warn(
@@ -207,13 +216,17 @@ class Sharder:
     def _summary(self, units: list[Unit], ignored: int, options: dict[str, Any]) -> str:
         settings, dtype = self.settings, self.precision.param_dtype
         notes = {
-            f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(units[-1])}": True,
+            f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(units)}": True,
             f"computing in {str(dtype).removeprefix('torch.')}": dtype,
             "kept gathered until backward": not settings.reshard,
             "offloaded": settings.offload,
             "recomputing its blocks": settings.recompute,
             "offloading their inputs": settings.recompute == "offload",
-            **{f"with {name}={value}": True for name, value in options.items()},
+            **{
+                f"with {name}={value}": True
+                for name, value in options.items()
+                if name != "expert_parallel"
+            },
             "compiling its blocks": self.compile,
             f"with {ignored} modules ignored": ignored,
         }
@@ -230,15 +243,31 @@ class Sharder:
             print(line, file=sys.stderr, flush=True)
 
 
-def _layout(unit: Unit) -> str:
+def _main(units: list[Unit]) -> Unit:
+    """One on the model's own mesh, if there is any. Experts may lie on another."""
+    return next((each for each in units if not each.parallelism.exchanges), units[0])
+
+
+def _tensor_size(unit: Unit) -> int:
+    return unit.mesh.dims.model_parallel_size // unit.mesh.dims[EXPERT].size
+
+
+def _expert_size(units: list[Unit]) -> int:
+    return max(each.mesh.dims[EXPERT].size for each in units)
+
+
+def _layout(units: list[Unit]) -> str:
+    unit = _main(units)
     dims = unit.mesh.dims
     axes = {
         "replicated": dims[REPLICATE].size,
-        "split by tensor parallelism": dims.model_parallel_size,
+        "split by tensor parallelism": _tensor_size(unit),
         "with the sequence split": unit.parallelism.context_size,
+        "with the experts divided": _expert_size(units),
     }
     more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
-    return f"sharded over {dims[SHARD].size} rank{'s' * (dims[SHARD].size > 1)}{more}"
+    ranks = dims[SHARD].size * dims[EXPERT].size
+    return f"sharded over {ranks} rank{'s' * (ranks > 1)}{more}"
 
 
 def _embeddings(model: Any) -> set[nn.Module]:

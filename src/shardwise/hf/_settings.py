@@ -50,6 +50,13 @@ def settle(said: Sequence[ParsedKey], ranks: int) -> Settings:
     facts = {fact: each.facts[fact] for fact, each in found.items()}
     replicate, shard, tensor, context = _sizes(found, facts, ranks)
     sizes = replicate, shard, tensor
+    if (experts := facts.pop("expert_parallel", 1)) > 1:
+        if shard * context % experts:
+            raise ValueError(
+                f"{found['expert_parallel'].quote} does not divide the {shard * context} ranks "
+                f"that shard. Use {divisors(shard * context)}."
+            )
+        facts["expert_parallel"] = experts
     return Settings(
         sizes=sizes,
         context=context,

@@ -23,6 +23,7 @@ _LAUNCHERS_DEFAULTS = {
     **dict.fromkeys(("reshard_after_forward", "use_orig_params", "sync_module_states"), "true"),
     **dict.fromkeys(("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size"), "1"),
     "activation_checkpointing_offload": "false",
+    "ep_size": "1",
     "sharding_strategy": "full_shard",
     "min_num_params": "100000000",
 }

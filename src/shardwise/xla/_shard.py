@@ -25,6 +25,7 @@ _INSTEAD = {
     "offload": "the state stays on the devices",
     "compile": "every step is compiled already",
     "fused_loss": "the compiler decides what is fused",
+    "expert_parallel": "mark the experts' weights with torch_xla's mark_sharding before this call",
 }
 
 
