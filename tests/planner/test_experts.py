@@ -52,7 +52,8 @@ def balanced(module, args):
     ids=str,
 )
 def test_the_peak_is_that_of_a_real_step(shape, options):
-    batch, model = batch_of(*shape), built(mixture)
+    layers = 4 if shape == (1, 8) else 2
+    batch, model = batch_of(*shape), built(lambda: mixture(num_hidden_layers=layers))
     planned = None if rank() else sw.plan(model, ranks=4, inputs=batch, **options)
     for layer in model.model.layers:
         layer.mlp.experts.register_forward_pre_hook(balanced)

@@ -4,6 +4,7 @@ Only two things are modelled here: when `AllGather` and `ReduceScatter` take the
 clocks. A test holds the pool, and the bytes that are sent, to those of a real run.
 """
 
+from shardwise._parallel.expert import exchange
 import collections
 import functools
 from dataclasses import dataclass, field
@@ -131,6 +132,7 @@ class Replay(Executor[list[Lease]]):
         """Of gradients and optimizer state, how much is padding."""
         self._slices: dict[BucketSizes, Lease] = {}
         self._exchanging: list[Lease] = []
+        self._will_reduce = False
 
     def _rule_for(self, unit: BucketSizes) -> buckets.BucketRule:
         is_alone = self._near or unit.expert_ranks > 1
@@ -208,13 +210,19 @@ class Replay(Executor[list[Lease]]):
         return self._send(lane, nbytes, getattr(choice, axis), stride, self._place)
 
     def _exchange(self, unit: int, kind: int) -> None:
-        """The experts are all-gathered for each one. The kind 0 ends it."""
-        self._exchanging = []
+        """The experts are all-gathered for each one. The kind 0 ends it.
+
+        A backward keeps them until the reduce-scatter of their gradients has started.
+        """
         if kind:
             self._place = self._place if self._running else self.units[unit].name
+            self._exchanging = []
             all_gather = self.claim(Op(ALL_GATHER, unit, kind), only_serves=False)
             self.run(self.schedule.prefetch(1))
             self._exchanging = all_gather.finish()
+            self._will_reduce = kind == exchange.BACKWARD and bool(self.units[unit].trainable)
+        elif not self._will_reduce:
+            self._exchanging = []
 
     def _copy_input(self, nbytes: int) -> None:
         """To the host, or back if negative. A block waits for the copy of the one before it."""
@@ -237,6 +245,7 @@ class Replay(Executor[list[Lease]]):
         elif kind == GRADIENT:
             self._cache.finish_backward_of(unit)
             self.run(self.schedule.need(Op(REDUCE_SCATTER, unit.id)))
+            self._exchanging = []
         is_saved = self._cache.is_backward and not self._running
         if kind == READ or (kind == ENTER and unit.id in self._innermost):
             if is_saved:
