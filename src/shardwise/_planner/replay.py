@@ -4,7 +4,6 @@ Only two things are modelled here: when `AllGather` and `ReduceScatter` take the
 clocks. A test holds the pool, and the bytes that are sent, to those of a real run.
 """
 
-from shardwise._parallel.expert import exchange
 import collections
 import functools
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from shardwise._comm.pool import Lease, Pool
 from shardwise._comm.votes import Vote
 from shardwise._engine.cache import UnshardedCache
 from shardwise._engine.executor import Executor
+from shardwise._parallel.expert import exchange
 from shardwise._planner.bucket_sizes import BucketSizes, padding
 from shardwise._planner.choice import Choice
 from shardwise._planner.clusters import Cluster
