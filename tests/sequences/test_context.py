@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -288,12 +289,12 @@ def test_bad_input():
     with pytest.raises(ValueError, match="along the context axis"):
         model(tokens[:, rank() :])
     output = model(tokens, labels=tokens)
-    watchdog = runtime_of(model).comm.watchdog
-    timeout, watchdog.timeout = watchdog.timeout, 1
     if rank() == 0:
-        with pytest.raises(RuntimeError, match="reads the logits alone"):
+        with (
+            mock.patch("shardwise._parallel.context.parallelism._READ_SECONDS", 0.2),
+            pytest.raises(RuntimeError, match="reads the logits alone"),
+        ):
             output.logits.sum()
-    watchdog.timeout = timeout
     torch.distributed.barrier()
     twice = sw.shard(built(llama), mesh=mesh(1, 1, 1, 2), recompute=True).train()
     twice.gradient_checkpointing_enable({"use_reentrant": False})

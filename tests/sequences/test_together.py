@@ -32,3 +32,11 @@ def test_a_ranks_own_tokens_leave_the_device(recompute):
     loss = model(input_ids=tokens, labels=tokens).loss
     assert (seen[0]() is None) == (recompute == "offload")
     loss.backward()
+
+
+@pytest.mark.ranks(2, transports=("p2p",))
+def test_a_head_that_mixes_tokens_is_not_fused():
+    model, tokens = sw.shard(llama(), fused_loss=True), torch.arange(8)[None]
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits - logits.mean(1, True))
+    with pytest.raises((ValueError, RuntimeError), match="cannot fuse"):
+        model(tokens, labels=tokens)

@@ -108,6 +108,12 @@ class Standby:
 
     def _place(self) -> str | None:
         """`None` while the training thread may be in the middle of an edit."""
+        try:
+            return self._read_stack()
+        except AttributeError:  # Python 3.11 can show a frame that the other thread has just left.
+            return None
+
+    def _read_stack(self) -> str | None:
         frame = sys._current_frames().get(self._comm.thread.trainer.ident or 0)
         if frame is not None and frame.f_code.co_filename == control.__file__:
             return BLOCKED  # At an agreement of other ranks.

@@ -15,6 +15,7 @@ from shardwise._transforms.fused_loss.steps import Modes, Recipe
 from shardwise._transforms.parts import Part
 from shardwise._weights.unit import Hold
 
+_PROBED = "_shardwise_probed"
 _SIMPLE = (bool, int, float, str)
 
 
@@ -34,10 +35,26 @@ class HeadCall:
         output = self._run(self._shaped(token.requires_grad_(hidden.requires_grad)))
         if not _private.is_plain(output) or output.shape[:-1] != (1,) * (hidden.dim() - 1):
             return None
+        if self._mixes_tokens(token):
+            return None
         self._fingerprint = self._state()
         sample = output.detach().flatten(0, -2).requires_grad_(output.requires_grad)
         tokens = torch.arange(hidden.shape[:-1].numel(), device=hidden.device)
         return Recipe(tokens.view(hidden.shape[:-1]), sample)
+
+    def _mixes_tokens(self, token: Tensor) -> bool:
+        """Whether one token's NaN reaches another's logits. This waits for the device, once."""
+        head = self._head
+        hooks = (*_private.pre_hooks_of(head), *_private.post_hooks_of(head))
+        is_known = (type(head) is nn.Linear and not hooks) or vars(head).get(_PROBED) == hooks
+        if is_known or _private.is_fake(token):
+            return False
+        with torch.no_grad():
+            output = self._run(self._shaped(torch.cat([token, token + torch.nan, token])))
+            if not _private.is_plain(output) or output.flatten(0, -2)[::2].isnan().any():
+                return True
+        vars(head)[_PROBED] = hooks
+        return False
 
     def whole(self) -> Tensor:
         """All the logits, as the call would have returned them."""
