@@ -24,6 +24,7 @@ class Wire:
         self.votes = [None] * ranks
         self.barrier = threading.Barrier(ranks, timeout=_SECONDS)
         self.changed = threading.Condition()
+        self.exchanges = [[] for _ in range(ranks)]
 
 
 class Share(NamedTuple):
@@ -70,6 +71,23 @@ class Rank(Executor):
         with self.wire.changed:
             assert self.wire.changed.wait_for(all_have_issued, _SECONDS), "deadlock"
 
+    def exchange(self, op, depth, *, only_serves):
+        """It blocks until every rank has come to it."""
+        share, logs = self.claim(op, only_serves=only_serves), self.wire.exchanges
+        self.run(self.schedule.prefetch(depth))
+        with self.wire.changed:
+            logs[self.index].append((share.position, op))
+            self.wire.changed.notify_all()
+            count = len(logs[self.index])
+            assert self.wire.changed.wait_for(lambda: min(map(len, logs)) >= count, _SECONDS), (
+                "deadlock"
+            )
+        assert share.op == op
+        share.abandon()
+
+    def serve(self, op):
+        self.exchange(op, 1, only_serves=True)
+
     def agree(self, vote, op):
         self.control[-1] += 1
         self.wire.votes[self.index] = vote
@@ -95,6 +113,8 @@ class Rank(Executor):
             self.run(self.schedule.discard(action))
         elif action.kind == REDUCE_SCATTER:
             self.run(self.schedule.need(action), action)
+        elif action.is_exchange:
+            self.exchange(action, depth, only_serves=False)
         else:
             share = self.all_gather(action.unit)
             assert share.op == action and share.position >= self.changed.get(action.unit, 0), (
@@ -116,6 +136,10 @@ unit_ids = st.integers(0, 4)
 ops = unit_ids.map(functools.partial(Op, ALL_GATHER)) | st.builds(
     Op, st.just(REDUCE_SCATTER), unit_ids, st.integers(1, 2)
 )
+# Units 5 and 6 are experts, with an exchange for each direction.
+ops |= st.builds(
+    Op, st.sampled_from([ALL_GATHER, REDUCE_SCATTER]), st.integers(5, 6), st.integers(1, 2)
+)
 actions = st.one_of(ops, ops, ops, unit_ids, st.just("restart"))
 depths = st.integers(0, 3)
 bucket_rule = st.builds(
@@ -125,7 +149,8 @@ bucket_rule = st.builds(
     st.sampled_from("aab"),
     st.integers(1, 3),
 )
-rules = st.lists(bucket_rule, min_size=5, max_size=5)
+experts_rule = st.builds(BucketRule, st.sampled_from([1, 40]), lead=st.integers(1, 3))
+rules = st.tuples(*[bucket_rule] * 5, *[experts_rule] * 2)
 
 
 @st.composite
@@ -143,6 +168,8 @@ def test_ranks_issue_the_same_buckets_and_lose_no_gradient(passes, depth, rules)
     ranks = simulate(passes, depth, rules)
     for rank in ranks:
         assert rank.log == ranks[0].log
+        started = [(at, op) for at, ops in enumerate(rank.log) for op in ops if op.is_exchange]
+        assert rank.wire.exchanges[rank.index] == started
         wanted = [each for _, programs in passes for each in programs[rank.index]]
         reduces = [each for each in wanted if isinstance(each, Op) and each.kind == REDUCE_SCATTER]
         assert sorted(rank.given) == sorted(reduces)

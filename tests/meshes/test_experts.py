@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import shardwise as sw
+from tests.harness.devices import BACKEND, IS_SIMULATED
 from tests.harness.models import Net, llama
 from tests.harness.oracle import BF16, assert_same, built, check, if_sharded, mesh, rank, ranks
 from tests.harness.published import contents, publish
@@ -117,6 +118,48 @@ def test_accumulation_and_gradients_of_inputs_and_copies():
     assert_same(copy.deepcopy(model)(x), expected)
     with sw.gathered(model):
         assert_same(model(x), expected)
+
+
+@pytest.mark.skipif(not IS_SIMULATED or BACKEND == "gloo", reason="reads the simulator's counters")
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.ranks(4)
+def test_a_layer_waits_for_the_device_at_most_once(size):
+    model = sw.shard(built(lambda: Net(3, Mixture)), expert_parallel=size)
+    x = torch.randn(8, 6)
+    for _ in range(3):
+        before = torch.sim.host_waits()
+        loss = model(x).sum()
+        between = torch.sim.host_waits()
+        loss.backward()
+    assert between - before <= 3
+    assert torch.sim.host_waits() == between
+
+
+@pytest.mark.parametrize("frozen", ["experts", "router"])
+@pytest.mark.ranks(2)
+def test_frozen_weights_and_backwards_in_other_orders(frozen):
+    def step(model, rank, number):
+        for name, each in model.named_parameters():
+            each.requires_grad_(frozen not in name)
+        losses = [model(torch.randn(3, 6)).square().mean() for _ in range(2)]
+        losses[0].backward(retain_graph=True)
+        for each in losses[:: 1 if (rank + number) % 2 else -1]:
+            each.backward()
+
+    check(lambda: Net(2, Mixture), step, expert_parallel=2)
+
+
+@pytest.mark.ranks(2)
+def test_no_gradient_goes_through_a_read_from_outside():
+    """It would be one rank's gradient, and not the mean."""
+
+    class Reader(Mixture):
+        def forward(self, x):
+            return super().forward(x) @ self.experts.weight.full_tensor()[0]
+
+    loss = sw.shard(built(Reader), expert_parallel=2)(torch.randn(3, 6)).sum()
+    with pytest.raises(RuntimeError, match="outside the experts' forward"):
+        loss.backward()
 
 
 @pytest.mark.ranks(2)

@@ -173,9 +173,11 @@ class ExpertParallelism(Parallelism):
     # Reads of the experts' weights outside their forward
 
     def to_module(self, spec: ParamSpec, unsharded: Tensor) -> Tensor:
-        return from_local(
-            unsharded, self.mesh.model_mesh, [spec.model_splits[0].placement], spec.shape
-        )
+        placements = [spec.model_splits[0].placement]
+        value = from_local(unsharded, self.mesh.model_mesh, placements, spec.shape)
+        if value.requires_grad:
+            value.register_hook(functools.partial(_refuse_gradient, spec.name))
+        return value
 
     def full_to_module(self, spec: ParamSpec, full: Tensor) -> Tensor:
         return full
@@ -186,6 +188,15 @@ class ExpertParallelism(Parallelism):
 
     def needs_wrapping(self, spec: ParamSpec) -> bool:
         return False
+
+
+def _refuse_gradient(name: str, grad: Tensor | None) -> None:
+    """DTensor would take it to be the same on all the ranks that divide the experts."""
+    if grad is not None:
+        raise RuntimeError(
+            f"Under expert_parallel, {name} cannot get a gradient from a use outside the experts' "
+            "forward. Detach it there, or compute that term after the model has returned."
+        )
 
 
 def parallelism_of(module: nn.Module) -> Any:
