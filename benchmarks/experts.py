@@ -77,7 +77,7 @@ def bytes_received():
     return total
 
 
-def one_rank(rank, contender, steps, folder):
+def one_rank(rank, port, contender, steps, folder):
     import torch
     import torch.distributed as dist
     import transformers
@@ -85,11 +85,10 @@ def one_rank(rank, contender, steps, folder):
 
     import shardwise  # noqa: F401  So that every contender's baseline has it.
 
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     transformers.logging.disable_progress_bar()
     device, generator = torch.device("cpu"), torch.Generator().manual_seed(rank)
-    store = Path(folder, f"{contender}.store").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo")
     reset_peak(device)
     empty = peak_bytes(device)
     model = sharded(contender, folder).train()
@@ -140,7 +139,9 @@ def run(context, function, arguments):
 
 def measure(context, contender, steps, folder):
     """The mean of the ranks' figures, and the highest of their peaks."""
-    run(context, one_rank, [(rank, contender, steps, folder) for rank in range(RANKS)])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run(context, one_rank, [(rank, port, contender, steps, folder) for rank in range(RANKS)])
     ranks = [json.loads(each.read_text()) for each in Path(folder).glob(f"{contender}-*.result")]
     means = {key: statistics.mean(each[key] for each in ranks) for key in ranks[0]}
     return means | {"peak": max(each["peak"] for each in ranks)}
@@ -151,6 +152,7 @@ def main():
     parser.add_argument("--steps", type=int, default=7, help="that are measured")
     steps = parser.parse_args().steps
     os.environ.update(
+        MASTER_ADDR="127.0.0.1",
         WORLD_SIZE=str(RANKS),
         OMP_NUM_THREADS="1",
         CUDA_VISIBLE_DEVICES="",
