@@ -14,6 +14,7 @@ from shardwise._api.gathered import gathered
 from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
+from shardwise._api.stats import stats
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
@@ -43,4 +44,5 @@ __all__ = [
     "plan",
     "save",
     "shard",
+    "stats",
 ]

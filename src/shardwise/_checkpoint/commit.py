@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._checkpoint.group import CheckpointGroup
-from shardwise._checkpoint.parts import on_host
+from shardwise._checkpoint.parts import off_xla, on_host
 from shardwise._checkpoint.snapshot import Item, Snapshot, serialized
 from shardwise._files import boxes, checks, dcp, durable, manifest
 from shardwise._files.boxes import Box
@@ -112,6 +112,7 @@ class Commit:
 
             for name, item in snapshot.tensors.items():
                 if item.part.is_copy or ("tensor", name) in same:
+                    off_xla(item.part.local)  # The host that writes it needs all for that copy.
                     continue
                 if item.shard_dims is None and rank != item.leader:
                     name = manifest.of_rank(rank, name)
@@ -187,7 +188,7 @@ class Commit:
 
 def _pieces(item: Item) -> Iterator[tuple[Box, Tensor]]:
     """Copy each piece to its own host memory, since `torch.save` writes a view's entire storage."""
-    local, box, _ = item.part
+    local, box = off_xla(item.part.local), item.part.box
     for piece in boxes.pieces(box, local.dtype.itemsize):
         yield piece, on_host(boxes.view(local, box, piece))
 

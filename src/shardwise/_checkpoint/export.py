@@ -8,19 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._api.gathered import gathered
 from shardwise._api.stages import LocalStages
 from shardwise._checkpoint import across_stages, diffusers_saving, hf_saving, parts
-from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
+from shardwise._checkpoint.fetching import Fetcher
+from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
-from shardwise._comm import errors
-from shardwise._comm.votes import Vote
-from shardwise._files import boxes, checks, deferred, sources, weight_files
-from shardwise._files.boxes import Box
-from shardwise._files.stored import InMemoryTensor, Stored, bytes_of
+from shardwise._files import checks, deferred, sources, weight_files
+from shardwise._files.stored import Stored
 from shardwise._modules import module_state
 
 _PHASE = "export()"
@@ -73,15 +70,17 @@ def _export(path: Any, model: nn.Module, dtype: Any) -> None:
     with group.together():
         own = (k for k, each in state.items() if not isinstance(each, across_stages.Elsewhere))
         shards = {name: parts.settled(state[name]) for name in own}
+    fetcher = Fetcher(group, state | shards)
     with group.together(), contextlib.ExitStack() as stack:
         if not group.is_first:
-            _serve(group, shards)
+            fetcher.serve()
         else:
             stack.callback(deferred.forget)
-            stack.callback(_dismiss, group)
+            stack.callback(fetcher.dismiss)
             known: dict[int, Stored] = {}
             for name, tensor in state.items():
-                known.setdefault(id(tensor), _stored(group, name, shards.get(name, tensor)))
+                if id(tensor) not in known:
+                    known[id(tensor)] = fetcher.stored(name)
             tensors = {name: known[id(each)] for name, each in state.items()}
             _write(target, model, tensors, wanted, buffers)
 
@@ -131,67 +130,3 @@ def _write(
                 kept |= hf_saving.kept_in_fp32(model, dtype, tensors)
             tensors = weight_files.as_dtype(tensors, dtype, kept)
         weight_files.write(stage, stem, tensors, one_file=one_file)
-
-
-# The first rank asks for a box in one agreement, and hears in the next who holds which part of it.
-
-
-class _Shards(Stored):
-    def __init__(self, group: CheckpointGroup, name: str, tensor: Tensor) -> None:
-        self._group, self._name, self._tensor = group, name, tensor
-        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
-
-    def read(self, box: Box, out: Tensor) -> None:
-        group = self._group
-        for piece in boxes.pieces(box, self.dtype.itemsize):
-            group.agree(Vote({"wanted": (self._name, piece)}, {}))
-            offers = group.agree()
-            holders = {rank: held for rank, held in offers.lowest.items() if type(rank) is int}
-            for rank, held in sorted(holders.items()):
-                incoming = torch.empty(boxes.shape_of(held), dtype=self.dtype, device="cpu")
-                group.control.receive(bytes_of(incoming), rank, f"a part of {self._name}")
-                boxes.view(out, box, held).copy_(incoming)
-            errors.raise_failure(offers, _PHASE)
-            if (own := _own_piece(group, self._tensor, piece)) is not None:
-                holders[0] = own[0]
-                boxes.view(out, box, own[0]).copy_(own[1])
-            if sum(map(boxes.numel, holders.values())) != boxes.numel(piece):
-                raise RuntimeError(f"The ranks do not hold the parts of one {self._name}.")
-
-
-def _stored(group: CheckpointGroup, name: str, tensor: Tensor) -> Stored:
-    if isinstance(tensor, (DTensor, across_stages.Elsewhere)) and group.ranks > 1:
-        return _Shards(group, name, tensor)
-    return InMemoryTensor(parts.part_of(tensor).local)
-
-
-def _own_piece(
-    group: CheckpointGroup, tensor: Tensor | None, wanted: Box
-) -> tuple[Box, Tensor] | None:
-    if tensor is None or isinstance(tensor, across_stages.Elsewhere):
-        return None
-    local, box, is_copy = parts.part_of(tensor)
-    is_apart = group.rank != group.leader
-    if isinstance(tensor, DTensor):
-        is_partial_mesh = tensor.device_mesh.size() != group.ranks
-        is_apart = is_partial_mesh and parts.first_rank_of(tensor) != group.members[group.leader]
-    common = None if is_copy or is_apart else boxes.overlap(box, wanted)
-    return None if common is None else (common, parts.on_host(boxes.view(local, box, common)))
-
-
-def _serve(group: CheckpointGroup, shards: dict[str, Tensor]) -> None:
-    while (wanted := group.agree().lowest.get("wanted")) is not None:
-        name, box = wanted
-        try:
-            own = _own_piece(group, shards.get(name), box)
-        except Exception as error:
-            group.agree(Vote(errors.failure(error), {}))
-            continue
-        group.agree(Vote({} if own is None else {group.rank: own[0]}, {}))
-        if own is not None:
-            group.control.send(bytes_of(own[1]), 0, f"the first rank to take {name}")
-
-
-def _dismiss(group: CheckpointGroup) -> None:
-    if group.ranks > 1 and not group.control.watchdog.broken:
-        group.agree()

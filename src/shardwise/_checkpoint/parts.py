@@ -28,14 +28,17 @@ def part_of(tensor: Tensor) -> Part:
 
 
 def settled(tensor: Tensor) -> Tensor:
-    """Without sums that are still to be made, and off XLA. All ranks of its mesh call this."""
-    if tensor.device.type == "xla":
-        return tensor.detach().cpu()
+    """Without sums that are still to be made. All ranks of its mesh call this."""
     if not isinstance(tensor, DTensor) or not is_partial(tensor):
         return tensor
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
     with _private.hidden():
         return tensor.redistribute(placements=placements)
+
+
+def off_xla(tensor: Tensor) -> Tensor:
+    """In one copy, since each slice there would be compiled. All hosts call this together."""
+    return tensor.detach().cpu() if tensor.device.type == "xla" else tensor
 
 
 def first_rank_of(tensor: DTensor) -> int:
@@ -49,7 +52,7 @@ def on_host(local: Tensor) -> Tensor:
     It is not pinned: torch rounds pinned memory up to a power of two, and never gives it back.
     """
     with _private.hidden():
-        return torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
+        return torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(off_xla(local))
 
 
 def check_values(tensor: Tensor, name: str, phase: str) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,8 @@ from shardwise._comm import attempts, gloo
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.pool import Pool
 from shardwise._comm.threads import ThreadOwner
+from shardwise._comm.timing import RANKS, Timing
+from shardwise._comm.votes import Vote
 from shardwise._spec import layout
 
 
@@ -35,7 +38,7 @@ class Communicator(ControlGroup):
         self.backend = backend
         self.device = device
         self.pool = Pool(device)
-        self.thread = ThreadOwner()
+        self.thread, self.timing = ThreadOwner(), Timing()
         self._pools: dict[str, Pool] = {}
         self._axes: dict[tuple[int, ...], Axis] = {}
 
@@ -72,8 +75,24 @@ class Communicator(ControlGroup):
             if "host_group" in vars(axis):
                 _private.set_timeout(axis.host_group, torch.device("cpu"), self.watchdog.patience)
 
-    def wait(self, works: Iterable[Any], what: str) -> None:
-        self.watchdog.wait(works, what, on_host=self.backend == "gloo")
+    def agree(self, vote: Vote, what: str) -> Vote:
+        start = time.perf_counter()
+        verdict = super().agree(vote, what)
+        self.timing.add(RANKS, start)
+        return verdict
+
+    def wait(self, works: Sequence[Any], what: str, kind: str = RANKS) -> None:
+        """`kind` says what the time counts for."""
+        if not works:
+            self.watchdog.check()
+        elif self.backend == "gloo" or self.device.type == "cpu":
+            start = time.perf_counter()
+            self.watchdog.wait(works, what, on_host=self.backend == "gloo")
+            self.timing.add(kind, start)
+        else:
+            event = self.timing.event()
+            self.watchdog.wait(works, what, on_host=False)
+            self.timing.add_on_device(kind, event)
 
 
 class Axis:

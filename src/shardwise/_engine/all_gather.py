@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._comm.all_gather_buffers import AllGatherBuffers
 from shardwise._comm.pool import Lease, Pool
+from shardwise._comm.timing import ALL_GATHERS
 from shardwise._comm.transport import Transport
 from shardwise._spec import layout
 from shardwise._spec.bucket_layouts import all_gather_layout
@@ -102,7 +103,7 @@ class AllGather:
     def _wait(self) -> None:
         works, self._works = self._works, []
         with _private.profiled("all_gather_wait", self._name):
-            self._mesh.comm.wait(works, self._what)
+            self._mesh.comm.wait(works, self._what, ALL_GATHERS)
         if self._uploaded is not None:
             self._uploaded.wait()
 

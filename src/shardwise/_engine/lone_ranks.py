@@ -187,6 +187,7 @@ class LoneRanks:
         holdings.epoch = (holdings.epoch[0], holdings.epoch[1] + 1)
         holdings.note_write()
         self._runs.clear()
+        self._comm.timing.end_step()
 
     def at_exit(self) -> None:
         """Serve the other ranks until they have ended too. One that has failed leaves at once."""

@@ -156,11 +156,14 @@ class Passes:
             vote.union["lacks slices"] = ~collectives.slices.current()
             if phase == BACKWARD:
                 vote.union.update(self.gradients.propose(self._registry.alive()))
+                vote.lowest["waited"] = (self.comm.timing.last_wait, self.comm.rank)
             place = f", in {collectives.place}" if phase in (FORWARD, BACKWARD) else ""
             verdict, units = self.agreements.agree(phase, vote, error, place)
             if "kind" not in verdict.lowest or error is not None:
                 return None
 
+            if "waited" in verdict.lowest and self.comm.timing.steps:
+                self.comm.timing.slowest = self.comm.members[verdict.lowest["waited"][1]]
             agreed_kind, reverse = verdict.lowest["kind"]
             rules = {id: rule for id, rule in rules.items() if id in units}
             if verdict.differs("rules"):

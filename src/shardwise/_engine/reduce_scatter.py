@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._comm.reduce_scatter_buffers import ReduceScatterBuffers
+from shardwise._comm.timing import REDUCTIONS
 from shardwise._files.stored import row_major
 from shardwise._spec.bucket_layouts import Gradient, ReduceScatterLayout, reduce_scatter_layouts
 from shardwise._weights.unit import ShardedWeight, bucket_name
@@ -107,7 +108,7 @@ class ReduceScatter:
 
     def _wait(self) -> None:
         works, self._works = self._works, []
-        self._comm.wait(works, self._what)
+        self._comm.wait(works, self._what, REDUCTIONS)
 
     def _shards_in(
         self, layout: ReduceScatterLayout, total: Tensor

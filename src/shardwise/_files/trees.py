@@ -45,11 +45,29 @@ def _array(array: numpy.ndarray) -> list[Any]:
 
 def _from_array(given: list[Any]) -> Any:
     dtype, shape, data = given
+    if not numpy.dtype(str(dtype)).itemsize:
+        return numpy.ndarray(shape, str(dtype))
     return numpy.frombuffer(base64.b64decode(data), str(dtype)).reshape(shape).copy()
+
+
+def _from_scalar(given: list[Any]) -> Any:
+    """Taking text out of an array would drop its trailing NULs."""
+    dtype = numpy.dtype(str(given[0]))
+    data = base64.b64decode(given[2])[: dtype.itemsize]
+    if dtype.kind == "U":
+        return numpy.str_(
+            data.decode(f"utf-32-{'be' if dtype.str[0] == '>' else 'le'}", "surrogatepass")
+        )
+    return numpy.bytes_(data) if dtype.kind == "S" else _from_array(given)[()]
 
 
 def _iso(kind: Any) -> tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]:
     return kind, kind.isoformat, kind.fromisoformat
+
+
+def _datetime(text: str) -> datetime.datetime:
+    """A final slash marks the second of two equal local times."""
+    return datetime.datetime.fromisoformat(text.rstrip("/")).replace(fold=int(text.endswith("/")))
 
 
 def _fields(kind: Any, *names: str) -> tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]:
@@ -64,13 +82,13 @@ _LEAVES: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "range": _fields(range, "start", "stop", "step"),
     "Fraction": _fields(fractions.Fraction, "numerator", "denominator"),
     "timedelta": _fields(datetime.timedelta, "days", "seconds", "microseconds"),
-    "datetime": _iso(datetime.datetime),
+    "datetime": (datetime.datetime, lambda value: value.isoformat() + "/" * value.fold, _datetime),
     "date": _iso(datetime.date),
     "Path": (type(pathlib.Path()), str, pathlib.Path),
     "dtype": (torch.dtype, checks.dtype_name, checks.DTYPES.__getitem__),
     "device": _fields(torch.device, "type", "index"),
     "ndarray": (numpy.ndarray, _array, _from_array),
-    "scalar": (numpy.generic, _array, lambda given: _from_array(given)[()]),
+    "scalar": (numpy.generic, _array, _from_scalar),
 }
 _KINDS: dict[Any, str] = {
     **{kind: name for name, kind in (_COLLECTIONS | _MAPPINGS).items()},

@@ -1,8 +1,9 @@
 """What happens around a call of a sharded module, or of one of its methods."""
 
 import functools
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -192,8 +193,19 @@ def _call_of(module: nn.Module, name: str, given: Any, *, is_forward: bool, comp
         is_forward,
         computes,
         shares_pass=computes or any(True for _ in inputs()),
-        on_open=functools.partial(state.parallelism.start_forward, root_call_key, inputs),
+        on_open=functools.partial(_on_open, state, root_call_key, inputs),
     )
+
+
+def _on_open(state: ModuleState, key: object, inputs: Callable[[], Iterable[Tensor]]) -> None:
+    """The call has opened a forward. Its batch is its first tensor of ids, or else its first."""
+    state.parallelism.start_forward(key, inputs)
+    if torch.is_grad_enabled() and state.units:
+        given = [each for each in inputs() if each.dim() and not each.is_nested][::-1]
+        ids = next((e for e in given if e.dim() == 2 and not e.is_floating_point()), None)
+        shape = ids.shape if ids is not None else given[0].shape[:-1][:2] if given else ()
+        length = shape[1] if len(shape) > 1 else 1
+        state.runtime.comm.timing.note_batch(state.units[0].id, math.prod(shape), length)
 
 
 def _unshard_own_units(state: ModuleState, call: Call) -> None:

@@ -80,16 +80,21 @@ def in_use(device: torch.device) -> int:
     return _status("VmRSS") if device.type == "cpu" else torch.accelerator.memory_allocated(device)
 
 
+def peak(device: torch.device) -> int:
+    return (
+        _status("VmHWM") if device.type == "cpu" else torch.accelerator.max_memory_allocated(device)
+    )
+
+
 def take_peak(device: torch.device) -> int:
     """The highest `in_use` since the last call."""
+    highest = peak(device)
     if device.type != "cpu":
-        peak = torch.accelerator.max_memory_allocated(device)
         torch.accelerator.reset_peak_memory_stats(device)
-        return peak
-    peak = _status("VmHWM")
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-    return peak
+    else:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+    return highest
 
 
 def with_rest(parts: Parts, total: int) -> Parts:

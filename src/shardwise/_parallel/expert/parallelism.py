@@ -82,7 +82,7 @@ class ExpertParallelism(Parallelism):
         self, mesh: ParallelMesh, axis: ExpertAxis, module: nn.Module, *, overlaps: bool
     ) -> None:
         self.mesh, self._overlaps = mesh, overlaps
-        self.layer = Layer(axis, _hf_conventions.adapted_experts(module)[-1].num_experts)
+        self.layer = Layer(axis, _hf_conventions.adapted_experts(module)[-1].num_experts)  # type: ignore[arg-type]
         self.module = weakref.ref(module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertParallelism":

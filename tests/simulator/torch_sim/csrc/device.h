@@ -88,6 +88,8 @@ struct Streams : c10::impl::DeviceGuardImplInterface {
     if (event) stream_waits(stream.id(), mark_of(event)->clock);
   }
   bool queryEvent(void* event) const override { return !event || mark_of(event)->is_done(); }
+  // Its work takes no time.
+  double elapsedTime(void*, void*, c10::DeviceIndex) const override { return 0; }
   void synchronizeEvent(void* event) const override {
     if (event) host_waits(mark_of(event)->clock);
   }
