@@ -26,18 +26,21 @@ GPU_PYTHON = $(ON_GPU) HF_HUB_OFFLINE=1 $(if $(wildcard $(ENV))$(if $(ENV),,give
 ON_SHARED_CARD = SHARDWISE_TEST_BACKEND=gloo $(GPU_PYTHON) $(PYTEST)
 GPU_PARTS := $(addprefix test-gpu-,engine hooks meshes hf nccl 1B 8B)
 
-.PHONY: demo test test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
+.PHONY: demo test test-slow test-device test-operators test-latest test-xla test-gpu $(GPU_PARTS) has-gpu lint bench \
 	bench-all bench-alone bench-growth bench-counts bench-link bench-8bit bench-load bench-plan bench-trainer \
+	bench-calls bench-sequences bench-experts bench-generation bench-muon \
 	bench-scale bench-xla record record-check test-torchtitan
 
 demo: $(ENV)
 	$(TORCHRUN) examples/finetune.py $(ARGS)
 
 test: $(ENV)
-	$(PYTHON) $(PYTEST) $(ARGS)
+	$(PYTHON) $(PYTEST) -m "not slow" $(ARGS)
 
+test-slow: $(ENV)
+	$(PYTHON) $(PYTEST) -m slow $(ARGS)
 test-device: $(ENV)
-	$(SIMULATED) $(PYTHON) $(PYTEST) $(ARGS)
+	$(SIMULATED) $(PYTHON) $(PYTEST) -m "not slow" $(ARGS)
 
 test-operators: $(ENV)
 	SHARDWISE_TEST_OPERATORS=all $(PYTHON) -m pytest -q tests/eager/test_operator_database.py $(ARGS)
@@ -109,6 +112,12 @@ bench-all: .venv-bench/.ready
 
 bench-alone: $(ENV)
 	$(TORCHRUN) benchmarks/lone_ranks.py $(ARGS)
+
+bench-calls: $(ENV)
+	$(TORCHRUN) benchmarks/calls.py $(ARGS)
+
+bench-sequences bench-experts bench-generation bench-muon: bench-%: $(ENV)
+	$(PYTHON) benchmarks/$*.py $(ARGS)
 
 bench-growth: $(ENV)
 	$(PYTHON) benchmarks/growth.py $(ARGS)

@@ -33,7 +33,7 @@ _shared = {}
 
 def pytest_addoption(parser):
     parser.addoption("--all-pairs", action="store_true", help="each size on each transport")
-    parser.addoption("--one-case", action="store_true", help="one case of each test, as in CI")
+    parser.addoption("--sample", type=int, metavar="N", help="one case of every Nth test, as in CI")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,8 +42,8 @@ def pytest_collection_modifyitems(config, items):
         _skip_for_missing_libraries(items)
     if not config.getoption("--all-pairs"):
         _share_out_jobs(items)
-    if config.getoption("--one-case"):
-        _keep_one_case(items)
+    if config.getoption("--sample"):
+        _keep_sample(items, config.getoption("--sample"))
     # A long file that starts last would leave the other worker idle.
     items.sort(key=lambda item: item.path.name not in _LONG_FILES)
     gc.freeze()  # What was imported needs no collecting.
@@ -87,12 +87,16 @@ def _share_out_jobs(items):
     items[:] = [item for item in items if item not in dropped]
 
 
-def _keep_one_case(items):
-    """The same one in each run. The tests that exist only for the device keep all of theirs."""
+def _keep_sample(items, every):
+    """The same ones in each run. The tests that exist only for the device keep all of theirs."""
     cases = collections.defaultdict(list)
     for item in items:
         cases[item if item.path.parent.name == "device" else item.function].append(item)
-    kept = {each[zlib.crc32(each[0].originalname.encode()) % len(each)] for each in cases.values()}
+    kept = set()
+    for each in cases.values():
+        number, rest = divmod(zlib.crc32(each[0].originalname.encode()), every)
+        if not rest or each[0].path.parent.name == "device":
+            kept.add(each[number % len(each)])
     items[:] = [item for item in items if item in kept]
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -62,10 +63,6 @@ def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def tables_of(module: nn.Module) -> dict[str, Any]:
@@ -160,6 +157,13 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(counted_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
     """What is done to these tensors inside does not count as an edit."""
     counted = tuple(each for each in tensors if not each.is_inference())
@@ -178,9 +182,15 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, outside autograd."""
-    return tensor._local_tensor
+# A step calls these for each weight or node, so they are not written in Python.
+local: Callable[[Any], Tensor] = operator.attrgetter("_local_tensor")
+"""This rank's part of a DTensor, outside autograd."""
+local_of_shard: Callable[[Any], Tensor] = operator.attrgetter("shard._local_tensor")
+spec_of: Callable[[Any], Any] = operator.attrgetter("_spec")
+all_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+counted_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""`version`, for a tensor that is known not to be from inference mode."""
 
 
 def local_or_self(tensor: Tensor) -> Tensor:
@@ -290,8 +300,8 @@ def allow_foreach(kind: Any) -> None:
         allowed.append(kind)
 
 
-def mutates(operator: Any) -> bool:
-    return operator._schema.is_mutable
+def mutates(overload: Any) -> bool:
+    return overload._schema.is_mutable
 
 
 @contextlib.contextmanager
@@ -309,16 +319,19 @@ def hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._backward_hooks or {}
 
 
-def accumulate_hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:
-    return tensor._post_accumulate_grad_hooks or {}
-
-
 def move_hooks(old: Tensor, new: Tensor) -> None:
     """Hand over the dictionaries themselves, so that the hooks' handles still remove them."""
     if old._backward_hooks:
         new._backward_hooks = old._backward_hooks
     if old._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+has_memory: Callable[[Tensor], bool] = _C._has_storage
+"""False for sparse tensors, and for those of `torch.func` or a batched backward."""
+
+
+from_capsule: Callable[[Any], Tensor] = _C._from_dlpack
 
 
 def below_transforms(tensor: Tensor) -> Tensor:
@@ -334,6 +347,11 @@ def is_transformed(tensor: Tensor) -> bool:
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor
     )
+
+
+def is_unobserved() -> bool:
+    """Whether no dispatch mode or transform of `torch.func` would see an operation."""
+    return not _C._len_torch_dispatch_stack() and _C._functorch.peek_interpreter_stack() is None
 
 
 class hidden:
@@ -377,8 +395,7 @@ def node_of(tensor: Tensor) -> Any:
     return _C.TensorBase.grad_fn.__get__(tensor)
 
 
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def run_last(node: Any) -> None:
@@ -410,6 +427,14 @@ def accumulates(leaf: Node) -> bool | None:
         return False
 
 
+def accumulate_all(leaves: Sequence[Node]) -> list[bool | None]:
+    """`accumulates` of each."""
+    try:
+        return [each or None for each in map(_C._will_engine_execute_node, leaves)]
+    except RuntimeError:
+        return list(map(accumulates, leaves))
+
+
 def in_custom_function() -> bool:
     """`Function.apply` alone switches off forward-mode gradients and leaves inference mode off."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -420,22 +445,23 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def saved_by(node: Node) -> list[tuple[Any, Any]]:
-    """A node's `SavedTensor`s, each with what it holds. No unpack hook runs."""
+def saved_by(nodes: Sequence[Node]) -> list[tuple[Any, Any]]:
+    """The nodes' `SavedTensor`s, each with what it holds. No unpack hook runs."""
     found: list[tuple[Any, Any]] = []
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        try:
-            saved = getattr(node, name)
-            if not isinstance(saved, (tuple, list)):
-                shows = _SAVED_SHOW_DATA
-                data = getattr(saved, "data", None) if shows else _unpack_unhooked(node, name)
-                found.append((saved, data))
-            elif _SAVED_SHOW_DATA:
-                found += [(one, getattr(one, "data", None)) for one in saved]
-            else:
-                found += zip(saved, _unpack_unhooked(node, name), strict=True)
-        except RuntimeError:  # They are freed already, or have hooks.
-            continue
+    for node in nodes:
+        for name in _saved_names(type(node)):  # type: ignore[arg-type]
+            try:
+                saved = getattr(node, name)
+                if not isinstance(saved, (tuple, list)):
+                    shows = _SAVED_SHOW_DATA
+                    data = getattr(saved, "data", None) if shows else _unpack_unhooked(node, name)
+                    found.append((saved, data))
+                elif _SAVED_SHOW_DATA:
+                    found += [(one, getattr(one, "data", None)) for one in saved]
+                else:
+                    found += zip(saved, _unpack_unhooked(node, name), strict=True)
+            except RuntimeError:  # They are freed already, or have hooks.
+                continue
     return found
 
 

@@ -77,7 +77,7 @@ def test_recomputing_walks_each_part_of_the_graph_once(own):
         model, saved_by, seen = net_with(forward, depth=depth)(), _private.saved_by, []
         assert is_sharded(sw.shard(model, recompute=not own))
         loss = model(torch.ones(3, 6)).sum()
-        _private.saved_by = lambda node: (seen.append(None), saved_by(node))[1]
+        _private.saved_by = lambda nodes: (seen.extend([None] * len(nodes)), saved_by(nodes))[1]
         try:
             loss.backward()
         finally:

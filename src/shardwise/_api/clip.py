@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.stages import as_module, pipeline_of
+from shardwise._comm.communicator import Communicator
 from shardwise._comm.mesh import is_copy
 from shardwise._comm.votes import Vote
 from shardwise._eager.user_holds import GatheredParameter, own_grad
-from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._hooks import pipelines
-from shardwise._weights.shard_tensor import describe
-from shardwise._weights.unit import weight_of
+from shardwise._weights.shard_tensor import ShardTensor, describe
+from shardwise._weights.unit import units_of, weights_of_all
 from shardwise._weights.unsharded import at_rest
 
 _PHASE = "clip_grad_norm_()"
@@ -49,16 +49,17 @@ def clip_grad_norm_(
         if isinstance(model, Tensor)
         else model
     )
-    parameters = list({id(each): each for each in map(_shard_behind, given)}.values())
-    weights = [weight_of(each) for each in parameters]
-    units = list(dict.fromkeys(weight.unit for weight in weights if weight is not None))
+    shards = [each if type(each) is ShardTensor else _shard_behind(each) for each in given]
+    parameters = list({id(each): each for each in shards}.values())
+    weights = weights_of_all(parameters)
+    units = units_of(weights)
     runtimes = runtimes_of(units)
     # A frozen stage may pass no parameter at all, and the other stages still wait for its norm.
     pipeline = pipeline_of(units if parameters else pipelines.units_in_stages(), searches=False)
     for runtime in runtimes:
         gradients = runtime.passes.gradients
         waiting = bool(gradients.units_with_unreduced() or gradients.with_replica_gradient())
-        ids = tuple(each.id for each in weights if each and runtime_of(each) is runtime)
+        ids = tuple([each.id for each in weights if each and each.mesh.comm is runtime.comm])
         asked = hash((describe([max_norm, order]), ids))
         vote = Vote({}, {"waiting": waiting}).compare("clip", asked)
         verdict = runtime.passes.agree_on(_PHASE, vote)
@@ -71,32 +72,35 @@ def clip_grad_norm_(
             runtime.passes.flush(_PHASE)
 
     with _private.hidden():
-        sharded: dict[Runtime, list[Tensor]] = {runtime: [] for runtime in runtimes}
+        sharded: dict[Communicator, list[Tensor]] = {runtime.comm: [] for runtime in runtimes}
         full, every = [], []
+        layouts: dict[tuple[Any, int], tuple[bool, bool]] = {}
         for parameter, weight in zip(parameters, weights, strict=True):
             grad = parameter.grad
             if grad is None:
                 continue
-            every.append(_private.local_or_self(grad))
-            # The user may have assigned a full gradient to a shard.
-            is_sharded = isinstance(grad, DTensor) and any(
-                each.is_shard() for each in grad.placements
-            )
-            if weight is not None and is_sharded:
-                if not is_copy(grad):
-                    sharded[runtime_of(weight)].append(every[-1])
-            elif weight is None and isinstance(grad, DTensor):
+            if not isinstance(grad, DTensor):  # The user may have assigned a full gradient.
+                every.append(grad)
+                full.append(grad)
+                continue
+            every.append(_private.local(grad))
+            if (key := (grad.placements, id(grad.device_mesh))) not in layouts:
+                layouts[key] = any(each.is_shard() for each in grad.placements), is_copy(grad)
+            is_sharded, is_repeated = layouts[key]
+            if weight is None:
                 full.append(torch.linalg.vector_norm(grad, order).full_tensor())  # type: ignore[attr-defined]
-            else:
+            elif not is_sharded:
                 full.append(every[-1])
-        wide = any(each.dtype in (torch.float64, torch.complex128) for each in parameters)
+            elif not is_repeated:
+                sharded[weight.mesh.comm].append(every[-1])
+        wide = not {each.dtype for each in parameters}.isdisjoint((torch.float64, torch.complex128))
         device = runtimes[0].comm.device if runtimes else every[0].device if every else "cpu"
         zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
         total = _norm(full, order, zero)
-        for runtime, grads in sharded.items():
+        for comm, grads in sharded.items():
             # Gathered, not reduced: a maximum over ranks may drop a NaN.
             own = torch.stack([total, _norm(grads, order, zero)])
-            mesh = next(each.mesh for each in weights if each and runtime_of(each) is runtime)
+            mesh = next(unit.mesh for unit in units if unit.mesh.comm is comm)
             norms = mesh.stacked(own, "the norm of the gradients")
             # Full tensors count once, as the first rank has them.
             total = torch.linalg.vector_norm(torch.cat([norms[0, :1], norms[:, 1]]), order)

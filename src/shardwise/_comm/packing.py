@@ -13,7 +13,6 @@ from torch import Tensor
 from shardwise import _private
 from shardwise._spec import pieces
 from shardwise._spec.bucket_layouts import ReduceScatterLayout, chunk_cat_dtype
-from shardwise._spec.layout import Split
 
 CPU_CHUNK_CAT_BYTES: float = 1 << 20
 """The largest buffer that `chunk_cat` fills on a CPU. It has no kernel there, and its fallback
@@ -69,8 +68,11 @@ class ReduceScatterInput:
         if block.is_cpu and block.nbytes > CPU_CHUNK_CAT_BYTES:
             return {}
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
+        dtypes = (block.dtype, chunk_cat_dtype({torch.bfloat16}, block.dtype))
         for index, (grad, split) in enumerate(zip(grads, self._layout.splits, strict=True)):
-            if grad is not None and _can_chunk_cat(grad, split, block):
+            if grad is None or split.dim != 0 or grad.dtype not in dtypes:
+                continue
+            if grad.numel() and grad.is_contiguous() and grad.device == block.device:
                 by_dtype.setdefault(grad.dtype, {})[index] = grad
         most = max(by_dtype.values(), key=len, default={})
         return most if len(most) > _CHUNK_CAT_LAUNCHES else {}
@@ -103,13 +105,3 @@ class ReduceScatterInput:
             rows = self.block.narrow(1, layout.starts[index], layout.pieces[index])
             self._views[index] = pieces.row_parts(rows, layout.splits[index])
         return self._views[index]
-
-
-def _can_chunk_cat(grad: Tensor, split: Split, block: Tensor) -> bool:
-    return (
-        split.dim == 0
-        and grad.numel() > 0
-        and grad.is_contiguous()
-        and grad.device == block.device
-        and grad.dtype == chunk_cat_dtype({grad.dtype}, block.dtype)
-    )

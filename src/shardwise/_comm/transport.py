@@ -5,6 +5,7 @@ reduce-scatter it goes to rank r.
 """
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Transport:
         self.rank = group.rank()
         self.ranks = group.size()
 
-    @property
+    @functools.cached_property
     def route(self) -> tuple[Any, ...]:
         """Equal for transports that do the same."""
         return type(self), id(self.group), id(self.pool)
@@ -60,6 +61,7 @@ class Transport:
         """The same transport over another group of the same ranks."""
         new = copy.copy(self)
         new.group = group
+        vars(new).pop("route", None)
         return new
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Transport":

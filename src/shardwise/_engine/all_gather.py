@@ -17,9 +17,16 @@ from shardwise._spec import layout
 from shardwise._spec.bucket_layouts import all_gather_layout
 from shardwise._spec.codecs import Codec, Encoding
 from shardwise._weights import origins
-from shardwise._weights.unit import ShardedWeight, bucket_name
+from shardwise._weights.unit import ShardedWeight, bucket_name, shard_of
 
 _EXACT = Codec()
+
+
+def _describe(codec: Codec, weight: ShardedWeight) -> tuple[Encoding, Sequence[Tensor]]:
+    described = codec.describe(weight.shard, weight.split)
+    if type(codec) is Codec:
+        weight.last_encoding = codec, weight.local.dtype, described[0]
+    return described
 
 
 class Slice(NamedTuple):
@@ -54,6 +61,7 @@ class AllGather:
         self._mesh, self._transports = weights[0].mesh, weights[0].unit.transports
         self._what, self._is_exact = f"the all-gather of {self._name}", exact
         self._codecs = [_EXACT if exact else weight.spec.codec for weight in weights]
+        self._is_plain = set(map(type, self._codecs)) == {Codec}
         self._works: list[Any] = []
         self._uploaded, self._has_arrived = None, False
         with _private.profiled("all_gather", self._name):
@@ -64,17 +72,26 @@ class AllGather:
 
     def _send_shards(self) -> None:
         weights, offloader = self._weights, self._mesh.offloader
-        self._versions = [_private.version(weight.shard) for weight in weights]
+        self._versions = _private.versions(list(map(shard_of, weights)))
         if offloader is not None:
             offloader.pin([weight.local for weight in weights if type(weight.local) is Tensor])
         pairs = zip(self._codecs, weights, strict=True)
-        described = [codec.describe(weight.shard, weight.split) for codec, weight in pairs]
+        # The plain codec's description holds for as long as the shard's dtype does.
+        described = [
+            (last[2], (weight.local,))
+            if (last := weight.last_encoding)[0] is codec and last[1] == weight.local.dtype
+            else _describe(codec, weight)
+            for codec, weight in pairs
+        ]
         self._take_buffers([encoding for encoding, _ in described])
         self._buffers.take_staging()
         with offloader.uploading() if offloader else contextlib.nullcontext() as self._uploaded:
             shards: list[Tensor] = []
             for codec, (encoding, tensors) in zip(self._codecs, described, strict=True):
-                shards += codec.encode(tensors, encoding, self._mesh.comm.device)
+                is_plain = type(codec) is Codec
+                shards += (
+                    tensors if is_plain else codec.encode(tensors, encoding, self._mesh.comm.device)
+                )
             blocks = self._buffers.copy_in(shards, non_blocking=offloader is not None)
             self._start(self._transports.all_gather, blocks)
 
@@ -85,9 +102,9 @@ class AllGather:
 
     def _take_buffers(self, encodings: list[Encoding]) -> None:
         transports = self._transports
-        regions = tuple(region for each in encodings for region in each.regions)
+        regions = tuple([region for each in encodings for region in each.regions])
         self._encodings = encodings
-        self._starts = [0, *itertools.accumulate(len(each.regions) for each in encodings)]
+        self._starts = [0, *itertools.accumulate([len(each.regions) for each in encodings])]
         self._buffers = AllGatherBuffers(
             all_gather_layout(regions, transports.pack_below),
             Pool(self._mesh.comm.device) if self._is_exact else transports.all_gather.pool,
@@ -125,17 +142,21 @@ class AllGather:
         else:
             self._arrive()
 
-    def finish(self, indices: Sequence[int] | None = None) -> list[Tensor]:
+    def finish(self, indices: range | None = None) -> list[Tensor]:
         """Wait, and return the unsharded weights: all, or those at these positions."""
         if not self._has_arrived:
             self._arrive()
-        outputs, lease, tensors = self._buffers.outputs(), self._buffers.lease, []
-        for index in range(len(self._weights)) if indices is None else indices:
-            own = outputs[self._starts[index] : self._starts[index + 1]]
-            kept = [origins.leased(view, lease) for view in own if view is not None]
-            tensors.append(self._codecs[index].decode(kept, self._encodings[index]))
-            if not self._is_exact:
-                origins.mark(tensors[-1], self._weights[index], self._versions[index])
+        indices = indices or range(len(self._weights))
+        outputs, lease, starts = self._buffers.outputs(), self._buffers.lease, self._starts
+        own = slice(indices.start, indices.stop)
+        if self._is_plain:  # Each weight is one region, as it has arrived.
+            tensors = origins.leased(outputs[own], lease)
+        else:
+            kept = (origins.leased(outputs[starts[i] : starts[i + 1]], lease) for i in indices)
+            parts = zip(self._codecs[own], kept, self._encodings[own], strict=True)
+            tensors = [codec.decode(each, encoding) for codec, each, encoding in parts]
+        if not self._is_exact:
+            origins.mark(tensors, self._weights[own], self._versions[own])
         return tensors
 
 

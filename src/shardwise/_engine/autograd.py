@@ -20,8 +20,8 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 from shardwise._engine.passes import Passes
 from shardwise._weights import unreduced
-from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks
-from shardwise._weights.unit import ShardedWeight, Unit, mask_of, weight_of
+from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks, with_hooks
+from shardwise._weights.unit import ShardedWeight, Unit, mask_of, shard_of, weight_of
 
 _plain: Any = Tensor
 _data_of = _plain.data.__get__
@@ -35,26 +35,31 @@ class UnshardFunction(Function):
     def forward(
         ctx: Any, token: Tensor | None, unit: Unit, tensors: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        ctx.unit, ctx.mask = unit, mask_of(unit.trainable())
+        trainable = unit.trainable()
+        ctx.unit, ctx.mask = unit, mask_of(trainable)
         ctx.set_materialize_grads(False)
         outputs = tuple(map(_data_of, tensors))
-        ctx.mark_non_differentiable(*(outputs[w.index] for w in unit.selected(~ctx.mask)))
+        if len(trainable) < len(outputs):
+            ctx.mark_non_differentiable(*[outputs[w.index] for w in unit.selected(~ctx.mask)])
         return outputs
 
     @staticmethod
     @_private.opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         unit, sink = ctx.unit, ctx.next_functions[0][0]
-        wanted, is_captured = {}, False
         with _private.no_torch_function():
-            for weight, grad in zip(unit.weights, grads, strict=True):
-                if grad is not None and weight.shard.requires_grad:
-                    accumulates = _private.accumulates(sink.accumulators[weight])
-                    if accumulates is not None:
-                        wanted[weight] = _dense(weight, grad)
-                        is_captured |= not accumulates
+            pairs = zip(unit.weights, grads, strict=True)
+            given = {w: grad for w, grad in pairs if grad is not None and w.shard.requires_grad}
+            uses = _private.accumulate_all(list(map(sink.accumulators.__getitem__, given)))
+            wanted = {
+                weight: grad
+                if type(grad) is Tensor and _private.has_memory(grad)
+                else _dense(weight, grad)
+                for (weight, grad), use in zip(given.items(), uses, strict=True)
+                if use is not None
+            }
         if wanted:
-            _reduce(sink, unit, ctx.mask, wanted, is_captured=is_captured)
+            _reduce(sink, unit, ctx.mask, wanted, is_captured=False in uses)
         return torch.empty(0, device=unit.mesh.comm.device), None, None
 
 
@@ -185,10 +190,11 @@ class GradSink(Function):
     @_private.opaque
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         with _private.no_torch_function():
-            needs_results = torch.is_grad_enabled() or any(
-                has_hooks(weight) or _private.accumulates(leaf) is False
-                for weight, leaf in ctx.accumulators.items()
-            )
+            hooked = with_hooks(ctx.weights)
+            is_captured = False in _private.accumulate_all(list(ctx.accumulators.values()))
+        needs_results = torch.is_grad_enabled() or is_captured or bool(hooked)
+        if not needs_results and not ctx.unreduced:
+            return (None,) * (2 + len(ctx.weights))
         closed = ctx.passes.close_backward_early() if needs_results else None
         grads: list[Tensor | None] = []
         with _private.no_torch_function():
@@ -208,7 +214,7 @@ class GradSink(Function):
 
 
 def token_for(passes: Passes, weights: list[ShardedWeight]) -> Tensor:
-    token = GradSink.apply(passes, weights, *(weight.shard for weight in weights))
+    token = GradSink.apply(passes, weights, *map(shard_of, weights))
     sink = token.grad_fn
     _private.run_last(sink)
     sink.accumulators = {w: leaf for w, (leaf, _) in zip(weights, sink.next_functions, strict=True)}

@@ -43,10 +43,15 @@ class Gradients:
     def propose(self, units: Mapping[int, Unit]) -> dict[Any, int]:
         """A hook needs the mean, so all ranks must reduce a weight that has one on any of them."""
         with _private.no_torch_function():
-            masks = {
-                id: mask_of(filter(grads.has_hooks, each.weights)) for id, each in units.items()
-            }
-        return {("hooked", id): mask for id, mask in masks.items() if mask}
+            hooked = grads.with_hooks(
+                [weight for each in units.values() for weight in each.weights]
+            )
+        masks: dict[Any, int] = {}
+        for weight in hooked:
+            masks["hooked", weight.unit_id] = (
+                masks.get(("hooked", weight.unit_id), 0) | 1 << weight.index
+            )
+        return masks
 
     def open(self, union: Mapping[Any, int], units: Mapping[int, Unit]) -> None:
         masks = {key[1]: mask for key, mask in union.items() if key[0] == "hooked"}
@@ -64,7 +69,7 @@ class Gradients:
 
     def start(self, bucket: ReduceScatter) -> None:
         weights, policy = bucket.weights, bucket.unit.grad_policy
-        hooked, earlier = set(filter(grads.has_hooks, weights)), {}
+        hooked, earlier = set(grads.with_hooks(weights)), {}
         all_reduce = policy.all_reduce or self.is_flushing or not self.hooked.isdisjoint(weights)
         for weight in weights if all_reduce and self._with_replica_gradient else ():
             self._with_replica_gradient.discard(weight)

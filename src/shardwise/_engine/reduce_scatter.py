@@ -1,7 +1,7 @@
 """One bucket's reduction: from unsharded gradients to shards of their mean over the ranks."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,27 @@ from shardwise._spec.bucket_layouts import Gradient, ReduceScatterLayout, reduce
 from shardwise._weights.unit import ShardedWeight, bucket_name
 
 
-def _gradient_of(weight: ShardedWeight, *, includes_accumulated: bool) -> Gradient:
-    computed, stored = weight.dtype, weight.grad_dtype
-    given = torch.promote_types(stored, computed) if includes_accumulated else computed
-    return Gradient(
-        weight.split, given, weight.spec.summed_dtype(weight.local.dtype, stored), stored
-    )
+def _gradients_of(
+    weights: list[ShardedWeight], *, includes_accumulated: bool
+) -> tuple[Gradient, ...]:
+    """Each weight keeps the last, which holds until its spec or its dtypes change."""
+    found = []
+    for weight in weights:
+        dtypes = (
+            weight.local.dtype,
+            getattr(weight.shard, "grad_dtype", None),
+            includes_accumulated,
+        )
+        spec, known, gradient = weight.last_gradient
+        if spec is not weight.spec or known != dtypes:
+            computed, stored = weight.dtype, weight.grad_dtype
+            given = torch.promote_types(stored, computed) if includes_accumulated else computed
+            gradient = Gradient(
+                weight.split, given, weight.spec.summed_dtype(dtypes[0], stored), stored
+            )
+            weight.last_gradient = weight.spec, dtypes, gradient
+        found.append(gradient)
+    return tuple(found)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,9 +63,7 @@ class ReduceScatter:
         self._rank = transport.rank
         self.given: dict[ShardedWeight, bool] = {}
         """The weights that have been added, and whether each may go straight into `.grad`."""
-        self._gradients = tuple(
-            _gradient_of(weight, includes_accumulated=includes_accumulated) for weight in weights
-        )
+        self._gradients = _gradients_of(weights, includes_accumulated=includes_accumulated)
         owner_sums = transport.owner_sums(transport.ranks)
         self._layouts = reduce_scatter_layouts(self._gradients, owner_sums=owner_sums)
         is_shared = weights[-1].unit_id != self.unit.id
@@ -112,11 +125,9 @@ class ReduceScatter:
 
     def _shards_in(
         self, layout: ReduceScatterLayout, total: Tensor
-    ) -> Iterator[tuple[ShardedWeight, Tensor]]:
-        for index, geometry in zip(
-            layout.indices, _shard_geometry(layout, self._rank), strict=True
-        ):
-            yield self.weights[index], total.as_strided(*geometry)
+    ) -> list[tuple[ShardedWeight, Tensor]]:
+        pairs = zip(layout.indices, _shard_geometry(layout, self._rank), strict=True)
+        return [(self.weights[index], total.as_strided(*geometry)) for index, geometry in pairs]
 
     def _sum(self) -> None:
         for layout, buffers in zip(self._layouts, self._buffers, strict=True):

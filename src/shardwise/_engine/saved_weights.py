@@ -5,7 +5,8 @@ Only those tensors get hooks. Default hooks on all saved tensors would switch of
 for in-place edits, hide or be hidden by checkpointing's hooks, and be refused by `torch.func`.
 """
 
-import contextlib
+import functools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +17,13 @@ from torch.autograd.graph import Node
 
 from shardwise import _private
 from shardwise._engine.passes import Passes
-from shardwise._weights.origins import Origin, leaves, origin_of
+from shardwise._weights.origins import Origin, leaves, origin_of, with_origins
 from shardwise._weights.unit import Unit
+from shardwise._weights.unsharded import UnshardedWeight
 
 _FRONTIER = "shardwise_frontier"
+_FIRST = operator.itemgetter(0)
+_PLAIN = (Tensor, UnshardedWeight)
 
 
 @dataclass(eq=False)
@@ -36,13 +40,27 @@ class SavedWeightRef:
 
     __slots__ = ("dtype", "geometry", "group", "origin")
 
-    def __init__(self, view: Tensor, origin: Origin, group: SavedGroup) -> None:
+    def __init__(self, origin: Origin, group: SavedGroup, view: Tensor) -> None:
         self.origin, self.group = origin, group
         self.dtype, self.geometry = view.dtype, (view.storage_offset(), view.shape, view.stride())
         group.count += 1
 
+    @_private.opaque
     def unpack(self) -> Tensor:
         (weight, leaf, version), group = self.origin, self.group
+        unit = group.unit
+        # Most often an earlier weight of the group has fetched the unit, which is still held.
+        if (unsharded := unit.unsharded) and unsharded.unpacking.get(group, 0) > 1:
+            base = unsharded.tensors[weight.index]
+            with _private.no_torch_function():
+                is_current = _private.counted_version(weight.shard) == version
+                is_plain = (
+                    type(base) is Tensor and base.dtype == self.dtype and not base.is_complex()
+                )
+                if is_current and is_plain and _private.is_unobserved():
+                    unsharded.unpacking[group] -= 1
+                    offset, shape, strides = self.geometry
+                    return base.as_strided(shape, strides, offset)
         if group.passes.current is None:
             if _private.current_task() == _private.NO_TASK:
                 raise RuntimeError(
@@ -113,7 +131,7 @@ class GraphWalk:
         self._frontier = Frontier(passes)
 
     def from_nodes(self, nodes: Iterable[Node]) -> None:
-        stack, seen = list(nodes), self._seen
+        stack, seen, new = list(nodes), self._seen, []
         self._groups, frontier = {}, self._frontier
         for node in stack:
             if _private.sequence_number(node) >= self._first:
@@ -132,11 +150,25 @@ class GraphWalk:
                     frontier.nodes.add(node)
                 continue
             seen.add(number)
-            for saved, data in _private.saved_by(node):
-                if any(map(self._origin, leaves(data))):
-                    with contextlib.suppress(RuntimeError):  # The user's own hooks came first.
-                        saved.register_hooks(self._pack, _unpack)
-            stack += [next for next, _ in node.next_functions if next is not None]
+            new.append(node)
+            stack += filter(None, map(_FIRST, node.next_functions))
+        for saved, tensor, origins in with_origins(_private.saved_by(new)):
+            origin, group = origins[0], self._groups.get(origins[0].weight.unit_id)
+            # Once a unit has its group, and while no weight is edited, the rest needs no checks.
+            is_usual = group and not (
+                self._passes.cache.edits.found or tensor.is_complex() or tensor.is_neg()
+            )
+            hooks: Any
+            if is_usual and type(tensor) in _PLAIN and origin.weight.mesh.comm is self._passes.comm:
+                hooks = functools.partial(SavedWeightRef, origin, group), SavedWeightRef.unpack
+            elif any(map(self._origin, leaves(tensor))):
+                hooks = self._pack, _unpack
+            else:
+                continue
+            try:
+                saved.register_hooks(*hooks)
+            except RuntimeError:  # The user's own hooks came first.
+                continue
 
     def _origin(self, tensor: Tensor) -> Origin | None:
         """`None` unless an all-gather in backward would give this tensor back.
@@ -162,4 +194,4 @@ class GraphWalk:
         origin = self._origin(tensor) if isinstance(tensor, Tensor) else None
         if origin is None:
             return tensor
-        return SavedWeightRef(tensor, origin, self._groups[origin.weight.unit_id])
+        return SavedWeightRef(origin, self._groups[origin.weight.unit_id], tensor)

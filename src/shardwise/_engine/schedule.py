@@ -99,7 +99,9 @@ class Schedule:
         self._last_gather = max(self._gather_bytes, default=-1)
         large = (at for at, nbytes in self._gather_bytes.items() if nbytes >= self._window)
         self._last_large_gather = max(large, default=-1)
-        self._exchanges = [slot for slot, op in enumerate(self._ops) if op.is_exchange]
+        self._exchanges = [
+            slot for slot, op in enumerate(self._ops) if op.mask and op.kind == ALL_GATHER
+        ]
         self._issued = 0  # How many buckets have been started.
         self._cursor = 0  # This rank is past all slots of `_ops` before this one.
         self._needed = 0  # A bit for each slot that this rank had a use for.
@@ -117,9 +119,10 @@ class Schedule:
                 pass
         self._cursor = slot
         self._needed |= (not only_serves) << slot
-        yield from self._abandon([each for each in self._unclaimed if each < slot])
-        at = self._bucket_of[slot]
-        if op.is_exchange:
+        if self._unclaimed and min(self._unclaimed) < slot:
+            yield from self._abandon([each for each in self._unclaimed if each < slot])
+        at, is_exchange = self._bucket_of[slot], slot in self._exchanges
+        if is_exchange:
             # It blocks until the others come, and they may first wait for a delayed reduce-scatter.
             at = max([at, *(i for i, slots in enumerate(self._buckets) if slots[-1] < slot)])
         if op.kind == ALL_GATHER or slot == self._buckets[at][-1]:
@@ -132,7 +135,7 @@ class Schedule:
         self._cursor = slot + 1
         if op.kind == ALL_GATHER:
             self._unclaimed.remove(slot)
-        if op.is_exchange:
+        if is_exchange:
             self._exchanges.remove(slot)
         return slot
 
@@ -144,7 +147,7 @@ class Schedule:
         while self._issued in self._gather_bytes:
             started = {self._bucket_of[slot] for slot in self._unclaimed}
             unused = [at for at in started if self._buckets[at][0] >= self._cursor]
-            in_flight = sum(min(self._gather_bytes.get(at, 0) / self._window, 1) for at in unused)
+            in_flight = sum([min(self._gather_bytes.get(at, 0) / self._window, 1) for at in unused])
             if in_flight >= depth or len(unused) >= max(depth, _MAX_PREFETCHED):
                 return
             yield from self._issue_next()
@@ -179,8 +182,9 @@ class Schedule:
 
     def is_prefetched_and_none_follow(self, op: Op) -> bool:
         """Whether this all-gather has been prefetched, and no further one is expected."""
-        all_issued = self._issued > self._last_gather
-        return all_issued and any(self._ops[slot] == op for slot in self._unclaimed)
+        return self._issued > self._last_gather and op in map(
+            self._ops.__getitem__, self._unclaimed
+        )
 
     def _find(self, op: Op) -> int | None:
         for slot in range(self._cursor, len(self._ops)):

@@ -62,7 +62,7 @@ def _has_grown(root: nn.Module) -> bool:
     stack, seen, has_grown = [root], {root}, False
     while stack:
         module = stack.pop()
-        state = module_state.find(module)
+        state = module.__dict__.get(module_state.ATTRIBUTE)
         if state is not None and _FROZEN in module.__dict__:
             _note_unfrozen(module, state)
         if state is None or state.late.new_names:

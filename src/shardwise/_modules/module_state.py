@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from shardwise._options import Precision
 from shardwise._weights.parallelism import Parallelism
 from shardwise._weights.unit import ShardedWeight, Unit
 
-_ATTRIBUTE = "_shardwise"
+ATTRIBUTE = "_shardwise"
 
 
 @dataclass
@@ -118,15 +119,14 @@ def _no_root() -> None:
 
 
 def find(module: nn.Module) -> ModuleState | None:
-    return vars(module).get(_ATTRIBUTE)
+    return vars(module).get(ATTRIBUTE)
 
 
-def of(module: nn.Module) -> ModuleState:
-    return vars(module)[_ATTRIBUTE]
+of: Callable[[nn.Module], ModuleState] = operator.attrgetter(ATTRIBUTE)
 
 
 def attach(module: nn.Module, new: ModuleState) -> None:
-    vars(module)[_ATTRIBUTE] = new
+    vars(module)[ATTRIBUTE] = new
 
 
 def original(module: nn.Module, name: str) -> Callable[..., Any]:

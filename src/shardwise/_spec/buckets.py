@@ -58,8 +58,10 @@ def digest(rules: Mapping[int, BucketRule]) -> int:
     first: dict[Hashable, int] = {}
     return hash(
         tuple(
-            (id, r.nbytes, r.limit, r.lead, first.setdefault(r.route, id))
-            for id, r in rules.items()
+            [
+                (id, r.nbytes, r.limit, r.lead, first.setdefault(r.route, id))
+                for id, r in rules.items()
+            ]
         )
     )
 

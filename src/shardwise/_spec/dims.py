@@ -1,5 +1,6 @@
 """The named axes of a mesh, as plain numbers."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,12 +51,12 @@ class ParallelDims:
     def model_axes(self) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes if axis.name not in (REPLICATE, SHARD))
 
-    @property
+    @functools.cached_property
     def data_size(self) -> int:
         """How many different batches the ranks have."""
         return self[REPLICATE].size * self[SHARD].size
 
-    @property
+    @functools.cached_property
     def model_parallel_size(self) -> int:
         """How many ranks compute each batch together."""
         return math.prod(axis.size for axis in self.axes) // self.data_size

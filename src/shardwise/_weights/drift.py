@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.votes import Vote
-from shardwise._weights.shard_tensor import lineage_of
+from shardwise._weights.shard_tensor import lineage_of, lineages_of
 from shardwise._weights.unit import Unit
 
 _WHAT = "the others to compare their weights' histories"
@@ -19,7 +19,8 @@ class DriftError(RuntimeError):
 
 
 def _lineages(units: Mapping[int, Unit]) -> list[int]:
-    return [lineage_of(weight.shard).value for unit in units.values() for weight in unit.weights]
+    shards = [weight.shard for unit in units.values() for weight in unit.weights]
+    return [each.value for each in lineages_of(shards)]
 
 
 def propose(vote: Vote, units: Mapping[int, Unit]) -> None:

@@ -39,21 +39,17 @@ class EditTracker:
     ) -> None:
         """Turn the outputs of an `UnshardFunction` into `UnshardedWeight`s."""
         self._handed_out.setdefault(unit, []).extend(map(weakref.ref, outputs))
-        is_watched = in_forward and unit not in self._trusted
-        for weight, output in zip(unit.weights, outputs, strict=True):
-            if type(output) is Tensor:
-                UnshardedWeight.adopt(output, weight, self.found, read)
-                if is_watched:
-                    self._watched.add(unit)
-                    UnshardedWeight.watch_values(output)  # type: ignore[arg-type]
+        UnshardedWeight.adopt(outputs, unit.weights, self.found, read)
+        if in_forward and unit not in self._trusted:
+            for output in (each for each in outputs if type(each) is UnshardedWeight):
+                self._watched.add(unit)
+                output.watch_values()
 
     def collect(self, unit: UnitState) -> None:
         """Bring `found` up to date for one unit."""
-        references = self._handed_out.get(unit, [])
-        references[:] = [each for each in references if each() is not None]
-        for reference in references:
-            if type(tensor := reference()) is UnshardedWeight:
-                tensor.report_edit()
+        if references := self._handed_out.get(unit):
+            references[:] = [each for each in references if each() is not None]
+            UnshardedWeight.report_edits(map(weakref.ref.__call__, references))
 
     def collect_all(self) -> None:
         for unit in list(self._handed_out):

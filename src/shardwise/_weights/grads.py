@@ -1,7 +1,7 @@
 """Putting this rank's shard of a reduced gradient into `.grad`, past the user's hooks."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,19 +10,23 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._weights import unreduced
-from shardwise._weights.shard_tensor import Lineage, has_lineage, lineage_of, marked
+from shardwise._weights.shard_tensor import Lineage, as_gradient, has_lineage, lineage_of, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 
 def has_hooks(weight: ShardedWeight) -> bool:
-    return bool(_private.hooks_of(weight.shard) or _private.accumulate_hooks_of(weight.shard))
+    return any(_private.all_hooks_of(weight.shard))
+
+
+def with_hooks(weights: Iterable[ShardedWeight]) -> list[ShardedWeight]:
+    return [weight for weight in weights if any(_private.all_hooks_of(weight.shard))]
 
 
 def accumulate(weight: ShardedWeight, reduced: Tensor) -> None:
     """Add to `.grad` directly, without autograd or hooks."""
     shard, grad = weight.shard, weight.shard.grad
     if grad is None:
-        shard.grad = _private.like(shard, reduced)
+        shard.grad = as_gradient(_private.like(shard, reduced), weight.id)
     elif (local := unreduced.local_of(weight)) is not None:
         unreduced.add_reduced(weight, local, reduced)
     elif isinstance(grad, DTensor) and grad.placements == shard.placements:
@@ -89,6 +93,5 @@ def as_gradient_of(tensor: Tensor, grad: Any) -> Any:
     """Autograd and the engine make gradients without a lineage. Each gets one when it is read."""
     if isinstance(grad, DTensor) and not has_lineage(grad):
         weight = weight_of(tensor)
-        marked(grad, Lineage(0 if weight is None else hash((weight.id, 1))))
-        lineage_of(grad).is_gradient = True
+        as_gradient(grad, 0 if weight is None else weight.id)
     return grad

@@ -10,7 +10,7 @@ that they hold parts of one tensor, without looking at any values.
 import copy
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy
@@ -115,6 +115,17 @@ def lineage_of(tensor: Tensor) -> Lineage:
     if found is None:
         found = tensor.__dict__[_LINEAGE] = Lineage(0)
     return found
+
+
+def lineages_of(tensors: Iterable[Tensor]) -> list[Lineage]:
+    return [each.__dict__.get(_LINEAGE) or lineage_of(each) for each in tensors]
+
+
+def as_gradient(tensor: DTensor, weight_id: int) -> DTensor:
+    """Mark a new DTensor as a weight's gradient."""
+    lineage = tensor.__dict__[_LINEAGE] = Lineage(weight_id and hash((weight_id, 1)))
+    tensor.__class__, lineage.is_gradient = ShardTensor, True
+    return tensor
 
 
 def tags_of(tensor: Tensor) -> dict[str, Any]:

@@ -8,6 +8,7 @@ reference, and needs no garbage collection.
 import copy
 import dataclasses
 import enum
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -38,6 +39,20 @@ def weight_of(tensor: object) -> "ShardedWeight | None":
     return _by_shard.get(id(tensor))
 
 
+shard_of: "Callable[[ShardedWeight], DTensor]" = operator.attrgetter("shard")
+
+
+def weights_of_all(tensors: Iterable[object]) -> "list[ShardedWeight | None]":
+    """`weight_of` each."""
+    references = _by_shard.data  # type: ignore[attr-defined]
+    return [(found := references.get(id(each))) and found() for each in tensors]
+
+
+def units_of(weights: "Iterable[ShardedWeight | None]") -> "list[Unit]":
+    """Each once, in order."""
+    return [each.unit for each in {id(w._unit): w for w in weights if w is not None}.values()]
+
+
 class WeightState(enum.Enum):
     """Which parameter is registered in the weight's modules. A pass does not unshard this way.
 
@@ -59,6 +74,8 @@ class ShardedWeight:
     index: int
     """Its position in its unit."""
     unit_id: int
+    id: int
+    """The same on every rank."""
     _unit: "weakref.ref[Unit]"
     count = 0
     """How many weights the process has made."""
@@ -77,6 +94,9 @@ class ShardedWeight:
         """Whether the model has ever taken `.data` or `.numpy()` of an unsharded copy."""
         self.hook_grad: DTensor | None = None
         """The last backward's gradient, while a hook on another rank may be reading it."""
+        self.last_gradient: tuple[Any, Any, Any] = (None, None, None)
+        self.last_encoding: tuple[Any, Any, Any] = (None, None, None)
+        """What the last reduce-scatter and all-gather worked out, after what it depends on."""
         self.cleared_at = 0
         """How many backwards had run when the user last cleared its gradient."""
         self.drift: str | None = None
@@ -94,15 +114,7 @@ class ShardedWeight:
         """Whether its model is gone. A tensor that the user has kept can keep a weight alive."""
         return self._unit() is None
 
-    @property
-    def id(self) -> int:
-        """The same on every rank."""
-        return hash((self.unit_id, self.index))
-
-    @property
-    def local(self) -> Tensor:
-        """The plain tensor inside the shard."""
-        return _private.local(self.shard)
+    local: Any = property(_private.local_of_shard, doc="The plain tensor inside the shard.")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -204,7 +216,7 @@ class UnitState:
         """For each `Hold`, how many there are."""
 
     def versions(self) -> list[int]:
-        return [_private.version(weight.shard) for weight in self.weights]
+        return _private.versions(list(map(shard_of, self.weights)))
 
     def set_unsharded(self, unsharded: Unsharded | None) -> None:
         """Replace or free the unsharded weights. Only running calls keep their holds."""
@@ -238,6 +250,7 @@ class Unit(UnitState):
 
     def add(self, weight: ShardedWeight) -> None:
         weight._unit, weight.unit_id, weight.index = weakref.ref(self), self.id, len(self.weights)
+        weight.id = hash((self.id, weight.index))
         marked(weight.shard, Lineage(weight.id))
         self.weights.append(weight)
         self.numel += weight.shape.numel()
@@ -261,7 +274,7 @@ class Unit(UnitState):
         if transports.reshard is None and policy.hook is None and not self.parallelism.exchanges:
             carriers = (transports.all_gather, transports.reduce_scatter, transports.all_reduce)
             route = (
-                *(each and each.route for each in carriers),
+                *[each and each.route for each in carriers],
                 *(transports.pack_below, self.mesh.offloader, self.grad_divisor),
                 *(policy.all_reduce, policy.max_in_flight, policy.zero_unused),
             )
@@ -289,7 +302,7 @@ class Unit(UnitState):
 
 def mask_of(weights: Iterable[ShardedWeight]) -> int:
     """A bit for each of these weights of one unit, which is how ranks name them to each other."""
-    return sum(1 << weight.index for weight in weights)
+    return sum([1 << weight.index for weight in weights])
 
 
 def bucket_name(weights: list[ShardedWeight]) -> str:

@@ -1,6 +1,6 @@
 """What `module.weight` is inside a forward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,24 +39,42 @@ class UnshardedWeight(nn.Parameter):
     _read: Callable[[ShardedWeight], Tensor]
     _node: type
     _is_rebound = False
+    _is_suspect = False
+    """Whether it is rebound, or its values are watched."""
     _checksum: int | None = None
     _version_at_end = 0
 
     @classmethod
     def adopt(
         cls,
-        output: Tensor,
-        weight: ShardedWeight,
+        outputs: Sequence[Tensor],
+        weights: Sequence[ShardedWeight],
         edits: Edits,
         read: Callable[[ShardedWeight], Tensor],
     ) -> None:
-        """Autograd returns plain tensors, so this sets the class. `read` is `Runtime.read`."""
-        vars(output).update(weight=weight, _edits=edits, _read=read, _node=type(output.grad_fn))
-        output.__class__ = cls
+        """Autograd returns plain tensors, so this sets their class. `read` is `Runtime.read`."""
+        for output, weight in zip(outputs, weights, strict=True):
+            if type(output) is Tensor:
+                own = {
+                    "weight": weight,
+                    "_edits": edits,
+                    "_read": read,
+                    "_node": type(output.grad_fn),
+                }
+                output.__dict__, output.__class__ = own, cls
+
+    @classmethod
+    def report_edits(cls, tensors: Iterable[Any]) -> None:
+        """Those with no sign of an edit need no closer look. None is from inference mode."""
+        for each in tensors:
+            if type(each) is cls and (
+                _private.counted_version(each) or each._is_suspect or each.weight.has_aliases
+            ):
+                each.report_edit()
 
     def watch_values(self) -> None:
         """Also notice kernels that write through a pointer, and so move no version counter."""
-        self._checksum = aliases.checksum(self)
+        self._checksum, self._is_suspect = aliases.checksum(self), True
 
     def _is_edited(self) -> bool:
         if _private.version(self) or self._is_rebound:
@@ -77,7 +95,8 @@ class UnshardedWeight(nn.Parameter):
 
     @_private.opaque
     def __del__(self) -> None:
-        self.report_edit()
+        if self._is_suspect or self.weight.has_aliases or _private.counted_version(self):
+            self.report_edit()
 
     def end_of_pass(self) -> None:
         """The model has kept this tensor beyond its pass. Its edits so far are written back."""
@@ -110,7 +129,7 @@ class UnshardedWeight(nn.Parameter):
             )
         # This does not copy into the old memory, which the caller may be keeping to swap back.
         _plain.data.__set__(self, value.detach().to(self.dtype).contiguous())
-        self._is_rebound = True
+        self._is_rebound = self._is_suspect = True
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]

@@ -1,5 +1,6 @@
 """Transports whose collectives or memory the user supplies."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,9 +53,9 @@ class CustomSum(CollectiveTransport):
         super().__init__(replaced.group, replaced.pool)
         self._comm = comm or dist.all_reduce
 
-    @property
+    @functools.cached_property
     def route(self) -> tuple[Any, ...]:
-        return *super().route, id(self._comm)
+        return type(self), id(self.group), id(self.pool), id(self._comm)
 
     def all_reduce(self, tensor: Tensor) -> list[Any]:
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -130,8 +130,7 @@ def _take_place(old: Tensor, new: Tensor) -> None:
     """In the same object, so that ties and optimizers hold."""
     new.grad = None if old.grad is None or old.is_meta else old.grad.to(DEVICE)
     vars(new).update(vars(old))
-    hooks = list(_private.hooks_of(old).values())
-    accumulate_hooks = list(_private.accumulate_hooks_of(old).values())
+    hooks, accumulate_hooks = (list((each or {}).values()) for each in _private.all_hooks_of(old))
     torch.utils.swap_tensors(old, new)
     for hook in hooks:
         old.register_hook(hook)
