@@ -18,6 +18,7 @@ from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
+from shardwise._optim.muon import Muon
 from shardwise._options import Precision
 from shardwise._parallel.context.attention import context_attention
 from shardwise._parallel.expert.parallelism import mark_experts
@@ -25,6 +26,7 @@ from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh
 
 __all__ = [
+    "Muon",
     "Precision",
     "clip_grad_norm_",
     "context_attention",

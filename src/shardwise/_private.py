@@ -178,6 +178,15 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def dtensor(part: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
+    """As `DTensor.from_local`, which would move an offloaded part to the mesh's device."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    whole = torch.empty(shape, dtype=part.dtype, device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), whole.dtype)
+    return DTensor(part, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, outside autograd."""
     return tensor._local_tensor
@@ -812,6 +821,36 @@ def is_torchaos(optimizer: Optimizer) -> bool:
 def new_moment(optimizer: Any, parameter: Tensor, key: str) -> Tensor:
     """Zeros, in the form in which that optimizer keeps this moment of the parameter."""
     return optimizer._new_buffer(parameter, key == "exp_avg")
+
+
+def orthogonalised(matrix: Tensor, group: dict[str, Any]) -> Tensor:
+    """Muon's Newton-Schulz iteration, with a group's settings. It overwrites a bf16 matrix."""
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    settings = (group["ns_coefficients"], group["ns_steps"], group["eps"])
+    return _zeropower_via_newtonschulz(matrix, *settings)
+
+
+def muon_lr(lr: float, rule: str | None, shape: torch.Size) -> float:
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(lr, rule, shape)
+
+
+def one_dim_later(placements: Any) -> tuple[Any, ...]:
+    """For a stack of tensors that have these placements."""
+    return tuple(
+        type(each)(each.dim + 1, split_factor=each.split_factor)
+        if hasattr(each, "split_factor")
+        else (type(each)(each.dim + 1) if each.is_shard() else each)
+        for each in placements
+    )
+
+
+def cut_order(placements: Any) -> list[int]:
+    """The mesh axes that shard a DTensor, in the order in which they cut it."""
+    axes = [axis for axis, each in enumerate(placements) if not each.is_replicate()]
+    return sorted(axes, key=lambda axis: hasattr(placements[axis], "split_factor"))
 
 
 # Function modes

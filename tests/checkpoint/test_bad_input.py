@@ -150,7 +150,7 @@ def test_what_cannot_be_saved(tmp_path):
         ("run", {"extra": {"a": {"b": object() if rank() else 1}}}, ValueError, "extra.a.b is a"),
         ("run", {"extra": {"a": endless}}, ValueError, "contains itself"),
         ("run", {"extra": [1]}, ValueError, "extra must be a dict"),
-        ("run", {"optimizer": [optimizer]}, ValueError, "others by name in `extra`"),
+        ("run", {"optimizer": [optimizer, optimizer]}, ValueError, "others by name in `extra`"),
         ("run", {"extra": only_here}, RuntimeError, "do not hold parts of the same tensors"),
     ):
         with pytest.raises(kind, match=message):

@@ -104,13 +104,34 @@ def merged_optimizer(group: CheckpointGroup, state: Any) -> Any:
     if not all(isinstance(e, dict) and e.keys() >= {"state", "param_groups"} for e in states):
         raise ValueError("In a pipeline, pass a torch optimizer on every rank, or on none.")
     with group.together():
-        own_settings = [
-            _fingerprint(dict(sorted(_settings(each).items())), "optimizer", group.phase)
-            for each in state["param_groups"]
-        ]
-    merged = {**states[0], "state": {}}
+        own_settings = _fingerprints(state, group.phase)
+    return _merged(states, group.from_leaders(own_settings))
+
+
+def merged_list(states: Sequence[Any], phase: str) -> Any:
+    """As `merged_optimizer`, for this rank's optimizers of one class."""
+    if len(states) == 1:
+        return states[0]
+    shared = [{k: v for k, v in e.items() if k not in ("state", "param_groups")} for e in states]
+    keys = [key for each in states for key in each["state"]]
+    if len({_fingerprint(e, "optimizer", phase) for e in shared}) > 1 or len(set(keys)) < len(keys):
+        raise ValueError(
+            "Two optimizers of one class have state that belongs to no parameter. Pass one of "
+            "them in the list, and the others by name in `extra`."
+        )
+    return _merged(states, [_fingerprints(each, phase) for each in states])
+
+
+def _fingerprints(state: Any, phase: str) -> list[str]:
+    """Of each group's settings."""
+    settings = (dict(sorted(_settings(each).items())) for each in state["param_groups"])
+    return [_fingerprint(each, "optimizer", phase) for each in settings]
+
+
+def _merged(states: Sequence[Any], fingerprints: Sequence[list[str]]) -> Any:
+    merged = {**next((each for each in states if each["param_groups"]), states[0]), "state": {}}
     groups: dict[tuple[int, str], dict[str, Any]] = {}
-    for own, settings in zip(states, group.from_leaders(own_settings), strict=True):
+    for own, settings in zip(states, fingerprints, strict=True):
         for name in own["state"].keys() & merged["state"].keys():
             raise name_in_two_stages(name)
         merged["state"].update(own["state"])

@@ -11,7 +11,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import across_stages, exports_beside, hf_loading, optimizers, randomness
+from shardwise._checkpoint import (
+    across_stages,
+    exports_beside,
+    hf_loading,
+    optimizer_lists,
+    optimizers,
+    randomness,
+)
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
@@ -49,6 +56,7 @@ def load(
     checkpoint. Without them the two must have the same weights, or the path must name one file.
 
     Args:
+        optimizer: One optimizer, or a list of them.
         extra: By name, objects to restore in place, and plain values to replace in this dict.
         strict: `False` allows missing and unexpected names. Shapes must match either way.
             It also allows an optimizer of another class with the same settings, and entries of
@@ -71,6 +79,7 @@ def load(
     parse = sources.open_any if is_chosen else exports_beside.open_both
     with _restoring(group, own, parse, model, wanted, strict=strict) as (source, plan):
         plan.resumes = resumes
+        plan.names = optimizer_lists.with_outsiders(plan.names, optimizer)
         planner = _Planner(plan, source, group, strict=strict)
         values = planner.add_states(model, optimizer, wanted, elsewhere)
         if resumes:
@@ -148,11 +157,7 @@ class _Planner:
         if elsewhere:
             weights = {name: each for name, each in weights.items() if name not in elsewhere}
         plan.module(model, weights, "the model", partial=partial)
-        if optimizer is not None and (found := self._find("optimizer", _OPTIMIZER_KEYS)):
-            sizes = [len(each["params"]) for each in getattr(optimizer, "param_groups", ())]
-            plan.value(
-                optimizer, across_stages.own_optimizer(found[0], elsewhere, sizes), "optimizer"
-            )
+        self._add_optimizers(optimizer, elsewhere)
         for key in extra:
             if source.manifest is not None and f"rng.extra.{key}" in source.manifest.states:
                 plan.shufflers[key] = self._state(f"rng.extra.{key}")
@@ -169,9 +174,27 @@ class _Planner:
                     values[name] = plan.value(None, saved, name)
         return values
 
+    def _add_optimizers(self, given: Any, elsewhere: set[str]) -> None:
+        plan, manifest = self._plan, self._source.manifest
+        if manifest is None and optimizer_lists.is_list(given) and len(given) > 1:
+            raise MismatchError(
+                f"{self._source.label} is not from shardwise.save, so it has no list of "
+                "optimizers. Pass each in `extra`, under the name that it has there."
+            )
+        prefix = f"{optimizer_lists.SEVERAL}."
+        has_several = manifest and any(key.startswith(prefix) for key in manifest.states)
+        for kind, alike in optimizer_lists.by_class(given).items():
+            key = prefix + kind if has_several else optimizer_lists.ONE
+            for optimizer in alike:
+                others = elsewhere | optimizer_lists.names_of_others(optimizer, alike, plan.names)
+                sizes = [len(each["params"]) for each in getattr(optimizer, "param_groups", ())]
+                for saved in self._find(key, _OPTIMIZER_KEYS):
+                    own = across_stages.own_optimizer(saved, others, sizes)
+                    plan.value(optimizer, own, "optimizer")
+
     def _state(self, key: str) -> Any:
         assert self._source.manifest is not None
-        rank = self._model_rank if key == "optimizer" else self._rank % self._saved_ranks
+        rank = self._model_rank if optimizer_lists.is_key(key) else self._rank % self._saved_ranks
         return self._source.manifest.state(key, rank)
 
     def _find(self, key: str, foreign_keys: tuple[str, ...]) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from shardwise._files import checks
+from shardwise._optim.muon import Muon
 
 CLASS = "shardwise_class"
 """The key under which a saved state names its optimizer's class."""
@@ -24,13 +25,15 @@ _MOMENTS = {"RAdam": "exp_avg_sq", "Adamax": "exp_inf", "Adagrad": "sum", "Adade
 
 def inner(optimizer: Optimizer) -> Optimizer:
     """Unwrap wrappers that only forward the optimizer's state, such as Accelerate's."""
-    wrapped = vars(optimizer).get("optimizer")
+    wrapped = getattr(optimizer, "__dict__", {}).get("optimizer")
     return inner(wrapped) if isinstance(wrapped, Optimizer) else optimizer
 
 
 def class_of(optimizer: Optimizer) -> str:
     """Name the class by package only, as in "torch.AdamW": libraries move classes around."""
     kind = type(inner(optimizer))
+    if kind is Muon:
+        return "torch.Muon"  # Each takes the other's state.
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 

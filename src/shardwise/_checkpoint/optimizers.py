@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import on_xla, optimizer_kinds, quantized_state
+from shardwise._checkpoint import on_xla, optimizer_kinds, projectors, quantized_state
 from shardwise._checkpoint.parts import plain_name
 from shardwise._files import checks
 from shardwise._files.checks import MismatchError
@@ -48,7 +48,8 @@ def state_of(optimizer: Optimizer, names: Names) -> dict[str, Any]:
         group["params"] = own
     state["state"] = {name_of.get(key, key): each for key, each in state["state"].items()}
     for name, each in state["state"].items():
-        state["state"][name] = quantized_state.for_saving(optimizer, name, each)
+        plain = projectors.for_saving(optimizer, each)
+        state["state"][name] = quantized_state.for_saving(optimizer, name, plain)
     return state | {optimizer_kinds.CLASS: optimizer_kinds.class_of(optimizer)}
 
 
@@ -132,6 +133,7 @@ class Restorer:
             state = self.state.get(name, {})
             if not isinstance(state, dict):
                 raise MismatchError(f"{self._label} has no dict for the state of {name}.")
+            projectors.check(self._optimizer, state, self._label)
             for key in sorted(_ELEMENTWISE & state.keys()) if self._is_torchs else ():
                 value = state[key]
                 if isinstance(value, Stored) and value.shape != parameter.shape:
@@ -159,6 +161,7 @@ class Restorer:
             )
         ]
         codes = {name: state[name].pop(quantized_state.CODES, {}) for name in state.keys() & number}
+        objects = {name: state[name].pop(projectors.KEY, {}) for name in state.keys() & number}
         numbered = {number.get(name, name): each for name, each in state.items()}
         optimizer.load_state_dict({**rest, "state": numbered, "param_groups": groups})
         # Torch casts all state to the parameter's dtype, even a master copy or a counter.
@@ -172,6 +175,7 @@ class Restorer:
                     is_wrong = cast.dtype != value.dtype and keeps_dtype(name, value)
                     loaded[key] = value.to(cast.device) if is_wrong else cast
             quantized_state.restore(optimizer, parameter, codes.get(name, {}))
+            projectors.restore(optimizer, parameter, objects.get(name, {}))
         for restorer in on_xla.restorers:
             restorer(optimizer)
 

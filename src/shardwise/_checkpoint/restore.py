@@ -14,7 +14,14 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from shardwise import _private
-from shardwise._checkpoint import optimizers, parts, quantized_state, randomness
+from shardwise._checkpoint import (
+    bnb_saved,
+    optimizer_kinds,
+    optimizers,
+    parts,
+    quantized_state,
+    randomness,
+)
 from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.snapshot import is_stateful
 from shardwise._comm.mesh import from_local, is_partial
@@ -23,6 +30,7 @@ from shardwise._files.checks import MismatchError
 from shardwise._files.pickles import Record
 from shardwise._files.stored import Read, Stored
 from shardwise._files.trees import StateOf
+from shardwise._optim import bnb_state, bnb_steps
 from shardwise._transforms.precision import master_weights
 
 _PHASE = "load()"
@@ -40,7 +48,7 @@ class Plan:
         """By the name of a loader, the state of its own generator."""
         self.resumes = False
         """Whether an optimizer or `extra` is restored too."""
-        self._names, self._label, self._strict = names, label, strict
+        self.names, self._label, self._strict = names, label, strict
         self._saved_dtypes: dict[int, torch.dtype] = {}
         meshes = (each.device_mesh for each in model.parameters() if isinstance(each, DTensor))
         self._mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
@@ -161,8 +169,15 @@ class Plan:
 
     def optimizer(self, optimizer: Optimizer, saved: Any, what: str) -> None:
         label = f"The {what} in {self._label}"
-        found = optimizers.Restorer(optimizer, self._names, saved, label, strict=self._strict)
-        state = {}
+        found = optimizers.Restorer(optimizer, self.names, saved, label, strict=self._strict)
+        state, converted = {}, {}
+        if bnb_steps.is_elementwise(optimizer_kinds.inner(optimizer)):
+            own = {name: found.state.pop(name) for name in found.parameters if name in found.state}
+            for name, each in bnb_saved.states_of(own, label).items():
+                with _private.hidden():
+                    converted[name] = bnb_state.converted(
+                        each, found.parameters[name], name, lambda *r: self.early.append(Read(*r))
+                    )
         for name, each in found.state.items():
             parameter = found.parameters.get(name)
             reuse = optimizer.state.get(parameter) if parameter is not None else None
@@ -174,7 +189,12 @@ class Plan:
             parameter = found.parameters[name]
             return value.dtype != self._saved_dtypes.get(id(parameter), parameter.dtype)
 
-        self.steps.append(lambda: found.apply(state, settings, rest, keeps_dtype))
+        def apply() -> None:
+            found.apply(state, settings, rest, keeps_dtype)
+            for name, finish in converted.items():
+                optimizer.state[found.parameters[name]] = finish()
+
+        self.steps.append(apply)
 
     # Anything
 

@@ -55,6 +55,7 @@ def save(
     Args:
         path: A folder that all ranks share.
         model: In a pipeline, this rank's stage or a list of its stages. All stages are saved.
+        optimizer: One optimizer, or a list of them.
         extra: Other state by name: objects with `state_dict()`, tensors and plain values.
         wait: `False` returns a future as soon as the state is copied to host memory. A failure
             that nobody takes from the future is raised by the next `save`, `load` or `export`,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardwise._checkpoint import across_stages, optimizers, parts, randomness
+from shardwise._checkpoint import across_stages, optimizer_lists, optimizers, parts, randomness
 from shardwise._checkpoint.group import CheckpointGroup, unwrapped
 from shardwise._checkpoint.parts import Part
 from shardwise._files import checks, manifest, trees
@@ -53,10 +53,12 @@ def is_stateful(value: Any) -> bool:
 
 
 def read_extra(extra: Any, optimizer: Any) -> Mapping[str, Any]:
-    if optimizer is not None and not is_stateful(optimizer):
+    if optimizer_lists.is_list(optimizer):
+        optimizer_lists.check(optimizer)
+    elif optimizer is not None and not is_stateful(optimizer):
         raise ValueError(
             f"optimizer is a {type(optimizer).__name__}, which has no state_dict(). "
-            "Pass one optimizer, and any others by name in `extra`."
+            "Pass an optimizer or a list of them, and anything else by name in `extra`."
         )
     if extra is None:
         return {}
@@ -94,8 +96,7 @@ def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -
         states, buffers = _states(model, optimizer, extra), parts.buffer_names(model)
     across_stages.check_shared_buffers(group, model)
     states["model",], buffers = across_stages.merged_model(group, states["model",], buffers)
-    if len(group.leaders) > 1 and any(group.from_leaders(optimizer is not None)):
-        states["optimizer",] = across_stages.merged_optimizer(group, states.get(("optimizer",)))
+    states = _with_merged_optimizers(group, states)
     snapshot = Snapshot(buffers=sorted(buffers))
     with group.together():
         for path, state in states.items():
@@ -103,12 +104,28 @@ def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -
     return snapshot
 
 
+def _with_merged_optimizers(
+    group: CheckpointGroup, states: dict[KeyPath, Any]
+) -> dict[KeyPath, Any]:
+    """With one state for each class of optimizer that any stage has."""
+    own = {path[1]: each for path, each in states.items() if path[0] == optimizer_lists.SEVERAL}
+    every = group.from_leaders(list(own)) if len(group.leaders) > 1 else [list(own)]
+    kinds = sorted({kind for of_stage in every for kind in of_stage})
+    merged: dict[KeyPath, Any] = {("model",): states["model",]}
+    for kind in kinds:
+        path = (optimizer_lists.SEVERAL, kind) if len(kinds) > 1 else (optimizer_lists.ONE,)
+        state = own.get(kind, {"state": {}, "param_groups": []} if own else None)
+        merged[path] = across_stages.merged_optimizer(group, state)
+    return merged | {k: v for k, v in states.items() if k[0] != optimizer_lists.SEVERAL}
+
+
 def _states(model: nn.Module, optimizer: Any, extra: Any) -> dict[KeyPath, Any]:
     extra = read_extra(extra, optimizer)
-    names = optimizers.parameter_names(model, extra)
+    names = optimizer_lists.with_outsiders(optimizers.parameter_names(model, extra), optimizer)
     states: dict[KeyPath, Any] = {("model",): _state_of(model, names).state}
-    if optimizer is not None:
-        states["optimizer",] = _state_of(optimizer, names).state
+    for kind, alike in optimizer_lists.by_class(optimizer).items():
+        own = [_state_of(each, names).state for each in alike]
+        states[optimizer_lists.SEVERAL, kind] = across_stages.merged_list(own, "save()")
     states |= {("extra", key): _state_of(value, names) for key, value in extra.items()}
     # Last: asking a loader for its state can draw a number.
     for key, generator in randomness.of_process(devices_of(model)).items():
@@ -139,7 +156,7 @@ def _add_tensor(
 ) -> str:
     if isinstance(tensor, across_stages.Elsewhere):
         return name
-    leader = group.leader if key in ("model", "optimizer") else 0
+    leader = group.leader if key == "model" or optimizer_lists.is_key(key) else 0
     parts.check_values(tensor, name, group.phase)
     shard_dims, tensor = None, parts.settled(tensor)
     if isinstance(tensor, DTensor):

@@ -19,6 +19,7 @@ from shardwise._engine.lone_ranks import EDIT_WEIGHTS
 from shardwise._engine.runtime import runtime_of
 from shardwise._hooks import out_of_memory, unaveraged
 from shardwise._modules import late_parameters
+from shardwise._optim import bnb_steps
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
@@ -59,7 +60,13 @@ def _latest(parameter: Tensor) -> Tensor:
 
 def rebind(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
     """Bring its parameters up to date. Returns the sharded ones, and the others."""
+    if isinstance(wrapped := vars(optimizer).get("optimizer"), Optimizer) and (
+        bnb_steps.is_elementwise(wrapped)
+    ):
+        return rebind(wrapped)  # A wrapper, such as Accelerate's, has the same state.
     weights, others = [], []
+    is_bnb = bnb_steps.is_elementwise(optimizer)
+    shard_state = bnb_steps.shard_state if is_bnb else _shard_state
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             parameter = group["params"][index] = _latest(old)
@@ -69,7 +76,9 @@ def rebind(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
                 others.append(parameter)
             else:
                 weights.append(weight)
-                _shard_state(optimizer.state.get(parameter, {}), weight)
+                shard_state(optimizer.state.get(parameter, {}), weight)
+    if weights and is_bnb:
+        bnb_steps.install(optimizer)
     return weights, others
 
 
