@@ -149,7 +149,7 @@ def test_galore_resumes(projection, tmp_path):
     import galore_torch
 
     def make(model):
-        low = {"rank": 2, "update_proj_gap": 3, "scale": 0.25, "proj_type": projection}
+        low = {"rank": 1, "update_proj_gap": 3, "scale": 0.25, "proj_type": projection}
         groups = [{"params": [model[1].weight], **low}, {"params": model[0].parameters()}]
         return galore_torch.GaLoreAdamW(groups, no_deprecation_warning=True)
 

@@ -24,8 +24,12 @@ def three(model, outside):
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_a_list_resumes(tmp_path):
     model, outside = sw.shard(built(Net)), [nn.Parameter(torch.ones(n)) for n in (2, 3)]
-    (model(torch.randn(3, 6)).sum() + sum(each.sum() for each in outside)).backward()
-    for each in (saved := three(model, outside)):
+    saved = three(model, outside)
+    for each in outside:
+        each.grad = each.detach().clone()
+        each.requires_grad_(False)
+    model(torch.randn(3, 6)).sum().backward()
+    for each in saved:
         each.step()
     sw.save(tmp_path, model, saved)
     for other in (sw.shard(Net()), Net()):
@@ -59,7 +63,8 @@ def by_name(stages, optimizers):
 
 @pytest.mark.ranks(4, **ONE_TRANSPORT)
 def test_in_a_pipeline(tmp_path):
-    stages = Job("interleaved").modules
+    job = Job("interleaved")
+    stages = job.modules
     for parameter in (each for stage in stages for each in stage.parameters()):
         parameter.grad = parameter.detach().clone()
     for each in (saved := by_kind(stages)):

@@ -1,6 +1,5 @@
 """`sw.Muon` against torch's in one process."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -100,9 +99,7 @@ def test_torchs_takes_its_checkpoint(tmp_path):
 
 def test_bad_arguments(monkeypatch):
     matrix = nn.Parameter(torch.ones(2, 2))
-    assert copy.deepcopy(sw.Muon([matrix])).defaults.items() <= (
-        torch.optim.Muon([matrix]).defaults.items()
-    )
+    assert sw.Muon([matrix]).defaults.items() <= torch.optim.Muon([matrix]).defaults.items()
     with pytest.raises(ValueError, match=r"parameter 1 is .* \[2\]"):
         sw.Muon(nn.Linear(2, 2).parameters())
     for settings in ({"lr": -1}, {"ns_steps": 100}, {"adjust_lr_fn": "other"}):
