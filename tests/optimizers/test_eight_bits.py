@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from unittest import mock
 
 import pytest
@@ -18,6 +19,12 @@ pytestmark = [pytest.mark.cpu("their kernels are their own"), pytest.mark.needs(
 two_ranks = pytest.mark.ranks(2, **ONE_TRANSPORT)
 
 
+def library(name):
+    """Importing bitsandbytes would look for kernels on the hub."""
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return importlib.import_module(name)
+
+
 def aligned():
     """On two or four ranks, the shards of the middle weight are made of whole blocks."""
     return nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 64), nn.Linear(64, 1))
@@ -28,8 +35,7 @@ def ragged():
 
 
 def bnb(name, **settings):
-    import bitsandbytes
-
+    bitsandbytes = library("bitsandbytes")
     return lambda model: getattr(bitsandbytes.optim, name)(model.parameters(), lr=1e-3, **settings)
 
 
@@ -52,8 +58,7 @@ def nothing_gathered():
 @two_ranks
 @pytest.mark.parametrize("name", ["AdamW8bit", "PagedLion8bit", "AdEMAMix8bit", "AdamW32bit"])
 def test_bitsandbytes_steps_on_shards_as_in_one_process(name, tmp_path):
-    import bitsandbytes
-
+    bitsandbytes = library("bitsandbytes")
     make = functools.partial(getattr(bitsandbytes.optim, name), lr=1e-4)
     check(aligned, optimizer=make, steps=2)
     unbroken, resumed = (start(seed, build=ragged, optimizer=bnb(name)) for seed in (0, 1))
@@ -96,8 +101,7 @@ def test_bitsandbytes_resumes_on_other_meshes(build, tmp_path):
 
 @two_ranks
 def test_bitsandbytes_own_state_dict_and_norms(tmp_path):
-    import bitsandbytes
-
+    bitsandbytes = library("bitsandbytes")
     check(aligned, optimizer=bitsandbytes.optim.LAMB, steps=2)
     unbroken, resumed = (start(build=ragged, optimizer=bnb("AdamW8bit")) for _ in range(2))
     train(*unbroken)
@@ -146,7 +150,7 @@ def test_torchao_steps_on_shards():
 @pytest.mark.needs("galore_torch")
 @pytest.mark.parametrize("projection", ["std", "full"])
 def test_galore_resumes(projection, tmp_path):
-    import galore_torch
+    galore_torch = library("galore_torch")
 
     def make(model):
         low = {"rank": 1, "update_proj_gap": 3, "scale": 0.25, "proj_type": projection}

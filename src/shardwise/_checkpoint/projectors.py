@@ -63,5 +63,6 @@ def restore(optimizer: Optimizer, parameter: Tensor, saved: dict[str, Any]) -> N
     for key, each in saved.items():
         kind = _find(optimizer, each["module"], each["name"])
         assert kind is not None
-        projector = optimizer.state[parameter][key] = object.__new__(kind)
+        projector: object = object.__new__(kind)
+        optimizer.state[parameter][key] = projector
         vars(projector).update(placed(key, each["values"]))

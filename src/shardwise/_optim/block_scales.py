@@ -72,7 +72,7 @@ def sharded(scales: Tensor, shard: DTensor) -> DTensor:
     return _private.dtensor(part, mesh, placements, (*cuts.counts, *data.shape))
 
 
-def own(scales: DTensor, cuts: Cuts, blocks: int) -> Tensor:
+def own(scales: Tensor, cuts: Cuts, blocks: int) -> Tensor:
     """A view of what `sharded` was given."""
     return _private.local(scales)[(0,) * len(cuts.counts)].view(torch.float32)[..., :blocks]
 

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from shardwise import _private
 from shardwise._eager import assignment
-from shardwise._files import boxes
+from shardwise._files.boxes import Box
+from shardwise._files.stored import Stored
 from shardwise._optim import bnb_state
 from shardwise._patching import attributes
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -39,8 +40,11 @@ def _needs_whole(config: Any) -> bool:
 def install(optimizer: Optimizer) -> None:
     if "update_step" not in vars(optimizer):
         reference = weakref.ref(optimizer)
-        methods = {"init_state": _init, "prefetch_state": _prefetch, "update_step": _update}
-        vars(optimizer).update({k: functools.partial(v, reference) for k, v in methods.items()})
+        vars(optimizer).update(
+            init_state=functools.partial(_init, reference),
+            prefetch_state=functools.partial(_prefetch, reference),
+            update_step=functools.partial(_update, reference),
+        )
 
 
 def shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
@@ -50,14 +54,15 @@ def shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
     with _private.hidden():
         if bnb_state.is_at_rest(state, weight.shard):
             return
-        new = bnb_state.converted(
-            bnb_state.as_stored(state, weight.name),
-            weight.shard,
-            weight.name,
-            lambda stored, box, out: boxes.numel(box) and stored.read(box, out),
-        )()
+        saved = bnb_state.as_stored(state, weight.name)
+        new = bnb_state.converted(saved, weight.shard, weight.name, _read)()
     state.clear()
     state.update(new)
+
+
+def _read(stored: Stored, box: Box, out: Tensor) -> None:
+    if out.numel():
+        stored.read(box, out)
 
 
 @contextlib.contextmanager
