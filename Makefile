@@ -113,10 +113,10 @@ bench-all: .venv-bench/.ready
 bench-alone: $(ENV)
 	$(TORCHRUN) benchmarks/lone_ranks.py $(ARGS)
 
-bench-calls: $(ENV)
-	$(TORCHRUN) benchmarks/calls.py $(ARGS)
+bench-calls bench-generation bench-muon: bench-%: $(ENV)
+	$(TORCHRUN) benchmarks/$*.py $(ARGS)
 
-bench-sequences bench-experts bench-generation bench-muon: bench-%: $(ENV)
+bench-sequences bench-experts: bench-%: $(ENV)
 	$(PYTHON) benchmarks/$*.py $(ARGS)
 
 bench-growth: $(ENV)
