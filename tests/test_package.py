@@ -22,8 +22,8 @@ from tests.harness.oracle import built
 LAYERS = """
     __main__ _cli lightning hf xla fsdp _planner _checkpoint _api _setup _hooks _parallel
     _transforms _eager
-    _modules _engine _weights _comm _spec _deferred _files _generators _hf_conventions _options
-    _launching _patching _text _private _torch_check
+    _modules _engine _weights _comm _spec _quantized _deferred _files _generators _hf_conventions
+    _options _launching _patching _text _private _torch_check
 """.split()  # noqa: SIM905
 
 

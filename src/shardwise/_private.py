@@ -864,3 +864,15 @@ def pipelines_backward() -> str:
     """Which of a stage's kinds of backward this thread is in, or an empty string."""
     frame = _caller_in(_SPLIT_BACKWARD)
     return "" if frame is None else frame.f_code.co_name
+
+
+# Quantized weights
+
+SAVE_TO_STATE_DICT = "_save_to_state_dict"
+
+
+def remove_state_dict_hooks(module: nn.Module, package: str) -> None:
+    """Remove those that the package has registered without keeping a handle."""
+    for key, hook in list(module._state_dict_hooks.items()):
+        if getattr(hook, "func", hook).__module__.startswith(package):
+            del module._state_dict_hooks[key]

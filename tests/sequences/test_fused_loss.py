@@ -27,6 +27,7 @@ from tests.harness.oracle import (
     rank,
 )
 from tests.harness.runs import ONE_TRANSPORT, first_rank_only
+from tests.quantized.common import assert_trains_alike
 
 pytestmark = pytest.mark.ranks(2, **ONE_TRANSPORT)
 
@@ -169,7 +170,9 @@ def test_a_head_in_four_bits():
         model.head = Linear4bit(64, VOCABULARY, False, torch.float32, quant_type="nf4").to("cpu")
         return model
 
-    check(build, step, steps=1, fused_loss=True)
+    assert_trains_alike(
+        lambda: sw.shard(build(), fused_loss=True), build, lambda model: step(model, 0, 0)
+    )
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

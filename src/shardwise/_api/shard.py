@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise import _options
+from shardwise import _options, _quantized
 from shardwise._api import experts
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._hooks import patches
-from shardwise._modules import outer_modules
+from shardwise._modules import late_parameters, outer_modules
 from shardwise._options import Precision
 from shardwise._parallel.context.parallelism import ContextAndTensorParallelism, ContextParallelism
 from shardwise._parallel.tensor.parallelism import TensorParallelism
@@ -129,6 +129,12 @@ def shard_over(
     # Their mesh connects the ranks, so all must first be known to want the same one.
     with together(given.runtime()) as vote:
         sharding = given.shard_size(has_plan=tensor_plan is not None)
+        _quantized.pack(model, {*_ids_of(ignore), *late_parameters.ignored})
+        if tensor_plan is not None and _quantized.has_quantized(model):
+            raise ValueError(
+                "Tensor parallelism cannot split quantized weights. Use a mesh without a tensor "
+                "axis, and leave tensor_plan out."
+            )
         has_experts = experts.check(model, expert_parallel, sharding)
         vote.compare("experts", expert_parallel)
     if vote.differs("experts"):

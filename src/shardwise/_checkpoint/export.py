@@ -22,6 +22,7 @@ from shardwise._files import boxes, checks, deferred, sources, weight_files
 from shardwise._files.boxes import Box
 from shardwise._files.stored import InMemoryTensor, Stored, bytes_of
 from shardwise._modules import module_state
+from shardwise._quantized.saving import as_saved
 
 _PHASE = "export()"
 
@@ -119,6 +120,9 @@ def _write(
             return hf_saving.write_adapters(stage, model, tensors, dtype, one_file=one_file)
         if has_lora:
             return diffusers_saving.write_lora(stage, model, tensors, dtype, one_file=one_file)
+        saved = as_saved(model, tensors)
+        buffers = buffers | {name for name, each in saved.items() if each is not tensors.get(name)}
+        tensors = saved
         if hf_saving.is_transformers(model):
             hf_saving.write_configs(stage, model, dtype)
             tensors = hf_saving.as_published(model, tensors, dtype, buffers)

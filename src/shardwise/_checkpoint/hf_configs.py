@@ -13,13 +13,14 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._checkpoint import diffusers_loading, hf_private
+from shardwise._checkpoint import diffusers_loading, hf_private, hf_quantized
 from shardwise._checkpoint.hf_options import HfOptions
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._files import checks, dcp, sources
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
+from shardwise._quantized import packing
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -72,7 +73,7 @@ def read_folder(folder: Folder, options: HfOptions, code: dict[str, Any] | None)
     keywords = options.settings
     if config is None:
         config, keywords = read_configs(files, label, kind, options.settings, code)
-    _refuse_quantized(folder, getattr(config, "quantization_config", None))
+    hf_quantized.check_config(getattr(config, "quantization_config", None), str(folder.path))
     if folder.has(_ADAPTER_CONFIG):
         raise ValueError(
             f"{folder.path} has an adapter beside its weights, which transformers would put on "
@@ -105,8 +106,8 @@ def _instead(folder: Folder) -> str:
 def _refuse_quantized(folder: Folder, quantization: Any) -> None:
     if quantization:
         raise ValueError(
-            f"{folder.path} is quantized, and quantized weights cannot be sharded. "
-            "Use the model's unquantized weights."
+            f"{folder.path} is quantized with {packing.method_of(quantization)}. Load it with "
+            "diffusers and pass it to shardwise.shard, or use its unquantized weights."
         )
 
 

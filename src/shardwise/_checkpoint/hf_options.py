@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise._checkpoint import diffusers_loading, hf_private, hub
+from shardwise._checkpoint import diffusers_loading, hf_private, hf_quantized, hub
 
 _LOADING = (
     *("attn_implementation", "experts_implementation", "key_mapping", "fusion_config"),
@@ -19,7 +19,7 @@ _UNSUPPORTED = {
     "Pass mesh and tensor_plan instead.": (
         *("tp_plan", "tp_size", "device_mesh", "distributed_config", "parallel_config"),
     ),
-    "Quantized weights cannot be sharded.": ("quantization_config", "gguf_file"),
+    "GGUF files cannot be sharded. Use the model's safetensors.": ("gguf_file",),
     "Load the model with its library, and pass it to shardwise.shard.": (
         *("state_dict", "adapter_kwargs", "use_flashpack"),
     ),
@@ -46,10 +46,17 @@ class HfOptions:
     code_revision: str | None = None
     ignore_mismatched_sizes: bool = False
     output_loading_info: bool = False
+    quantization_config: Any = None
+    quantize_experts: bool = False
 
     def for_diffusers(self) -> dict[str, Any]:
         """The constructor's keywords. Those of transformers are among them, to be refused."""
         configs = {"config": self.config, "generation_config": self.generation_config}
+        if self.quantization_config is not None or self.quantize_experts:
+            raise ValueError(
+                "from_pretrained() takes quantization_config only for transformers' models. Load "
+                "this one with diffusers, and pass it to shardwise.shard."
+            )
         return self.settings | self.loading | {k: v for k, v in configs.items() if v is not None}
 
 
@@ -77,6 +84,8 @@ def read(kind: Any, given: dict[str, Any]) -> HfOptions:
         **dict.fromkeys(("variant", "code_revision"), str),
         **dict.fromkeys(("use_safetensors", "trust_remote_code"), int),
         **dict.fromkeys(("ignore_mismatched_sizes", "output_loading_info"), int),
+        "quantization_config": object,
+        "quantize_experts": int,
     }
     fetching, loading, named = (
         {key: value for key in keys if (value := rest.pop(key, None)) is not None}
@@ -85,4 +94,5 @@ def read(kind: Any, given: dict[str, Any]) -> HfOptions:
     for key, value in named.items():
         if not isinstance(value, types[key]):
             raise ValueError(f"{key}={value!r:.60} has the wrong type. Pass it as to transformers.")
+    hf_quantized.check_config(named.get("quantization_config"), "With this quantization_config, it")
     return HfOptions(kind, fetching, loading, rest, **named)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise import _hf_conventions
+from shardwise import _hf_conventions, _quantized
 from shardwise._checkpoint import diffusers_private, hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
@@ -145,6 +145,7 @@ def describe(model: Any) -> dict[str, Any] | None:
         not (is_transformers(model) or is_diffusers(model))
         or has_adapters(model)
         or has_lora(model)
+        or _quantized.has_quantized(model)
     ):
         return None
     try:

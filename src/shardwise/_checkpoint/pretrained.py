@@ -19,6 +19,7 @@ from shardwise._checkpoint import (
     hf_loading,
     hf_options,
     hf_private,
+    hf_quantized,
     hf_saving,
     hub,
 )
@@ -32,6 +33,8 @@ from shardwise._comm.mesh import ParallelMesh
 from shardwise._files import deferred, stored
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import InMemoryTensor, Stored
+from shardwise._quantized import files as quantized_files
+from shardwise._quantized.modules import TAGS
 from shardwise._setup import reading, world
 from shardwise._setup.mesh_roles import UserMesh
 from shardwise._spec.inventory import Entry
@@ -66,7 +69,8 @@ def from_pretrained(
         dtype: Of the shards. "auto" is the library's choice. With `precision` it keeps each
             weight's dtype in the files, until the weight trains and gets an fp32 shard.
         **options: Those of `shard`, where `ignore` takes names and `init` sets new modules. Also
-            the library's own, such as `revision`, `variant` or `num_labels`.
+            the library's own, such as `revision`, `num_labels` or `quantization_config`. With
+            that, `quantize_experts=True` also quantizes stacked experts.
     """
     try:
         import transformers  # noqa: F401
@@ -106,6 +110,8 @@ def from_pretrained(
                 # The config names one dtype, which would round files that have 16 and 32 bits.
                 loaded = wanted or (torch.float32 if computed else "auto")
                 model, report = _build_transformers(found, asked, loaded, init)
+                if (quantizer := vars(model).get("hf_quantizer")) is not None:
+                    _quantize(model, quantizer, asked, as_saved=bool(computed and not wanted))
                 model.name_or_path = model.config.name_or_path = name
             ignored = _read_ignored(model, sharding.pop("ignore", ()))
             as_saved = _kept_as_saved(model, computed) if computed and not wanted else set()
@@ -198,7 +204,14 @@ def _build_diffusers(found: Published, asked: HfOptions, dtype: Any, init: Any) 
 def _build_transformers(found: Published, asked: HfOptions, dtype: Any, init: Any) -> Any:
     source = found.source
     options = {"dtype": dtype, "generation_config": found.generation, **found.keywords}
-    model, report = hf_loading.build(found.kind, found.config, source.weights(), source, **options)
+    config, quantizer = hf_quantized.take_quantizer(found.config, asked.quantization_config)
+    if asked.quantize_experts and quantizer is None:
+        raise ValueError("quantize_experts=True needs a quantization_config. Pass one.")
+    is_saved = quantizer is not None and quantizer.pre_quantized
+    tensors = quantized_files.as_matrices(source.weights()) if is_saved else source.weights()
+    model, report = hf_loading.build(found.kind, config, tensors, source, **options)
+    if is_saved:
+        hf_quantized.refuse_transposed(model)
     copied = getattr(model, "generation_config", None)
     is_from_files = asked.generation_config is None and type(copied) is type(found.generation)
     if is_from_files and copied == found.generation:
@@ -206,7 +219,23 @@ def _build_transformers(found: Published, asked: HfOptions, dtype: Any, init: An
     _check_report(report, found, asked)
     hf_loading.check_complete(model, report, source.label, is_own_class=found.is_own_class)
     _initialise_new(model, init)
+    if quantizer is not None:
+        hf_quantized.with_layers(model, quantizer)
     return model, report
+
+
+def _quantize(model: nn.Module, quantizer: Any, asked: HfOptions, *, as_saved: bool) -> None:
+    def dtype_of(weight: Tensor) -> torch.dtype:
+        return _saved_dtype(weight) if as_saved and isinstance(weight, Deferred) else weight.dtype
+
+    with hf_loading.on_the_host():
+        hf_quantized.quantize_later(
+            model,
+            quantizer.quantization_config,
+            lambda packed: nn.Parameter(Deferred(packed), requires_grad=False),
+            dtype_of,
+            experts=asked.quantize_experts,
+        )
 
 
 def _load_custom_generate(
@@ -277,6 +306,7 @@ def _to_meta(model: nn.Module, ignored: list[str], as_saved: set[int]) -> dict[i
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         hf_private.mark_as_loaded(new)
+        vars(new).update({key: vars(old)[key] for key in TAGS if key in vars(old)})
         is_same = new.dtype == old.dtype
         origins[id(new)] = old.stored if is_same else deferred.Cast(old.stored, new.dtype)
         return new

@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 _UNCHANGED = (_aten.detach.default, _aten.alias.default)
 
 
-class _Derived(Stored):
+class Derived(Stored):
     """A `Stored` that is computed from others, its `origins`."""
 
     def __init__(self, like: Any, origins: Sequence[Stored]) -> None:
@@ -43,7 +43,7 @@ class _Derived(Stored):
             origin.verify(origin.box)
 
 
-class Cast(_Derived):
+class Cast(Derived):
     def __init__(self, origin: Stored, dtype: torch.dtype) -> None:
         super().__init__(origin, [origin])
         self.dtype = dtype
@@ -52,7 +52,7 @@ class Cast(_Derived):
         self.origins[0].read(box, out)
 
 
-class _Joined(_Derived):
+class _Joined(Derived):
     """The result of `torch.cat` or `torch.stack`."""
 
     def __init__(self, like: Tensor, origins: Sequence[Stored], dim: int) -> None:
@@ -76,7 +76,7 @@ class _Joined(_Derived):
                 )
 
 
-class _Cutout(_Derived):
+class _Cutout(Derived):
     """A slice, selection or transposition: a box of the origin, with its dims in any order."""
 
     def __init__(self, like: Tensor, origin: Stored, starts: list[int], dims: dict[int, int]):
@@ -108,7 +108,7 @@ class _Cutout(_Derived):
         self.origins[0].read(inner, out.as_strided(boxes.shape_of(inner), strides))
 
 
-class _Computed(_Derived):
+class _Computed(Derived):
     """Any other operation. The latest result is cached, since it is usually read in pieces."""
 
     _lock = threading.RLock()
@@ -132,7 +132,7 @@ def forget() -> None:
 
 def origins_of(stored: Stored) -> list[Stored]:
     """The tensors in files or in memory that `stored` is computed from."""
-    if not isinstance(stored, _Derived):
+    if not isinstance(stored, Derived):
         return [stored]
     return [leaf for origin in stored.origins for leaf in origins_of(origin)]
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from shardwise import _hf_conventions
 from shardwise._eager import saving
+from shardwise._quantized import has_quantized
+from shardwise._quantized.saving import state_as_saved
 from shardwise._weights.shard_tensor import ShardTensor, lineage_of
 
 
@@ -63,4 +65,7 @@ def transformers_save(model: Any, stock: Callable[..., Any], *args: Any, **kwarg
                 if isinstance(v, ShardTensor) and id(lineage_of(v)) in own
             }
         given.arguments["state_dict"] = {**state, **saving.with_full_tensors(wanted)}
+    state = given.arguments.get("state_dict")
+    if state and has_quantized(model) and not _hf_conventions.has_own_adapters(model):
+        given.arguments["state_dict"] = state_as_saved(model, state)
     return stock(*given.args, **given.kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise import _options, _private
+from shardwise import _options, _private, _quantized
 from shardwise._comm import transport
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._deferred import recording
@@ -72,6 +72,8 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
             compiling.refuse_cuda_graphs(
                 comm.device, torch.compile(lambda: None, **options.compile)
             )
+        for root in roots:
+            _quantized.pack(root, {*ignored, *late_parameters.ignored})
         found = survey(roots, options.choose_heads, ignored, options)
         plan = plan_for(found, options)
         initialises = options.as_fsdp is None and options.read is None

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin, recursively_apply
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardwise import _options
 from shardwise._api.clip import clip_grad_norm_
@@ -26,6 +27,7 @@ from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.paths import refuse_url
 from shardwise._eager.saving import with_full_tensors
 from shardwise._engine.runtime import Runtime
+from shardwise._files import unread
 from shardwise._hooks import out_of_memory
 from shardwise._hooks.optimizers import rebind
 from shardwise._modules import module_state
@@ -130,8 +132,11 @@ class Accelerator(_Stock):
                 f"in a job of {_ranks()} ranks, which shardwise.hf cannot keep in step. Start it "
                 "with `accelerate launch` or torchrun, on GPUs or CPUs."
             )
-        if self.mixed_precision == "fp8":
-            raise ValueError("mixed_precision: fp8 is not supported. Use bf16, fp16 or no.")
+        if self.mixed_precision == "fp8" and self.fp8_backend != "AO":
+            raise ValueError(
+                f"mixed_precision: fp8 works with torchao, and not with {self.fp8_backend.value}. "
+                "Set backend: AO in fp8_config, or pass AORecipeKwargs."
+            )
         if self.ddp_handler is not None and self.ddp_handler.comm_hook.value != "no":
             raise ValueError("comm_hook is for DDP, and cannot be honoured. Remove it.")
         if self.project_configuration.save_on_each_node:
@@ -152,6 +157,33 @@ class Accelerator(_Stock):
             if isinstance(each, nn.Module):
                 self._sharder.notice(each)
         return super().prepare(*args, device_placement=device_placement)
+
+    def _prepare_ao(self, *args: Any) -> Any:
+        """For float8 all-gathers torchao makes new parameters, which optimizers have to follow."""
+        models = [each for each in args if isinstance(each, nn.Module) and each not in self._models]
+        for model in models:
+            if module_state.units_under(model):
+                raise ValueError(
+                    f"This {type(model).__name__} is sharded already, so mixed_precision: fp8 "
+                    "cannot convert its layers. Prepare the plain model."
+                )
+        before = [dict(model.named_parameters(remove_duplicate=False)) for model in models]
+        for parameter in (each for named in before for each in named.values()):
+            unread.materialize(parameter)
+        super()._prepare_ao(*models)
+        new = {
+            id(named[name]): each
+            for model, named in zip(models, before, strict=True)
+            for name, each in model.named_parameters(remove_duplicate=False)
+            if each is not named[name]
+        }
+        for optimizer in (*self._optimizers, *args):
+            for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
+                for index, old in enumerate(group["params"]):
+                    group["params"][index] = new.get(id(old), old)
+                    if id(old) in new and old in optimizer.state:
+                        optimizer.state[new[id(old)]] = optimizer.state.pop(old)
+        return args
 
     def _prepare_tp(self, *args: Any) -> Any:
         return args
@@ -387,6 +419,7 @@ def _has_only_tensors(value: Any) -> bool:
 
 
 def _precision(name: str, policy: Any) -> Precision:
+    name = "bf16" if name == "fp8" else name  # For all but the float8 products.
     named = _options.read_precision(None if name == "no" else name)
     if policy is None:
         return named

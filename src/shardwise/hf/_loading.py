@@ -4,6 +4,7 @@ Transformers' own form of it has every rank load the whole model, and leaves all
 host with zeros for buffers. Here each rank gets a right model, and `prepare` reads only its part.
 """
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -14,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
-from shardwise._checkpoint import hf_loading, hf_saving
+from shardwise._checkpoint import hf_loading, hf_quantized, hf_saving
 from shardwise._files import sources, unread
 from shardwise._files.deferred import Deferred
 from shardwise._files.folder import Folder
 from shardwise._files.stored import InMemoryTensor, Stored
 from shardwise._patching import variables
+from shardwise._quantized import files as quantized_files
+from shardwise._quantized import packing
 from shardwise.hf import _keys
 
 SWITCH = "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -45,7 +48,24 @@ def _is_plain(config: Any) -> bool:
     return not is_elsewhere and config.hf_quantizer is None and config.device_mesh is None
 
 
-def _tensors_in(files: list[str]) -> dict[str, Any] | None:
+def _is_four_bit(config: Any) -> bool:
+    """Whether bitsandbytes would quantize the weights onto one device."""
+    quantizer, places = config.hf_quantizer, set((config.device_map or {}).values())
+    is_local = len(places) < 2 and config.device_mesh is None and not places & {"disk", "meta"}
+    return is_local and quantizer is not None and packing.is_four_bit(quantizer.quantization_config)
+
+
+def _unquantized(config: Any) -> Any:
+    """The settings for loading plain matrices into the quantizer's layers."""
+    mapping = [
+        each
+        for each in config.weight_mapping or ()
+        if not any(hasattr(step, "hf_quantizer") for step in getattr(each, "operations", ()))
+    ]
+    return dataclasses.replace(config, hf_quantizer=None, device_map=None, weight_mapping=mapping)
+
+
+def _tensors_in(files: list[str], *, is_quantized: bool = False) -> dict[str, Any] | None:
     paths = [Path(each).absolute() for each in files]
     if len({each.parent for each in paths}) != 1:
         return None
@@ -54,6 +74,7 @@ def _tensors_in(files: list[str]) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None  # Transformers may read them, or else it says what is wrong.
     is_plain = all(isinstance(each, Stored) for each in found.values())
+    found = quantized_files.as_matrices(found) if is_plain and is_quantized else found
     return hf_saving.as_deferred(found) if is_plain else None
 
 
@@ -91,6 +112,12 @@ def around_load(load: Any) -> Any:
         if state_dict is None and not is_adapter and _is_on() and _is_plain(load_config):
             state_dict = _tensors_in(checkpoint_files or [])
             vars(model).update({} if state_dict is None else {_LATER: True})
+        elif state_dict is None and not is_adapter and _is_on() and _is_four_bit(load_config):
+            is_saved = load_config.hf_quantizer.pre_quantized
+            state_dict = _tensors_in(checkpoint_files or [], is_quantized=is_saved)
+            if state_dict is not None:
+                hf_quantized.expect_matrices(model, load_config.dtype, is_saved=is_saved)
+                vars(model)[_LATER], load_config = True, _unquantized(load_config)
         return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
 
     return load_later
@@ -98,10 +125,16 @@ def around_load(load: Any) -> Any:
 
 def around_finish(finish: Any) -> Any:
     @functools.wraps(finish)
-    def finish_on_all_ranks(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def finish_on_all_ranks(model: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        is_later = vars(model).pop(_LATER, False)
+        quantizer = load_config.hf_quantizer if is_later else None
+        load_config = load_config if quantizer is None else _unquantized(load_config)
         with variables(**{SWITCH: "false"}):
-            report = finish(model, *args, **kwargs)
-        if vars(model).pop(_LATER, False):
+            report = finish(model, load_config, *args, **kwargs)
+        if quantizer is not None:
+            place = functools.partial(unread.parameter, requires_grad=False)
+            hf_quantized.quantize_later(model, quantizer.quantization_config, place)
+        if is_later:
             hf_loading.replace_deferred(model, _in_place_of)
         return report
 

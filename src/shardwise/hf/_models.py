@@ -106,11 +106,6 @@ class Sharder:
             raise ValueError(
                 f"This {name} is wrapped in DistributedDataParallel. Prepare the plain model."
             )
-        if any(getattr(each, "is_quantized", False) is True for each in model.modules()):
-            raise ValueError(
-                f"This {name} is quantized, and quantized weights cannot be sharded. Load it "
-                "without quantization_config."
-            )
         if getattr(model, "is_distributed_loading_by_transformers", False):
             raise ValueError(
                 f"This {name} was distributed by transformers. Load it without "

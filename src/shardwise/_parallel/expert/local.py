@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from shardwise import _patching, _private
 from shardwise._modules import module_state, parameter_table
+from shardwise._quantized.modules import as_plain
 from shardwise._weights.unit import ShardedWeight
 
 Weights = Mapping[ShardedWeight, Tensor]
@@ -46,6 +47,7 @@ def run(
                 names = (_private.CALL, "forward")
                 plain = {k: getattr(type(each), k).__get__(each) for k in names if k in vars(each)}
                 stack.enter_context(_patching.attributes(each, **plain))
+        stack.enter_context(as_plain(module))
         for wrapper, adapters in zip(wrappers, settings.adapters, strict=True):
             _add_adapters(wrapper, adapters, _private.parameters_of(module), span)
         buffers = {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardwise import _hf_conventions, _private
+from shardwise import _hf_conventions, _private, _quantized
 from shardwise._comm.mesh import ParallelMesh, from_local
 from shardwise._engine.runtime import runtime_of
 from shardwise._files import checks
@@ -58,7 +58,8 @@ def experts_in(model: nn.Module) -> Iterator[nn.Module]:
 
 def places_of(module: nn.Module) -> dict[Place, tuple[ModelSplit, ...]]:
     """How all the weights under such a module are split."""
-    if any(isinstance(each, nn.ModuleList) for each in module.modules()):
+    lists = (each for each in module.modules() if isinstance(each, nn.ModuleList))
+    if not all(map(_quantized.schemes_of, lists)):
         raise ValueError(
             f"expert_parallel cannot divide a {type(module).__name__}, which has a list of "
             "modules. Its experts must be stacked along dim 0 of its parameters."
