@@ -1,5 +1,6 @@
 """bitsandbytes' 4 bits, against the same model as transformers loads it in one process."""
 
+import copy
 import shutil
 from unittest import mock
 
@@ -125,6 +126,32 @@ def test_trains_and_exports_the_adapter(options, lora, tmp_path):
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_what_else_a_script_does(tmp_path):
+    import peft
+
+    folder, config = shared_tiny(tmp_path / "base"), four_bits()
+    model = sw.from_pretrained(folder, quantization_config=config)
+    expected, tokens = stock(folder, quantization_config=config), torch.tensor([[5, 6, 7, 8]])
+    for each in (model, expected):
+        torch.manual_seed(1)
+        each.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    logits = expected.train()(tokens).logits  # In evaluation, some CPUs would round to bf16.
+    assert_same(copy.deepcopy(model)(tokens).logits, logits)
+    with sw.gathered(model):
+        assert_same(model(tokens).logits, logits)
+    options = {"max_new_tokens": 2, "do_sample": False}
+    assert torch.equal(model.generate(tokens, **options), expected.generate(tokens, **options))
+    sw.export(tmp_path / "ours", model)
+    publish(expected, tmp_path / "theirs")
+    assert_same(jobs.weights_in(tmp_path / "ours"), jobs.weights_in(tmp_path / "theirs"))
+    split = sw.from_pretrained(folder, quantization_config=config, mesh=sw.mesh(context=2))
+    assert_same(
+        split(tokens, labels=tokens, use_cache=False).loss,
+        stock(folder, quantization_config=config).train()(tokens, labels=tokens).loss,
+    )
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_backward_gathers_the_base_again():
     linear = bitsandbytes().nn.Linear4bit
     model = nn.Sequential(*(linear(64, 64, False, torch.float32) for _ in range(3)))
@@ -246,7 +273,7 @@ def test_refusals(tmp_path):
             del tensors["model.layers.0.mlp.up_proj.weight.absmax"]
             save_file(tensors, saved / "new")
             shutil.move(saved / "new", saved / "model.safetensors")
-    with pytest.raises(ValueError, match="no absmax"):
+    with pytest.raises(OSError, match="no absmax"):
         sw.from_pretrained(saved)
 
 

@@ -49,7 +49,7 @@ def test_frozen_weights(kind, tmp_path):
     values = weight.get_original_weight() if kind == "nf4" else weight.dequantize()
     assert torch.equal(_quantized.dequantized(model[1], "weight"), values)
     sw.save(tmp_path, model)
-    other = sw.shard(quantized(kind), mesh=mesh(3, 1), offload=True, precision="bf16")
+    other = sw.shard(quantized(kind), mesh=mesh(ranks(), 1), offload=True, precision="bf16")
     sw.load(tmp_path, other)
     x = torch.randn(2, 32)
     assert_same(other(x).float(), expected(x), **BF16)

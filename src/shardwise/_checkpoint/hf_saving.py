@@ -19,6 +19,7 @@ from shardwise._checkpoint import diffusers_private, hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
+from shardwise._quantized.saving import without_quantizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _PACKAGE = "transformers."
@@ -103,7 +104,7 @@ def _saving(model: Any) -> Iterator[None]:
     """Let a transformers model's `save_pretrained` run here, and undo its edits to the config."""
     before = dict(vars(model.config))
     try:
-        with hf_private.saving_here(model):
+        with hf_private.saving_here(model), without_quantizer(model):
             yield
     finally:
         vars(model.config).update(before)

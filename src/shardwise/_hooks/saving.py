@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardwise import _hf_conventions
 from shardwise._eager import saving
 from shardwise._quantized import has_quantized
-from shardwise._quantized.saving import state_as_saved
+from shardwise._quantized.saving import state_as_saved, without_quantizer
 from shardwise._weights.shard_tensor import ShardTensor, lineage_of
 
 
@@ -68,4 +68,5 @@ def transformers_save(model: Any, stock: Callable[..., Any], *args: Any, **kwarg
     state = given.arguments.get("state_dict")
     if state and has_quantized(model) and not _hf_conventions.has_own_adapters(model):
         given.arguments["state_dict"] = state_as_saved(model, state)
-    return stock(*given.args, **given.kwargs)
+    with without_quantizer(model):
+        return stock(*given.args, **given.kwargs)

@@ -1,12 +1,13 @@
 """4-bit weights as bitsandbytes saves them, so that transformers can load an export."""
 
+import contextlib
 import json
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise import _private
+from shardwise import _patching, _private
 from shardwise._files import checks
 from shardwise._files.boxes import Box
 from shardwise._files.deferred import Derived
@@ -74,3 +75,9 @@ def state_as_saved(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     others = {name: each for name, each in state.items() if name not in stored}
     saved = as_saved(model, stored).items()
     return others | {k: state[k] if v is stored.get(k) else v.get() for k, v in saved}
+
+
+def without_quantizer(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """With a quantizer, transformers' `save_pretrained` drops the state dict that it is given."""
+    is_hidden = "hf_quantizer" in vars(model) and modules.has_quantized(model)
+    return _patching.attributes(model, hf_quantizer=None) if is_hidden else contextlib.nullcontext()

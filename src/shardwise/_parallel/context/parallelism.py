@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise import _hf_conventions, _private
+from shardwise import _hf_conventions, _private, _quantized
 from shardwise._comm import barrier
 from shardwise._comm.communicator import Axis
 from shardwise._comm.mesh import ParallelMesh
@@ -225,6 +225,7 @@ def _has_own_kernel(module: nn.Module) -> bool:
     is_split = any(not e.sums_gradient for weight in weights for e in weight.spec.model_splits)
     package = type(module).__module__.partition(".")[0]
     is_quantized = isinstance(module, nn.Linear) and package in ("bitsandbytes", "torchao")
+    is_quantized |= bool(_quantized.schemes_of(module)) and isinstance(module, nn.Linear)
     return is_split or is_quantized or bool(_hf_conventions.adapted_experts(module))
 
 
