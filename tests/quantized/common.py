@@ -64,7 +64,7 @@ def assert_trains_alike(build, build_plain, step=language_step, **tolerance):
         average_gradients(replicas)
         assert_same(losses[-1], losses[rank()], "the loss", **tolerance)
         grads = [{k: v.grad for k, v in trainable(e).items()} for e in (model, replicas[0])]
-        assert any(each.any() for each in grads[1].values())
+        assert any(each is not None and each.any() for each in grads[1].values())
         assert_same(*grads, "the gradients", **tolerance)
         for each in optimizers:
             each.step()

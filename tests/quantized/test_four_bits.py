@@ -127,9 +127,9 @@ def test_trains_and_exports_the_adapter(options, lora, tmp_path):
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_what_else_a_script_does(tmp_path):
+    folder, config = shared_tiny(tmp_path / "base"), four_bits()
     import peft
 
-    folder, config = shared_tiny(tmp_path / "base"), four_bits()
     model = sw.from_pretrained(folder, quantization_config=config)
     expected, tokens = stock(folder, quantization_config=config), torch.tensor([[5, 6, 7, 8]])
     for each in (model, expected):
@@ -160,6 +160,24 @@ def test_backward_gathers_the_base_again():
     with pytest.raises(RuntimeError, match="all-gathered only during backward"):
         _ = output.grad_fn.saved_tensors
     output.sum().backward()
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_compiled_blocks():
+    linear = bitsandbytes().nn.Linear4bit
+
+    def block():
+        return nn.Sequential(nn.Linear(8, 64), linear(64, 8, True, torch.float32).to("cpu"))
+
+    def step(model):
+        loss = model(torch.randn(2, 8)).square().mean()
+        loss.backward()
+        return loss
+
+    def build():
+        return nn.Sequential(block(), block())
+
+    assert_trains_alike(lambda: sw.shard(build(), compile={"backend": "aot_eager"}), build, step)
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
@@ -218,28 +236,33 @@ def test_stacked_experts(width, ranks_of_experts, is_loaded, tmp_path):
 @pytest.mark.needs("trl")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_as_the_guides_of_peft_and_trl_write_it(tmp_path):
+    bitsandbytes()
     import datasets
     import peft
     import trl
 
     folder, config = shared_tiny(tmp_path / "base"), four_bits(quant_storage=torch.bfloat16)
 
-    def train(kind, name, **variables):
+    def train(kind, name, resume=None, **variables):
         launched(**variables)
         model = Auto.from_pretrained(folder, quantization_config=config)
         trainer = kind(
             peft.prepare_model_for_kbit_training(model),
-            args=jobs.arguments(tmp_path / name, trl.SFTConfig),
+            args=jobs.arguments(
+                tmp_path / name, trl.SFTConfig, save_strategy="steps", save_steps=2
+            ),
             train_dataset=datasets.Dataset.from_list(
                 [{"input_ids": each["input_ids"].tolist()} for each in jobs.rows(12)]
             ),
             processing_class=jobs.tokenizer(),
             peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
         )
-        trainer.train()
+        trainer.train(resume)
         return trainer
 
-    ours = train(type("Trainer", (hf.TrainerMixin, trl.SFTTrainer), {}), "ours", **FSDP)
+    kind = type("Trainer", (hf.TrainerMixin, trl.SFTTrainer), {})
+    train(kind, "first", **FSDP)
+    ours = train(kind, "ours", str(tmp_path / "first" / "checkpoint-2"), **FSDP)
     assert _quantized.has_quantized(ours.model)
     jobs.assert_follows(ours, train(trl.SFTTrainer, "stock"))
 

@@ -74,13 +74,19 @@ class _Product(Function):
         )
 
 
+@_private.opaque
+def _product(x: Tensor, packed: Tensor, bias: Tensor | None, scheme: FourBit) -> Tensor:
+    """The compiler cannot follow views of bytes in other dtypes."""
+    return _Product.apply(x, packed, bias, scheme)
+
+
 def _forward(self: Any, x: Tensor) -> Tensor:
     if not self.compute_type_is_set:
         self.set_compute_type(x)
         self.compute_type_is_set = True
     dtype = self.compute_dtype or x.dtype
     bias = None if self.bias is None else self.bias.to(dtype)
-    return _Product.apply(x.to(dtype), self.weight, bias, schemes_of(self)["weight"]).to(x.dtype)
+    return _product(x.to(dtype), self.weight, bias, schemes_of(self)["weight"]).to(x.dtype)
 
 
 @functools.cache
@@ -113,6 +119,7 @@ class Dequantize(nn.Module):
         super().__init__()
         self.scheme = scheme
 
+    @_private.opaque
     def forward(self, packed: Tensor) -> Tensor:
         return self.scheme.dequantize(_full(packed))
 
@@ -165,6 +172,7 @@ def as_plain(module: Any) -> Iterator[None]:
 
 @functools.cache
 def _class_with_subclass(kind: type, name: str) -> type:
+    @_private.opaque
     def read(self: nn.Module) -> Tensor:
         value = _private.parameters_of(self)[name]
         is_packed = value.dtype == torch.uint8 and not isinstance(value, DTensor)
@@ -173,8 +181,7 @@ def _class_with_subclass(kind: type, name: str) -> type:
     return type(kind.__name__, (kind,), {"__module__": __name__, name: property(read)})
 
 
-def as_subclass(module: nn.Module, name: str, packed: nn.Parameter, scheme: Subclass) -> None:
-    setattr(module, name, packed)
+def as_subclass(module: nn.Module, name: str, scheme: Subclass) -> None:
     module.__class__ = _class_with_subclass(type(module), name)
     _note(module, name, scheme)
     if getattr(vars(module).get("extra_repr"), "__self__", None) is module:

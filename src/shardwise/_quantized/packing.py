@@ -47,20 +47,14 @@ def pack(model: nn.Module, ignored: Collection[int]) -> None:
         _check_method(path, module)
     for path, module, name, each in own:
         _check(path, module, name, each)
-    tied: dict[int, tuple[nn.Parameter, Subclass]] = {}
-    ids = [id(each[3]) for each in own]
-    own.reverse()
-    for key in ids:
-        path, module, name, old = own.pop()  # So that each weight is freed before the next.
+    tied: dict[int, Subclass] = {}
+    for _, module, name, weight in own:
         if is_a(module, "bitsandbytes.", "Linear4bit") and name == "weight":
-            if is_a(old, "bitsandbytes.", "Params4bit") or _is_bytes(old):
-                modules.as_linear(module, old, _pack_linear(module, old))
-        elif is_a(old, "torchao.", *_TORCHAO):
-            if key not in tied:
-                scheme = Subclass.of(old)
-                packed = scheme.pack({each: getattr(old, each) for each in scheme.inner})
-                tied[key] = nn.Parameter(packed, requires_grad=False), scheme
-            modules.as_subclass(module, name, *tied[key])
+            if is_a(weight, "bitsandbytes.", "Params4bit") or _is_bytes(weight):
+                modules.as_linear(module, weight, _pack_linear(module, weight))
+        elif id(weight) in tied or is_a(weight, "torchao.", *_TORCHAO):
+            tied[id(weight)] = tied.get(id(weight)) or _pack_subclass(weight)
+            modules.as_subclass(module, name, tied[id(weight)])
     for path, module in found:
         lists: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
         for name, each in lists.items():
@@ -140,4 +134,11 @@ def _refill(parameter: Tensor, state: Any) -> FourBit:
     parameter.__class__ = nn.Parameter
     with torch.no_grad():
         parameter.data = scheme.pack({"codes": parameter.data, **scheme.scales(state)})
+    return scheme
+
+
+def _pack_subclass(weight: Tensor) -> Subclass:
+    scheme = Subclass.of(weight)
+    packed = scheme.pack({name: getattr(weight, name) for name in scheme.inner})
+    torch.utils.swap_tensors(weight, nn.Parameter(packed, requires_grad=False))
     return scheme

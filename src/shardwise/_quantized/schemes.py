@@ -153,7 +153,7 @@ class FourBit(Scheme):
         """The codes and the `QuantState`, of as many experts as there are rows."""
         from bitsandbytes.functional import QuantState
 
-        own, nested = self.unpack(packed), {}
+        own, nested = self.unpack(packed), dict[str, Any]()
         if self.is_nested:
             nested["offset"] = own["nested_offset"].view(())
             nested["state2"] = QuantState(
