@@ -61,8 +61,9 @@ class Quantizing(_Bytes):
     def __init__(self, source: Stored, scheme: FourBit) -> None:
         super().__init__(scheme, [source])
         kind = torch.accelerator.current_accelerator(check_available=True)
-        index = None if kind is None else torch.accelerator.current_device_index()
-        self._device = torch.device("cpu" if kind is None else kind.type, index)
+        self._device = torch.device("cpu")
+        if kind is not None:
+            self._device = torch.device(kind.type, torch.accelerator.current_device_index())
 
     def _pieces(self, row: int, start: int, end: int, device: torch.device) -> Iterator[Any]:
         """The codes and the state of each piece of these blocks."""

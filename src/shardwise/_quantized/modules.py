@@ -104,7 +104,7 @@ def _linear_class(kind: type) -> type:
 def as_linear(module: Any, packed: Any, scheme: FourBit) -> None:
     """Give a `Linear4bit` its weight as bytes, with the attributes that PEFT reads."""
     vars(packed).update(zip(TAGS, (scheme, scheme.quant_type, scheme.is_double), strict=True))
-    module.__class__ = _linear_class(type(module))
+    module.__class__ = _linear_class(type(module))  # type: ignore[arg-type]
     module.weight, module.quant_state = packed, None
     _note(module, "weight", scheme)
 
@@ -182,7 +182,7 @@ def _class_with_subclass(kind: type, name: str) -> type:
 
 
 def as_subclass(module: nn.Module, name: str, scheme: Subclass) -> None:
-    module.__class__ = _class_with_subclass(type(module), name)
+    module.__class__ = _class_with_subclass(type(module), name)  # type: ignore[arg-type]
     _note(module, name, scheme)
     if getattr(vars(module).get("extra_repr"), "__self__", None) is module:
         del module.extra_repr  # It describes the weight, which is now a shard.
