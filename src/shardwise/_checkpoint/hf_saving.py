@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise import _hf_conventions
+from shardwise import _hf_conventions, _quantized
 from shardwise._checkpoint import diffusers_private, hf_private, parts
 from shardwise._files import checks, deferred, durable, weight_files
 from shardwise._files.deferred import Deferred
 from shardwise._files.stored import Stored
+from shardwise._quantized.saving import without_quantizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _PACKAGE = "transformers."
@@ -103,7 +104,7 @@ def _saving(model: Any) -> Iterator[None]:
     """Let a transformers model's `save_pretrained` run here, and undo its edits to the config."""
     before = dict(vars(model.config))
     try:
-        with hf_private.saving_here(model):
+        with hf_private.saving_here(model), without_quantizer(model):
             yield
     finally:
         vars(model.config).update(before)
@@ -145,6 +146,7 @@ def describe(model: Any) -> dict[str, Any] | None:
         not (is_transformers(model) or is_diffusers(model))
         or has_adapters(model)
         or has_lora(model)
+        or _quantized.has_quantized(model)
     ):
         return None
     try:
