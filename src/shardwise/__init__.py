@@ -15,6 +15,7 @@ from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.export import export
+from shardwise._checkpoint.iterating import iter_weights
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
 from shardwise._checkpoint.save import save
@@ -33,6 +34,7 @@ __all__ = [
     "from_pretrained",
     "full_state_dict",
     "gathered",
+    "iter_weights",
     "join",
     "linear_cross_entropy",
     "load",

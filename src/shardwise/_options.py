@@ -210,3 +210,9 @@ def pack_below() -> int:
 
 def transport_name() -> str | None:
     return os.environ.get("SHARDWISE_TRANSPORT", "").strip().lower() or None
+
+
+def generate_memory() -> int | None:
+    """The most bytes of unsharded weights that `generate` may keep."""
+    value = _number("SHARDWISE_GENERATE_MEMORY", "a number of bytes, such as 8e9, or to 0", 0)
+    return None if value is None else int(value)

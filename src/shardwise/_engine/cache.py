@@ -21,6 +21,8 @@ class UnshardedCache:
         self._units: weakref.WeakKeyDictionary[UnitState, None] = weakref.WeakKeyDictionary()
         """Those that may be unsharded. Some stay so after a pass, and must go with their model."""
         self._last: UnitState | None = None
+        self.kept: set[UnitState] = set()
+        """Those that `generate` keeps between its tokens, at most until the pass ends."""
         self.edits = EditTracker()
         self.is_backward = False
 
@@ -62,6 +64,8 @@ class UnshardedCache:
         ):
             return
         for other, unsharded in self._cached():
+            if other in self.kept:
+                continue
             # Backward has yet to use such a unit. Keep it while no new buffer is needed.
             is_kept_from_forward = self.is_backward and is_here and not unsharded.is_validated
             policy = other.reshard
@@ -93,6 +97,12 @@ class UnshardedCache:
         self._evict(unit)
         self._executor.run(self._schedule.discard(unit.id))
 
+    def stop_keeping(self) -> None:
+        kept, self.kept = self.kept, set()
+        for unit in kept:
+            if not any(unit.holds):
+                self._evict(unit)
+
     def _evict(self, unit: UnitState) -> None:
         self.edits.collect(unit)
         unit.set_unsharded(None)
@@ -115,4 +125,5 @@ class UnshardedCache:
                 unit.set_unsharded(None)
                 del self._units[unit]
         self.edits.end_pass()
+        self.kept = set()
         self._last = None

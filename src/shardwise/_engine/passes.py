@@ -33,6 +33,8 @@ class Pass:
     has_joined_ranks: bool
     """Whether some rank is at the end of a `join`, and only serves the others."""
     with_grad: bool = False
+    room: int = 0
+    """The bytes of unsharded weights that every rank which generates can keep."""
     task: int = _private.NO_TASK
     """Autograd's id of the backward."""
     accumulates: bool = False
@@ -86,10 +88,10 @@ class Passes:
 
     # Opening
 
-    def open_forward(self, kind: int) -> Pass:
+    def open_forward(self, kind: int, room: int | None = None) -> Pass:
         with self.comm.thread.held():
             lost_edit = self.cache.edits.expire_outlived()
-            current = self._open(FORWARD, kind, lost_edit)
+            current = self._open(FORWARD, kind, lost_edit, room)
         if lost_edit is not None:
             raise lost_edit
         assert current is not None
@@ -141,7 +143,11 @@ class Passes:
                 self.close()
 
     def _open(
-        self, phase: str, kind: int | None, error: BaseException | None = None
+        self,
+        phase: str,
+        kind: int | None,
+        error: BaseException | None = None,
+        room: int | None = None,
     ) -> Pass | None:
         """Returns `None` after an error, or if no rank has any work, which is how a `join` ends."""
         collectives = self.collectives
@@ -152,6 +158,8 @@ class Passes:
             vote = Vote({}, {}).compare("rules", buckets.digest(rules))
             if kind is not None:
                 vote.lowest["kind"] = (kind, phase != FORWARD)
+            if room is not None:
+                vote.lowest["room"] = room
             vote.union["keeps slices"] = phase == FORWARD and torch.is_grad_enabled()
             vote.union["lacks slices"] = ~collectives.slices.current()
             if phase == BACKWARD:
@@ -176,6 +184,7 @@ class Passes:
             self.gradients.is_flushing = phase not in MODEL_PHASES
             self.backward_count += ("phase", BACKWARD) in verdict.lowest
             self.current = Pass(phase, agreed_kind, ("phase", END_OF_JOIN) in verdict.lowest)
+            self.current.room = verdict.lowest.get("room", 0)
             self.comm.thread.acquire()  # Until the pass closes.
             aliases.watchers.add(self)
             return self.current

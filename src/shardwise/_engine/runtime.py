@@ -14,6 +14,7 @@ from shardwise import _private
 from shardwise._comm.communicator import Communicator
 from shardwise._engine import autograd, lone_call
 from shardwise._engine.agreement import BACKWARD, FORWARD
+from shardwise._engine.generation import Generation
 from shardwise._engine.lone_ranks import GoesAloneError
 from shardwise._engine.passes import Pass, Passes
 from shardwise._engine.saved_weights import GraphWalk
@@ -74,6 +75,8 @@ class Runtime:
         self.passes = Passes(comm, self.registry)
         self.lone = self.passes.agreements.lone
         self.calls: list[Call] = []
+        self.generation: Generation | None = None
+        """Set while a `generate` runs."""
         self.in_gathered_call = False
         """Whether a module is running inside `gathered`, where it needs no `Call`."""
         self._is_paused = self._computes = False
@@ -240,7 +243,11 @@ class Runtime:
         with _private.no_torch_function():
             trainable = tuple(len(unit.trainable()) for unit in call.units)
         number = min(call.passes_opened, _MAX_KINDS_PER_CALL)
-        current = passes.open_forward(hash((call.key, torch.is_grad_enabled(), trainable, number)))
+        kind = hash((call.key, torch.is_grad_enabled(), trainable, number))
+        generation = None if torch.is_grad_enabled() else self.generation
+        current = passes.open_forward(kind, generation.room() if generation else None)
+        if generation is not None:
+            generation.keep(current.room)
         call.passes_opened += 1
         if call.on_open is not None:
             call.on_open()
@@ -250,9 +257,12 @@ class Runtime:
         """A method such as `generate` calls the model again and again within one pass."""
         if call.key in current.calls:
             current.calls.clear()
-            collectives = self.passes.collectives
-            with _private.hidden():
-                collectives.run(collectives.schedule.restart(hash((current.kind, call.key))))
+            collectives, kind = self.passes.collectives, hash((current.kind, call.key))
+            if self.generation is not None:
+                self.generation.start_lap(kind, call.units)
+            else:
+                with _private.hidden():
+                    collectives.run(collectives.schedule.restart(kind))
         current.calls.add(call.key)
 
     # Weights
@@ -276,6 +286,14 @@ class Runtime:
 
     def unshard(self, unit: Unit) -> tuple[Tensor, ...]:
         """All-gather the unit unless it is here, and return its weights as modules get them."""
+        ready = unit.unsharded and unit.unsharded.for_modules
+        if (
+            ready
+            and self.generation
+            and self.generation.keeps_all
+            and unit in self.passes.cache.kept
+        ):
+            return ready
         if (alone := self._alone()) is not None:
             return alone.unshard(unit)
         current, cache, parallelism = self._open_pass(), self.passes.cache, unit.parallelism

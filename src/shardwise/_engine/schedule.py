@@ -153,10 +153,14 @@ class Schedule:
         """Give up prefetched copies of a unit whose shards have changed."""
         return self._abandon([e for e in self._unclaimed if self._ops[e] == Op(ALL_GATHER, unit)])
 
-    def restart(self, kind: int) -> Commands[None]:
-        """Go on as a pass of `kind`, so that a loop within a pass is learnt only once."""
+    def restart(self, kind: int) -> Commands[int]:
+        """Go on as a pass of `kind`, so that a loop within a pass is learnt only once.
+
+        Returns the lowest kind that any rank asked for, which is the one that all follow.
+        """
         while (yield from self._agree((_RESTART, kind))).lowest["request"][0] == _NEED:
             pass
+        return self._kind
 
     def drain(self) -> Commands[None]:
         """Issue the rest of the expected operations, for the other ranks' sake."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise import _hf_conventions, _private
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Call
-from shardwise._hooks import out_of_memory, pipelines, saving
+from shardwise._hooks import generating, out_of_memory, pipelines, saving
 from shardwise._modules import late_parameters, module_state
 from shardwise._modules.module_state import ModuleState
 from shardwise._transforms import blocks
@@ -79,6 +79,8 @@ def method(name: str) -> Callable[..., Any]:
             return saving.transformers_save(module, function, *args, **kwargs)
         if _hf_conventions.only_saves(name) and name not in state.calls.forward_methods:
             return function(*args, **kwargs)
+        if name == "generate" and _hf_conventions.generates(module) and not _is_gathered(state):
+            function = functools.partial(generating.run, module, function)
         return _run(module, name, function, args, kwargs)
 
     return entry(run)

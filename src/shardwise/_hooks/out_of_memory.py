@@ -11,7 +11,7 @@ from shardwise._text import size, table
 from shardwise._weights import memory_usage
 
 
-def _is_own(error: BaseException) -> bool:
+def is_own(error: BaseException) -> bool:
     """Whether this rank ran out of memory, and has not just heard that another did."""
     is_echo = isinstance(error, BackwardError) or type(error).__module__ == "shardwise"
     is_memory = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
@@ -20,12 +20,12 @@ def _is_own(error: BaseException) -> bool:
 
 def is_unseen(error: BaseException) -> bool:
     """Whether this rank ran out of memory outside the model, its backward and the optimizer."""
-    return _is_own(error) and not vars(error).get("shardwise_explained")
+    return is_own(error) and not vars(error).get("shardwise_explained")
 
 
 def tell_others(error: BaseException, during: str, runtime: Runtime) -> None:
     """Fail the other ranks' next agreement, if this rank ran out of memory between two passes."""
-    if _is_own(error) and not runtime.comm.watchdog.broken:
+    if is_own(error) and not runtime.comm.watchdog.broken:
         with contextlib.suppress(Exception):  # Nothing may hide the error itself.
             runtime.passes.agree_on(during, error=error)
 

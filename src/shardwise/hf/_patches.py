@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 from transformers.modeling_utils import PreTrainedModel
 
 from shardwise._hooks import patches
-from shardwise.hf import _arguments, _loading
+from shardwise.hf import _arguments, _loading, _vllm
 
 _model: Any = PreTrainedModel
 _training_arguments: Any = TrainingArguments
@@ -22,3 +22,6 @@ def install() -> None:
     _model._load_pretrained_model = staticmethod(_loading.around_load(load))
     _model._finalize_model_loading = staticmethod(_loading.around_finish(finish))
     patches.for_new_submodules(_loading.on_wrapping)
+
+    # If TRL is imported, its sync to vLLM reads full tensors.
+    _vllm.install()

@@ -22,7 +22,7 @@ from shardwise._files import dcp
 from shardwise._files.sources import ADAPTER
 from shardwise._hooks import out_of_memory
 from shardwise._patching import attributes
-from shardwise.hf import _arguments, _saving, _states
+from shardwise.hf import _arguments, _saving, _states, _vllm
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
 
 _Stock: Any = transformers.Trainer
@@ -45,6 +45,7 @@ class _Sharded(_Stock):
                 f"This one process has {args.n_gpu} GPUs. Start one for each, with "
                 "`accelerate launch` or torchrun."
             )
+        _vllm.prepare(args)
         token = said_to_trainer.set(_arguments.said_in(args))
         try:
             with (

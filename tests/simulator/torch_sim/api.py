@@ -131,3 +131,9 @@ def get_rng_state_all():
 def set_rng_state_all(states):
     for index, state in enumerate(states):
         set_rng_state(state, index)
+
+
+def mem_get_info(device=None):
+    """The free and the total bytes of a card of 16 GiB. Allocations are not limited to that."""
+    total = 16 << 30
+    return total - torch.accelerator.memory_reserved(device), total
