@@ -4,6 +4,7 @@ import argparse
 import copy
 import os
 import statistics
+import time
 
 import torch
 import torch.distributed as dist
@@ -57,18 +58,22 @@ def grpo_step(model, prompt, tokens):
 
 def compare(title, runs, rounds, device):
     """The runs take turns, after a round to warm up. The first is the baseline."""
-    times = {name: [] for name in runs}
+    times, busy = ({name: [] for name in runs} for _ in range(2))
     for _ in range(1 + rounds):
         for name, run in runs.items():
             dist.barrier()
-            start = clock(device)
+            start, used = clock(device), time.process_time()
             run()
             dist.barrier()
             times[name].append(clock(device) - start)
+            busy[name].append(time.process_time() - used)
     medians = {name: statistics.median(each[1:]) for name, each in times.items()}
     baseline = next(iter(medians.values()))
     for name, seconds in medians.items() if dist.get_rank() == 0 else ():
-        print(f"{title}, {name}: {seconds * 1e3:.0f} ms, {seconds / baseline:.2f}", flush=True)
+        cpu = f"CPU time {statistics.median(busy[name][1:]) * 1e3:.0f} ms"
+        print(
+            f"{title}, {name}: {seconds * 1e3:.0f} ms, {seconds / baseline:.2f} ({cpu})", flush=True
+        )
 
 
 def main():

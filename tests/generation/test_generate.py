@@ -1,6 +1,5 @@
 """`generate` keeps units between tokens, and still gives what one process does."""
 
-import contextlib
 import copy
 import os
 from unittest import mock
@@ -108,7 +107,7 @@ def test_mixed_precision_and_offload_change_no_bit():
     assert torch.equal(logits(model), expected)
     if rank() == 0:
         assert torch.equal(logits(model), expected)
-    logits(model)
+    torch.distributed.barrier()
 
 
 @pytest.mark.parametrize("axis", ["tensor", "context", "expert"])
@@ -143,7 +142,6 @@ def test_falling_back_when_one_rank_is_short(how):
 def test_a_call_with_a_streamer_is_not_repeated():
     model, plain = pair()
     streamer = mock.Mock(**{"put.side_effect": [None, None, torch.OutOfMemoryError("Full.")]})
-    with memory(), contextlib.ExitStack() as stack:
-        stack.enter_context(pytest.raises(torch.OutOfMemoryError, match="Full"))
+    with memory(), pytest.raises(torch.OutOfMemoryError, match="Full"):
         logits(model, streamer=streamer)
     assert_same(logits(model), logits(plain))

@@ -3,7 +3,7 @@
 Each file imports only those below it in this list, so a step can be read from the top down.
 
     runtime            a module is called, and reads a weight
-    generation         Which units `generate` keeps between its tokens
+    generation         which units `generate` keeps between its tokens
     autograd           the nodes that turn shards into weights, and gradients into reduce-scatters
     saved_weights      frees the weights that autograd saved, and all-gathers them again in backward
     passes             opens and closes one forward or backward on all ranks
