@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import os
 import statistics
 import time
 
@@ -30,12 +29,6 @@ def build(settings):
 def generate(model, prompt, tokens, **options):
     length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     return model.eval().generate(prompt, pad_token_id=0, **length, **options)
-
-
-def without_keeping(model, prompt, tokens):
-    os.environ["SHARDWISE_GENERATE_MEMORY"] = "0"
-    generate(model, prompt, tokens)
-    del os.environ["SHARDWISE_GENERATE_MEMORY"]
 
 
 def grpo_step(model, prompt, tokens):
@@ -90,7 +83,6 @@ def main():
     runs = {
         "unsharded": lambda: generate(plain, prompt, tokens),
         "shardwise": lambda: generate(sharded, prompt, tokens),
-        "shardwise, keeping no unit": lambda: without_keeping(sharded, prompt, tokens),
     }
     compare("generate", runs, settings.rounds, device)
     models = {"DDP": torch.nn.parallel.DistributedDataParallel(plain), "shardwise": sharded}

@@ -1,5 +1,6 @@
 """`iter_weights`, and TRL's sync to a receiver that stands for vLLM."""
 
+import collections
 import copy
 import socket
 import threading
@@ -104,23 +105,24 @@ def send(weights):
 
 
 @pytest.mark.needs("trl")
-@pytest.mark.parametrize("has_lora", [False, True])
-def test_trls_sync_sends_full_tensors(has_lora, tmp_path):
+@pytest.mark.parametrize("sends", ["weights", "merged", "adapter"])
+def test_trls_sync_sends_full_tensors(sends, tmp_path):
     from shardwise.hf import Accelerator, _vllm
 
     module = pytest.importorskip("trl.generation.vllm_generation")
     if not _vllm.install() or not hasattr(module.VLLMClient, "update_named_params"):
         pytest.skip("This release of TRL sends weights only through vLLM's own classes.")
     launched(**FSDP)
-    plain = built(lambda: adapted(llama()) if has_lora else llama())
+    plain = built(lambda: llama() if sends == "weights" else adapted(llama()))
     accelerator, received = Accelerator(), []
     model = accelerator.prepare(copy.deepcopy(plain))
     client = mock.MagicMock()
-    client.get_server_info.return_value.__getitem__.side_effect = lambda key: (
-        None if key == "lora_config" else mock.MagicMock()
-    )
+    slots = {"max_lora_rank": 8, "max_loras": 4} if sends == "adapter" else None
+    info = {"lora_config": slots, "parallel_config": {"data_parallel_size": 1}}
+    client.get_server_info.return_value = collections.defaultdict(mock.MagicMock, info)
     client.update_named_params.side_effect = lambda _, weights: received.extend(send(weights))
     with (
+        inside(tmp_path),
         mock.patch.object(module, "VLLMClient", return_value=client),
         mock.patch.object(module, "is_vllm_available", lambda min_version=None: not min_version),
     ):
@@ -128,7 +130,15 @@ def test_trls_sync_sends_full_tensors(has_lora, tmp_path):
             model, accelerator, tokenizer(), mode="server", server_host="127.0.0.1"
         )
         engine.sync_weights()
-    expected = files_of(plain, tmp_path)
+    if sends == "adapter":
+        import peft
+
+        expected = peft.get_peft_model_state_dict(plain, save_embedding_layers=False)
+        for file in [] if rank() else tmp_path.rglob("adapter_model.safetensors"):
+            received.extend(safetensors.torch.load_file(file).items())
+        expected = {name: each.cpu() for name, each in expected.items()}
+    else:
+        expected = files_of(plain, tmp_path)
     assert_weights(received, {} if rank() else expected)
 
 

@@ -164,7 +164,7 @@ def _sources(model: nn.Module, reader: _Reader, dtype: torch.dtype | None) -> di
 def _entries(model: nn.Module, device: torch.device) -> dict[str, tuple[Any, Any, str]]:
     """For each name that the model has without PEFT: its tensor, what loads it, and its key."""
 
-    def load(tensor: Tensor) -> dict[str, Tensor]:
+    def load(tensor: Any) -> dict[str, Tensor]:
         return {"": _full(tensor, device)}
 
     if _is_adapted(model):
