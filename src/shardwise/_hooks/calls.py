@@ -130,7 +130,10 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
                 output = function(*args, **kwargs)
         if computes and precision.output_dtype and (is_outermost or state.as_fsdp):
             output = Cast(precision.output_dtype)(output)
-        outputs = list(tensors_in(output, objects=True))
+        # Searching a token's cache of keys and values is slow, and there is no backward to prepare.
+        keeps_all = runtime.generation is not None and runtime.generation.keeps_all
+        if not keeps_all or call.passes_opened or torch.is_grad_enabled():
+            outputs = list(tensors_in(output, objects=True))
     except BaseException as error:
         out_of_memory.explain(error, "backward" if runtime.in_backward else "forward", runtime)
         runtime.exit(call, (), error)
