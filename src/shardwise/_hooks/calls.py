@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwise import _hf_conventions, _private
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Call
-from shardwise._hooks import out_of_memory, pipelines, saving
+from shardwise._hooks import generating, out_of_memory, pipelines, saving
 from shardwise._modules import late_parameters, module_state
 from shardwise._modules.module_state import ModuleState
 from shardwise._transforms import blocks
@@ -80,6 +80,8 @@ def method(name: str) -> Callable[..., Any]:
             return saving.transformers_save(module, function, *args, **kwargs)
         if _hf_conventions.only_saves(name) and name not in state.calls.forward_methods:
             return function(*args, **kwargs)
+        if name == "generate" and _hf_conventions.generates(module) and not _is_gathered(state):
+            function = functools.partial(generating.run, module, function)
         return _run(module, name, function, args, kwargs)
 
     return entry(run)
@@ -129,7 +131,10 @@ def _run(module: nn.Module, name: str, function: Callable[..., Any], args: Any, 
                 output = function(*args, **kwargs)
         if computes and precision.output_dtype and (is_outermost or state.as_fsdp):
             output = Cast(precision.output_dtype)(output)
-        outputs = list(tensors_in(output, objects=True))
+        # Searching a token's cache of keys and values is slow, and there is no backward to prepare.
+        keeps_all = runtime.generation is not None and runtime.generation.keeps_all
+        if not keeps_all or call.passes_opened or torch.is_grad_enabled():
+            outputs = list(tensors_in(output, objects=True))
     except BaseException as error:
         out_of_memory.explain(error, "backward" if runtime.in_backward else "forward", runtime)
         runtime.exit(call, (), error)
