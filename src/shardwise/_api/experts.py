@@ -52,7 +52,8 @@ def with_experts(options: ShardOptions, model: nn.Module, size: int) -> ShardOpt
 def _place(
     mesh: ParallelMesh, axis: ExpertAxis, options: ShardOptions, model: nn.Module
 ) -> ShardOptions:
-    meshes, splits = {}, dict(options.model_splits)
+    meshes: dict[tuple[nn.Module, str], ParallelMesh] = {}
+    splits = dict(options.model_splits)
     parents = {child: each for each in model.modules() for child in each.children()}
     for layer in experts_in(model):
         has_shared = any("shared" in name for name, _ in parents[layer].named_children())

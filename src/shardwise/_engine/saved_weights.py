@@ -153,7 +153,8 @@ class GraphWalk:
             new.append(node)
             stack += filter(None, map(_FIRST, node.next_functions))
         for saved, tensor, origins in with_origins(_private.saved_by(new)):
-            origin, group = origins[0], self._groups.get(origins[0].weight.unit_id)
+            origin = origins[0]
+            group: Any = self._groups.get(origin.weight.unit_id)
             # Once a unit has its group, and while no weight is edited, the rest needs no checks.
             is_usual = group and not (
                 self._passes.cache.edits.found or tensor.is_complex() or tensor.is_neg()

@@ -57,6 +57,7 @@ def mark(
 def with_origins(saved: Sequence[tuple[T, Any]]) -> list[tuple[T, Tensor, list[Origin]]]:
     """Those of the pairs whose tensor is a view of an unsharded weight, or has one inside."""
     found = []
+    origins: Any
     for key, tensor in saved:
         if tensor is None or _has_inner(type(tensor)):  # type: ignore[arg-type]
             origins = tensor is not None and list(filter(None, map(origin_of, leaves(tensor))))

@@ -64,7 +64,7 @@ def places_of(module: nn.Module) -> dict[Place, tuple[ModelSplit, ...]]:
             f"expert_parallel cannot divide a {type(module).__name__}, which has a list of "
             "modules. Its experts must be stacked along dim 0 of its parameters."
         )
-    found = {}
+    found: dict[tuple[nn.Module, str], tuple[ModelSplit, ...]] = {}
     for owner in module.modules():
         for name, each in _private.parameters_of(owner).items():
             if each is not None and not each.dim():
@@ -226,7 +226,8 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             "cannot replace those, and shardwise.gathered() must cover all of a layer's or none."
         )
     experts = _hf_conventions.adapted_experts(module)[-1]
-    return parallelism.call(*_signature(type(experts)).bind(experts, *args, **kwargs).args[1:])
+    kind: Any = type(experts)
+    return parallelism.call(*_signature(kind).bind(experts, *args, **kwargs).args[1:])
 
 
 def _places(module: nn.Module) -> Iterator[tuple[ShardedWeight, Any]]:
