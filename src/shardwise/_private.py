@@ -215,15 +215,22 @@ def like(template: Any, part: Tensor) -> DTensor:
 
 
 def is_laid_out_as(tensor: Any, template: Any) -> bool:
-    if not isinstance(tensor, DTensor):
-        return False
-    own: Any = tensor._spec
-    other = template._spec
-    return own is other or (
-        own.mesh is other.mesh
-        and own.placements == other.placements
-        and own.tensor_meta[:2] == other.tensor_meta[:2]
-    )
+    return are_laid_out_as([tensor], [template])
+
+
+def are_laid_out_as(tensors: Sequence[Any], templates: Sequence[Any]) -> bool:
+    for tensor, template in zip(tensors, templates, strict=True):
+        if not isinstance(tensor, DTensor):
+            return False
+        own: Any = tensor._spec
+        other = template._spec
+        if own is not other and not (
+            own.mesh is other.mesh
+            and own.placements == other.placements
+            and own.tensor_meta[:2] == other.tensor_meta[:2]
+        ):
+            return False
+    return True
 
 
 class _Wait(torch.autograd.Function):

@@ -95,7 +95,7 @@ def before_edit(
     lone, thread = runtime.lone, runtime.comm.thread
     if kind == EDIT_WEIGHTS and runtime.is_calling_alone:
         lone_call.refuse(f"makes {name}")
-    is_in_run = target is None and lone.has_run(kind, operation)
+    is_in_run = target is None and (kind, operation) in lone.runs
     if not is_in_run and _can_agree(runtime) and lone.starts_run(kind, operation, target):
         with thread.held():
             lone.before_edit(kind, name)

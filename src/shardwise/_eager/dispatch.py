@@ -41,14 +41,14 @@ from shardwise._eager.operators import Kind, Operator, operands, operator_of
 from shardwise._engine.lone_ranks import EDIT_GRADIENTS
 from shardwise._engine.runtime import runtime_of
 from shardwise._weights.grads import as_gradient_of
-from shardwise._weights.shard_tensor import Lineage, ShardTensor, lineage_of, marked
+from shardwise._weights.shard_tensor import LINEAGE, Lineage, ShardTensor, lineage_of, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 _MOVES = ("to", "cpu", "cuda")
 _plain: Any = Tensor
 _GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
 _OFTEN_ASKED = {
-    *(getattr(_plain, name).__get__ for name in ("is_sparse", "dtype", "device", "requires_grad")),
+    *(getattr(_plain, name).__get__ for name in ("dtype", "device", "requires_grad")),
     torch.is_complex,
 }
 """By optimizers, of each parameter in each step."""
@@ -78,9 +78,11 @@ def _torch_function(
         if func in _OFTEN_ASKED or torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if func == _GET_GRAD:
-            return as_gradient_of(args[0], func(*args))
+            grad = func(*args)
+            return grad if grad is None or LINEAGE in vars(grad) else as_gradient_of(args[0], grad)
         if func == _SET_GRAD and (weight := weight_of(args[0])) is not None:
             _before_setting_grad(weight, args[1])
+            return func(*args)
         op = operator_of(func)
         if op.kind in (Kind.METADATA, Kind.ALIAS) or lineage_checks.step.is_running:
             return _dispatch(op, func, args, kwargs)
@@ -106,7 +108,10 @@ def _copies(op: Operator, args: Any, kwargs: Any) -> bool:
 def _before_setting_grad(weight: ShardedWeight, grad: Tensor | None) -> None:
     runtime = runtime_of(weight)
     if _GET_GRAD(weight.shard) is not None and not lineage_checks.step.is_running:
-        alone.before_edit(runtime, EDIT_GRADIENTS, "zero_grad(), or a new gradient", "grad =")
+        if (EDIT_GRADIENTS, "grad =") in runtime.lone.runs:  # As for all but one in `zero_grad`.
+            runtime.lone.holdings.writes += 1
+        else:
+            alone.before_edit(runtime, EDIT_GRADIENTS, "zero_grad(), or a new gradient", "grad =")
     if grad is None:
         weight.cleared_at = runtime.passes.backward_count
     elif isinstance(grad, ShardTensor):
@@ -229,6 +234,7 @@ def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
 
 _kind: Any = ShardTensor
 _kind.__torch_function__ = classmethod(_torch_function)
+_kind.is_sparse = False
 _kind.data = property(_plain.data.__get__, assignment.set_data)
 _kind.to_local, _kind.full_tensor = _to_local, _full_tensor
 _kind.__reduce_ex__, _kind.__copy__ = saving.reduce_ex, saving.shallow_copy

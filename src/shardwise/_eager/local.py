@@ -4,6 +4,7 @@ Each function returns `NotImplemented` for a call that it cannot prove right.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> An
     if not args or "out" in kwargs or isinstance(args[0], (list, tuple)) != op.takes_lists:
         return NotImplemented
     first = args[0] if op.takes_lists else args[:1]
-    if not first or not all(isinstance(each, ShardTensor) for each in first):
+    if not first or not all(map(isinstance, first, repeat(ShardTensor))):
         return NotImplemented
     layouts = {each.placements: each for each in first}.values()
     if first[0].is_meta or any(map(is_partial, layouts)):
@@ -36,9 +37,10 @@ def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> An
 
     def part(value: Any) -> Any:
         values = value if isinstance(value, (list, tuple)) else (value,)
-        if not any(map(_has_elements, values)):
+        # A plain scalar, such as a count of steps, is like a number.
+        if not [e for e in values if isinstance(e, Tensor) and (type(e) is not Tensor or e.dim())]:
             return value
-        if len(values) != len(first) or not all(map(_private.is_laid_out_as, values, first)):
+        if len(values) != len(first) or not _private.are_laid_out_as(values, first):
             return NotImplemented
         if has_replicated and any(map(views.is_view, values)):
             return NotImplemented
@@ -46,11 +48,6 @@ def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> An
 
     has_replicated = any(map(views.is_replicated, layouts))
     return _run(op, func, args, kwargs, first, part)
-
-
-def _has_elements(value: Any) -> bool:
-    """Whether it is more than a number or a plain scalar, such as a count of steps."""
-    return isinstance(value, Tensor) and (type(value) is not Tensor or value.dim() > 0)
 
 
 def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:

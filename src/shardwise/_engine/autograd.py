@@ -21,7 +21,7 @@ from shardwise import _private
 from shardwise._engine.passes import Passes
 from shardwise._weights import unreduced
 from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks, with_hooks
-from shardwise._weights.unit import ShardedWeight, Unit, mask_of, shard_of, weight_of
+from shardwise._weights.unit import ShardedWeight, Unit, mask_of, shard_of, units_of, weight_of
 
 _plain: Any = Tensor
 _data_of = _plain.data.__get__
@@ -183,7 +183,7 @@ class GradSink(Function):
     def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
         ctx.passes, ctx.weights, ctx.unreduced = passes, weights, {}
         # Other ranks may use units that this one skips, and the model may be gone by backward.
-        ctx.units = {weight.unit for weight in weights}
+        ctx.units = set(units_of(weights))
         return torch.empty(0, device=passes.comm.device)
 
     @staticmethod

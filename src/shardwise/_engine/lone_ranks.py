@@ -68,7 +68,7 @@ class LoneRanks:
     def __init__(self, comm: Communicator, registry: UnitRegistry) -> None:
         self._comm, self._me = comm, comm.members[comm.rank]
         self.holdings = Holdings(registry, comm.device)
-        self._runs: dict[tuple[str, str], set[int]] = {}
+        self.runs: dict[tuple[str, str], set[int]] = {}
         """For each kind of edit and operation: the tensors that its current run has edited."""
         self.is_stepping = False
         self.may_go_alone: bool | None = None
@@ -114,7 +114,7 @@ class LoneRanks:
         holdings.forget_hooked()
         holdings.dropped.clear()
         holdings.kept.clear()
-        self._runs.clear()
+        self.runs.clear()
         self._weight_edits = self._edits = self._reads = 0
         self._stood_by, self._is_dropping_alone = set(), False
         return meeting.verdict
@@ -149,18 +149,15 @@ class LoneRanks:
         if meeting.values is not None:
             self._stood_by |= meeting.present.keys() & {IN_BARRIER, BLOCKED, ELSEWHERE}
             # A rank that lags may yet make the same read.
-            self._runs = {key: each for key, each in self._runs.items() if key[0] != EDIT_OTHER}
+            self.runs = {key: each for key, each in self.runs.items() if key[0] != EDIT_OTHER}
         return meeting.values
-
-    def has_run(self, kind: str, operation: str) -> bool:
-        return (kind, operation) in self._runs
 
     def starts_run(self, kind: str, operation: str, target: int | None) -> bool:
         """Whether an edit needs an agreement: its operation is new, or meets a target again."""
-        edited = self._runs.get((kind, operation))
+        edited = self.runs.get((kind, operation))
         is_new = edited is None or target in edited
         if edited is None or is_new:
-            edited = self._runs[kind, operation] = set()
+            edited = self.runs[kind, operation] = set()
         if target is not None:
             edited.add(target)
         return is_new
@@ -186,7 +183,7 @@ class LoneRanks:
         holdings, self.is_stepping = self.holdings, False
         holdings.epoch = (holdings.epoch[0], holdings.epoch[1] + 1)
         holdings.note_write()
-        self._runs.clear()
+        self.runs.clear()
         self._comm.timing.end_step()
 
     def at_exit(self) -> None:

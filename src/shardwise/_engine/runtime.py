@@ -1,6 +1,8 @@
 """The engine's entrance: modules are called, and read their weights."""
 
 import functools
+import operator
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ from shardwise._weights.unit import Hold, ShardedWeight, Unit, UnitRegistry, wei
 
 _MAX_KINDS_PER_CALL = 4
 """A call's later passes share one learnt schedule."""
-
+_computes, _drift = operator.attrgetter("computes"), operator.attrgetter("drift")
 _runtimes: "weakref.WeakValueDictionary[Communicator, Runtime]" = weakref.WeakValueDictionary()
 
 
@@ -79,6 +81,8 @@ class Runtime:
         """Set while a `generate` runs."""
         self.in_gathered_call = False
         """Whether a module is running inside `gathered`, where it needs no `Call`."""
+        self.computing_thread: int | None = None
+        """The thread that last found `computing` to hold, for a quick check in each layer."""
         self._is_paused = self._computes = False
         self._walk: GraphWalk | None = None
         self._lone_call: lone_call.LoneCall | None = None
@@ -121,7 +125,8 @@ class Runtime:
         """While an optimizer steps inside one of the model's methods, shards are only shards."""
         if not self.comm.thread.is_other:
             self._is_paused = paused
-            self._computes = not paused and any(call.computes for call in self.calls)
+            self._computes = not paused and any(map(_computes, self.calls))
+            self.computing_thread = threading.get_ident() if self._computes else None
 
     # Calls
 
@@ -298,19 +303,17 @@ class Runtime:
             return alone.unshard(unit)
         current, cache, parallelism = self._open_pass(), self.passes.cache, unit.parallelism
         with _private.hidden():
-            _check_device(unit.weights[0])
-            for weight in unit.weights:
-                weight.check_drift()
+            _check_weights(unit)
             unsharded = cache.fetch(unit)
             if unsharded.for_modules is None:
                 with torch.enable_grad():  # The outputs may outlast a `no_grad` block.
                     token = functools.partial(self._token, current, unit)
                     outputs = autograd.tie_in(self.passes, unit, unsharded.tensors, token)
                     unsharded.outputs = outputs
-                    unsharded.for_modules = tuple(
-                        parallelism.to_module(w.spec, each) if parallelism.wraps(w.spec) else each
-                        for w, each in zip(unit.weights, outputs, strict=True)
-                    )
+                    given = list(outputs)
+                    for each in unit.wrapped():
+                        given[each.index] = parallelism.to_module(each.spec, outputs[each.index])
+                    unsharded.for_modules = tuple(given)
                     cache.edits.hand_out(unit, outputs, self.read, in_forward=not cache.is_backward)
         return unsharded.for_modules
 
@@ -321,9 +324,7 @@ class Runtime:
         current = self._open_pass()
         with _private.hidden():
             for unit in units:
-                _check_device(unit.weights[0])
-                for weight in unit.weights:
-                    weight.check_drift()
+                _check_weights(unit)
             with torch.enable_grad():
                 return [e for unit in units if (e := self._token(current, unit)) is not None]
 
@@ -332,7 +333,7 @@ class Runtime:
         if not own:
             return None
         token = current.tokens.get(own[0])
-        if token is None or any(current.tokens.get(weight) is not token for weight in own):
+        if token is None or set(map(id, map(current.tokens.get, own))) != {id(token)}:
             # It covers all weights under the outermost call: other ranks may use those we skip.
             units = next((call.units for call in self.calls if unit in call.units), [unit])
             weights = [w for each in units for w in each.trainable() if not w.local.is_meta]
@@ -357,7 +358,10 @@ class Runtime:
             self.passes.collectives.slices.kept.pop(unit, None)
 
 
-def _check_device(weight: ShardedWeight) -> None:
+def _check_weights(unit: Unit) -> None:
+    for weight in filter(_drift, unit.weights):
+        weight.check_drift()
+    weight = unit.weights[0]
     device, expected = weight.local.device, weight.mesh.shard_device
     if device.type == "meta":
         raise RuntimeError(

@@ -2,8 +2,10 @@
 
 import functools
 import math
+import operator
 import zlib
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -29,12 +31,14 @@ from shardwise._transforms.precision.casts import (
 from shardwise._transforms.precision.inputs import Inputs, run_layer
 from shardwise._weights.unit import Hold, WeightState
 
+_holds, _running_calls = operator.attrgetter("holds"), operator.itemgetter(Hold.CALL)
+
 
 def _is_covered_by_head(state: ModuleState) -> bool:
     """Whether the running call of the module's head already covers it."""
     if state.is_head or len(state.units) != len(state.covered):
         return False
-    return all(unit.holds[Hold.CALL] for unit in state.covered)
+    return all(map(_running_calls, map(_holds, state.covered)))
 
 
 def _is_gathered(state: ModuleState) -> bool:
@@ -48,7 +52,8 @@ def _is_gathered(state: ModuleState) -> bool:
 def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Wraps `module(...)`, so that the module's hooks see unsharded weights too."""
     state = module_state.of(module)
-    function = module_state.original(module, _private.CALL)
+    own = state.calls.own_methods.get(_private.CALL)
+    function = own or getattr(type(module), _private.CALL).__get__(module)
     if _is_covered_by_head(state):
         return function(*args, **kwargs)
     return _run(module, "forward", function, args, kwargs)
@@ -57,14 +62,21 @@ def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def forward(module: nn.Module, args: Any, kwargs: Any, name: str = "forward") -> Any:
     """Wraps `forward`, which may be called directly. Blocks are recomputed and compiled here."""
     state = module_state.of(module)
-    function = module_state.original(module, name)
+    if state.calls.own_methods or state.calls.around_forward is not None:
+        function = module_state.original(module, name)
+    else:
+        function = getattr(type(module), name).__get__(module)
     if state.block.is_block or state.block.is_compiled_by_user or outer.target is module:
         function = blocks.transformed(module, function, functools.partial(_run, module, "forward"))
     if not state.calls.depth and not _is_covered_by_head(state):
         return _run(module, "forward", function, args, kwargs)
     dtype = state.precision.param_dtype
-    if dtype and args and isinstance(module, PROJECTIONS) and state.runtime.computing:
-        args = match_input(module, args)
+    runtime = state.runtime
+    is_projection = dtype and args and isinstance(module, PROJECTIONS)
+    if is_projection and (runtime.computing_thread == get_ident() or runtime.computing):
+        weight = getattr(module, "weight", None)
+        if weight is None or type(args[0]) is not Tensor or args[0].dtype != weight.dtype:
+            args = match_input(module, args)
     elif dtype and late_casts.has_marks():
         return run_layer(function, args, kwargs, state.precision)
     return function(*args, **kwargs)

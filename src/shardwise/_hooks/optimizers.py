@@ -16,16 +16,17 @@ from shardwise import _private
 from shardwise._comm.errors import capture_error
 from shardwise._eager import alone, assignment, lineage_checks, user_holds
 from shardwise._engine.lone_ranks import EDIT_WEIGHTS
-from shardwise._engine.runtime import runtime_of
+from shardwise._engine.runtime import Runtime, runtime_of
 from shardwise._hooks import out_of_memory, unaveraged
 from shardwise._modules import late_parameters
 from shardwise._optim import bnb_steps
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.grads import as_gradient_of
-from shardwise._weights.shard_tensor import describe, lineage_of, marked
-from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.shard_tensor import LINEAGE, ShardTensor, describe, lineages_of, marked
+from shardwise._weights.unit import ShardedWeight, shard_of, units_of, weights_of_all
 
 _STEP = "optimizer.step()"
+_REPLACED = frozenset(("shardwise_replacement", "shardwise_successor"))
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 _states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
@@ -68,15 +69,22 @@ def rebind(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]]:
     is_bnb = bnb_steps.is_elementwise(optimizer)
     shard_state = bnb_steps.shard_state if is_bnb else _shard_state
     for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            parameter = group["params"][index] = _latest(old)
-            if parameter is not old and old in optimizer.state:
-                optimizer.state[parameter] = optimizer.state.pop(old)
-            if (weight := weight_of(parameter)) is None:
+        parameters = group["params"]
+        for index, old in enumerate(parameters):
+            if not _REPLACED.isdisjoint(vars(old)):
+                parameter = parameters[index] = _latest(old)
+                if parameter is not old and old in optimizer.state:
+                    optimizer.state[parameter] = optimizer.state.pop(old)
+        for parameter, weight in zip(parameters, weights_of_all(parameters), strict=True):
+            if weight is None:
                 others.append(parameter)
-            else:
-                weights.append(weight)
-                shard_state(optimizer.state.get(parameter, {}), weight)
+                continue
+            weights.append(weight)
+            state = optimizer.state.get(parameter, {})
+            for value in state.values():
+                if is_bnb or type(value) is DTensor or (type(value) is Tensor and value.dim()):
+                    shard_state(state, weight)
+                    break
     if weights and is_bnb:
         bnb_steps.install(optimizer)
     return weights, others
@@ -127,16 +135,16 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
         return
     unaveraged.check_optimizer(weights, others)
     memory_usage.optimizers.add(optimizer)
-    if any(weight.mesh.offloader is not None for weight in weights):
+    if {weight.mesh.offloader is None for weight in weights} != {True}:
         _bring_scale_to_host(optimizer)
-    for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
+    for runtime in _runtimes(weights):
         runtime.passes.agreements.refuse_in_join(_STEP)
         if (refusal := capture_error(runtime.comm.device, _STEP)) is not None:
             raise refusal
-        own = [weight for weight in weights if runtime_of(weight) is runtime]
-        for unit in dict.fromkeys(weight.unit for weight in own):
+        own = [weight for weight in weights if weight.mesh.comm is runtime.comm]
+        for unit in units_of(own):
             user_holds.reshard(unit)
-        if any(weight.unsharded_param is not None for weight in own):
+        if [weight for weight in own if weight.unsharded_param is not None]:
             raise RuntimeError(
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
                 "copies of its weights. Step after leaving it."
@@ -145,12 +153,16 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
             alone.before_edit(runtime, EDIT_WEIGHTS, _STEP, _STEP, 0)
         runtime.pause(True)
         with _private.no_torch_function():
-            waiting = any(unreduced.local_of(weight) is not None for weight in own)
+            waiting = unreduced.any_among(own)
         if waiting or not set(own).isdisjoint(runtime.passes.gradients.with_replica_gradient()):
             runtime.passes.flush(_STEP)
         runtime.lone.is_stepping = True
     _states_before[optimizer] = sum(map(bool, optimizer.state.values()))
     lineage_checks.step.begin(optimizer)
+
+
+def _runtimes(weights: list[ShardedWeight]) -> list[Runtime]:
+    return list(map(runtime_of, {weight.mesh.comm: weight for weight in weights}.values()))
 
 
 def _bring_scale_to_host(optimizer: Optimizer) -> None:
@@ -170,25 +182,36 @@ def _settings_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
     return describe([*values, _states_before.get(optimizer), first.get("step")])
 
 
+def _note_step(weights: list[ShardedWeight], settings: int) -> list[DTensor]:
+    """Add the step to the lineages of the weights that have a gradient. Returns their shards."""
+    stepped = [weight for weight in weights if weight.shard.grad is not None]
+    shards = list(map(shard_of, stepped))
+    for weight, lineage in zip(stepped, lineages_of(shards), strict=True):
+        grad = weight.shard.grad
+        known = vars(grad).get(LINEAGE) if type(grad) is ShardTensor else None
+        value = known.value if known else describe(as_gradient_of(weight.shard, grad))
+        lineage.value = hash((lineage.value, settings, value, weight.cleared_at))
+    return shards
+
+
 @_private.opaque
 def after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _plain_at:
         return
     lineage_checks.step.end(optimizer)
-    weights, changed = [], []
+    weights: list[ShardedWeight] = []
+    changed: list[DTensor] = []
     with _private.no_torch_function():
         for group in optimizer.param_groups:
             settings = _settings_of(optimizer, group)
-            for weight in filter(None, map(weight_of, group["params"])):
-                weights.append(weight)
-                if (grad := as_gradient_of(weight.shard, weight.shard.grad)) is not None:
-                    lineage_of(weight.shard).note(settings, describe(grad), weight.cleared_at)
-                    changed.append(weight.shard)
+            own = list(filter(None, weights_of_all(group["params"])))
+            weights += own
+            changed += _note_step(own, settings)
     # Fused optimizers leave a DTensor's version as it was.
     torch.autograd.graph.increment_version(changed)
-    for unit in dict.fromkeys(weight.unit for weight in weights):
+    for unit in units_of(weights):
         runtime_of(unit).invalidate(unit)
-    for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
+    for runtime in _runtimes(weights):
         runtime.pause(False)
         runtime.lone.after_step()
         runtime.comm.thread.is_in_step = False

@@ -1,6 +1,7 @@
 """What `module.weight` returns: the shard at rest, and the unsharded weight in a forward."""
 
 import copy
+from threading import get_ident
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -38,10 +39,23 @@ class ParameterTable(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value, weight = dict.__getitem__(self, name), self.weights.get(name)
-        if weight is None or not self._runtime.gives_unsharded or value is None:
+        if weight is None or value is None:
+            return value
+        runtime, unit = self._runtime, weight.unit_ref()
+        # Nearly every read in a forward finds its unit unsharded already.
+        if (
+            unit is not None
+            and (ready := unit.unsharded and unit.unsharded.for_modules)
+            and runtime.computing_thread == get_ident()
+            and runtime.passes.current is not None
+            and value is weight.shard
+            and weight.unsharded_param is None
+        ):
+            return ready[weight.index]
+        if not runtime.gives_unsharded:
             return value
         if value is weight.shard or value is weight.unsharded_param:
-            return self._runtime.read(weight)
+            return runtime.read(weight)
         other = weight_of(value)
         return _in_place_of(weight, value) if other is None else runtime_of(other).read(other)
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _private
 
 T = TypeVar("T")
-_LINEAGE = "shardwise_lineage"
+LINEAGE = "shardwise_lineage"
 
 
 class Lineage:
@@ -102,35 +102,35 @@ def marked(value: T, lineage: Lineage | None = None) -> T:
     if type(value) is DTensor:
         value.__class__ = ShardTensor  # type: ignore[assignment]
     if lineage is not None and isinstance(value, ShardTensor):
-        value.__dict__[_LINEAGE] = lineage
+        value.__dict__[LINEAGE] = lineage
     return value
 
 
 def has_lineage(tensor: Tensor) -> bool:
-    return _LINEAGE in tensor.__dict__
+    return LINEAGE in tensor.__dict__
 
 
 def lineage_of(tensor: Tensor) -> Lineage:
-    found = tensor.__dict__.get(_LINEAGE)
+    found = tensor.__dict__.get(LINEAGE)
     if found is None:
-        found = tensor.__dict__[_LINEAGE] = Lineage(0)
+        found = tensor.__dict__[LINEAGE] = Lineage(0)
     return found
 
 
 def lineages_of(tensors: Iterable[Tensor]) -> list[Lineage]:
-    return [each.__dict__.get(_LINEAGE) or lineage_of(each) for each in tensors]
+    return [each.__dict__.get(LINEAGE) or lineage_of(each) for each in tensors]
 
 
 def as_gradient(tensor: DTensor, weight_id: int) -> DTensor:
     """Mark a new DTensor as a weight's gradient."""
-    lineage = tensor.__dict__[_LINEAGE] = Lineage(weight_id and hash((weight_id, 1)))
+    lineage = tensor.__dict__[LINEAGE] = Lineage(weight_id and hash((weight_id, 1)))
     tensor.__class__, lineage.is_gradient = ShardTensor, True
     return tensor
 
 
 def tags_of(tensor: Tensor) -> dict[str, Any]:
     """Its attributes, without the lineage."""
-    return {name: value for name, value in vars(tensor).items() if name != _LINEAGE}
+    return {name: value for name, value in vars(tensor).items() if name != LINEAGE}
 
 
 def describe(value: Any) -> int:

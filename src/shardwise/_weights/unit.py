@@ -50,7 +50,7 @@ def weights_of_all(tensors: Iterable[object]) -> "list[ShardedWeight | None]":
 
 def units_of(weights: "Iterable[ShardedWeight | None]") -> "list[Unit]":
     """Each once, in order."""
-    return [each.unit for each in {id(w._unit): w for w in weights if w is not None}.values()]
+    return [each.unit for each in {id(w.unit_ref): w for w in weights if w is not None}.values()]
 
 
 class WeightState(enum.Enum):
@@ -76,7 +76,7 @@ class ShardedWeight:
     unit_id: int
     id: int
     """The same on every rank."""
-    _unit: "weakref.ref[Unit]"
+    unit_ref: "weakref.ref[Unit]"
     count = 0
     """How many weights the process has made."""
 
@@ -105,14 +105,14 @@ class ShardedWeight:
 
     @property
     def unit(self) -> "Unit":
-        unit = self._unit()
+        unit = self.unit_ref()
         assert unit is not None, "The weight has outlived its model."
         return unit
 
     @property
     def is_orphan(self) -> bool:
         """Whether its model is gone. A tensor that the user has kept can keep a weight alive."""
-        return self._unit() is None
+        return self.unit_ref() is None
 
     local: Any = property(_private.local_of_shard, doc="The plain tensor inside the shard.")
 
@@ -172,7 +172,7 @@ class ShardedWeight:
             vars(shard).update(copy.deepcopy(vars(self.shard), memo))
         new = memo[id(self)] = ShardedWeight(self.spec, shard, self.mesh)
         new.drift = self.drift
-        codec, new.places, _ = copy.deepcopy((self.spec.codec, self.places, self._unit()), memo)
+        codec, new.places, _ = copy.deepcopy((self.spec.codec, self.places, self.unit_ref()), memo)
         new.spec = dataclasses.replace(self.spec, codec=codec)  # A codec may refer to a module.
         return new
 
@@ -249,7 +249,11 @@ class Unit(UnitState):
         """If it is from `fully_shard`, the mixed precision policy that it was given."""
 
     def add(self, weight: ShardedWeight) -> None:
-        weight._unit, weight.unit_id, weight.index = weakref.ref(self), self.id, len(self.weights)
+        weight.unit_ref, weight.unit_id, weight.index = (
+            weakref.ref(self),
+            self.id,
+            len(self.weights),
+        )
         weight.id = hash((self.id, weight.index))
         marked(weight.shard, Lineage(weight.id))
         self.weights.append(weight)
@@ -281,6 +285,12 @@ class Unit(UnitState):
         nbytes = self.numel * first.dtype.itemsize
         rule = buckets.rule_for(first.spec, nbytes, transports.pack_below, route)
         return rule._replace(lead=max(self.reshard.backward_prefetch, 1))
+
+    def wrapped(self) -> list[ShardedWeight]:
+        """The weights that modules get through `Parallelism.to_module`."""
+        if type(self.parallelism) is Parallelism:
+            return []
+        return [weight for weight in self.weights if self.parallelism.wraps(weight.spec)]
 
     def trainable(self) -> list[ShardedWeight]:
         return [weight for weight in self.weights if weight.shard.requires_grad]

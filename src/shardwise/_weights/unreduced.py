@@ -26,6 +26,12 @@ def is_unreduced(grad: Tensor | None) -> bool:
     return type(last) is Partial and last == _MEAN
 
 
+def any_among(weights: list[ShardedWeight]) -> bool:
+    grads = [weight.shard.grad for weight in weights]
+    lasts = {type(each.placements[-1]) for each in grads if isinstance(each, DTensor)}
+    return Partial in lasts and any(map(is_unreduced, grads))
+
+
 def local_of(weight: ShardedWeight) -> Tensor | None:
     """This rank's unsharded gradient, if the weight's gradient is unreduced."""
     grad = weight.shard.grad

@@ -170,10 +170,12 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def cast_arguments(cast: Cast, args: Any, kwargs: Any, depth: int = MAX_DEPTH) -> tuple[Any, Any]:
-    named = {
-        key: cast.only_moved(each) if key == _hf_conventions.LOSS_DIVISOR else cast(each, depth)
-        for key, each in kwargs.items()
-    }
+    named = dict(kwargs)
+    for key, each in kwargs.items():
+        if key == _hf_conventions.LOSS_DIVISOR:
+            named[key] = cast.only_moved(each)
+        elif not isinstance(each, _OPAQUE):
+            named[key] = cast(each, depth)
     return [cast(each, depth) for each in args], named
 
 

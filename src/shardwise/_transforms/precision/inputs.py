@@ -39,8 +39,9 @@ class _LateCast(Cast):
         self.has_exact = self.has_aliases = False
 
     def _tensor(self, value: Tensor, dtype: torch.dtype | None) -> Tensor:
-        if isinstance(value, DTensor) or not late_casts.is_castable(value) or value.dtype == dtype:
-            return super()._tensor(value, None)
+        if value.dtype == dtype or isinstance(value, DTensor) or not late_casts.is_castable(value):
+            is_in_place = self._device is None or value.device == self._device
+            return value if is_in_place else super()._tensor(value, None)
         if late_casts.is_exact(value) and not self._is_outermost:
             self.has_exact = True
             return value
