@@ -14,6 +14,7 @@ from shardwise._api.gathered import gathered
 from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
+from shardwise._checkpoint.checkpointer import Checkpointer
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.pretrained import from_pretrained
@@ -25,6 +26,7 @@ from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh
 
 __all__ = [
+    "Checkpointer",
     "Precision",
     "clip_grad_norm_",
     "context_attention",

@@ -1,5 +1,6 @@
 """The ranks that save or load together."""
 
+from shardwise._hooks.optimizers import half_stepped
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +14,7 @@ from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._api.stages import Pipeline, as_module, pipeline_of
-from shardwise._checkpoint import background, on_xla
+from shardwise._checkpoint import background, interrupted, on_xla
 from shardwise._comm import errors
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
@@ -34,6 +35,7 @@ class CheckpointGroup:
     ) -> None:
         """All ranks make one together. Without a `runtime`, this process is alone."""
         self.phase = phase
+        self.runtime = runtime
         self.is_alone = runtime is None
         self.members = [0] if runtime is None else runtime.comm.members
         self.rank = 0 if runtime is None else runtime.comm.rank
@@ -124,6 +126,16 @@ def group_of(
     model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool = False
 ) -> CheckpointGroup:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
+    units = module_state.units_under(model)
+    if not writes:
+        half_stepped.difference_update(units)
+    with interrupted.guarding(units, phase) if writes else contextlib.nullcontext():
+        return _group_of(model, phase, writes=writes, allows_gathered=allows_gathered)
+
+
+def _group_of(
+    model: nn.Module, phase: str, *, writes: bool, allows_gathered: bool
+) -> CheckpointGroup:
     catch_up(model)
     on_xla.settle(model, phase)
     if writes and (state := module_state.find(model)) is not None and state.calls.check is not None:

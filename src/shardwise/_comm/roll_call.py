@@ -27,8 +27,10 @@ class Attendance(NamedTuple):
 class RollCall:
     """One rank's part in the roll calls among `members`, who all share `store`."""
 
-    def __init__(self, store: dist.Store, members: list[int], rank: int) -> None:
+    def __init__(self, store: dist.Store, members: list[int], rank: int, series: str = "") -> None:
+        """Roll calls of a named `series` only report, and do not affect those after a failure."""
         self._store = store
+        self._series = series
         self._members = members
         self._rank = rank
 
@@ -41,10 +43,10 @@ class RollCall:
         self.post(what)
         # Roll calls are numbered. This rank joins the first that has not begun to read the keys,
         # so the result includes what it has just posted.
-        first = number = int(self._read("begun") or 0)
+        first = number = int(self._read(f"{self._series}begun") or 0)
         pause, attendance = seconds / 20, None
         while attendance is None:
-            if self._store.add(f"callers-{number}", 1) == 1:
+            if self._store.add(f"{self._series}callers-{number}", 1) == 1:
                 attendance = self._lead(number, seconds)
                 break
             deadline = time.monotonic() + 2 * seconds + _SECONDS_PER_RANK * len(self._members)
@@ -57,7 +59,7 @@ class RollCall:
 
     def _lead(self, number: int, seconds: float) -> Attendance:
         time.sleep(seconds)
-        self._store.set("begun", str(number + 1))
+        self._store.set(f"{self._series}begun", str(number + 1))
         waits: dict[str, list[int]] = {}
         for rank in self._members:
             waits.setdefault(self._read(str(rank)), []).append(rank)
@@ -65,14 +67,15 @@ class RollCall:
         sentences = [f"{name(ranks)} waited for {what}" for what, ranks in waits.items()]
         attendance = Attendance(name(missing) if missing else "", "; ".join(sentences))
         # A rank that came too late is present by now. An earlier roll call has its name.
-        if not missing and (earlier := self._result(0)) is not None and earlier.missing:
+        earlier = None if missing or self._series else self._result(0)
+        if earlier is not None and earlier.missing:
             attendance = earlier
-        self._store.set("result", json.dumps([number, *attendance]))
+        self._store.set(f"{self._series}result", json.dumps([number, *attendance]))
         return attendance
 
     def _result(self, first: int) -> Attendance | None:
         """The latest result, unless it is from before the roll call with the number `first`."""
-        if not (text := self._read("result")):
+        if not (text := self._read(f"{self._series}result")):
             return None
         number, missing, summary = json.loads(text)
         return Attendance(missing, summary) if number >= first else None

@@ -70,6 +70,13 @@ class ThreadOwner:
             if is_free:
                 self._lock.release()
 
+    def comes_free(self, seconds: float) -> bool:
+        """An interrupt inside `acquire` or `release` can leave the lock taken for good."""
+        if self.is_held or not self._lock.acquire(timeout=seconds):
+            return False
+        self._lock.release()
+        return True
+
     def start_step(self) -> None:
         """The holder is running a backward, so it is the one that trains."""
         self.is_in_step = True

@@ -1,5 +1,7 @@
-"""Waiting for other ranks, and saying who was missing when the wait fails."""
+"""Waiting for other ranks, and saying who is missing when the wait is long or fails."""
 
+import signal
+from shardwise._comm import signals
 import contextlib
 import logging
 import re
@@ -17,6 +19,8 @@ import torch.distributed as dist
 from shardwise._comm.roll_call import RollCall
 
 _LONGEST_ROLL_CALL = 2.0
+LONG_WAIT = 60.0
+"""Seconds after which a wait is logged, and after which one Ctrl-C ends the process."""
 
 # Gloo raises a plain RuntimeError for everything, and NCCL a DistBackendError, so only the text
 # tells a peer that is late or gone from a fault of this rank.
@@ -39,12 +43,35 @@ def _is_lost_peer(error: BaseException) -> bool:
     return is_from_store or _LOST_PEER.search(str(error)) is not None
 
 
+class _Wait(NamedTuple):
+    """There is a new object for each wait, which the watchdog's thread tells apart."""
+
+    what: str
+    since: float
+
+
+class _Deadline(threading.local):
+    seconds = float("inf")
+
+
+_deadline = _Deadline()
+
+
+@contextlib.contextmanager
+def at_most(seconds: float) -> Iterator[None]:
+    """Shorten the timeout of this thread's agreements."""
+    before, _deadline.seconds = _deadline.seconds, seconds
+    try:
+        yield
+    finally:
+        _deadline.seconds = before
+
+
 class _DeviceWait(NamedTuple):
     """A wait that the host has queued on a stream. `event` completes when the wait is over."""
 
     event: torch.Event
-    what: list[str]
-    since: float
+    wait: _Wait
 
 
 def _record_event() -> torch.Event | None:
@@ -75,9 +102,11 @@ class Watchdog:
         self._members = members
         self._me = me
         self._roll = RollCall(store, members, self._me)
-        self._waiting: list[str] | None = None
+        self._early_roll = RollCall(store, members, self._me, "early-")
+        self._waiting: _Wait | None = None
         self._on_device: deque[_DeviceWait] = deque()
         self._lock = threading.Lock()
+        signals.listen()
         if len(members) > 1:
             arguments = (weakref.ref(self),)
             threading.Thread(target=_report, args=arguments, name="shardwise", daemon=True).start()
@@ -89,7 +118,8 @@ class Watchdog:
     @property
     def patience(self) -> timedelta:
         """The timeout, less the time that it takes to find out who is missing."""
-        return timedelta(seconds=self.timeout - 1.25 * self._roll_call_seconds)
+        seconds = self.timeout - 1.25 * self._roll_call_seconds
+        return timedelta(seconds=min(seconds, _deadline.seconds))
 
     def check(self) -> None:
         if self.broken is not None:
@@ -106,7 +136,7 @@ class Watchdog:
         such as running out of memory, passes through as it is.
         """
         self.check()
-        self._waiting = [what]  # A new object for each wait, which the thread tells apart.
+        self._waiting = _Wait(what, time.monotonic())
         try:
             yield
         except BaseException as error:
@@ -139,7 +169,7 @@ class Watchdog:
             if works and not on_host and len(self._members) > 1:
                 self._oldest_on_device()  # Drops the events that have completed.
                 if (event := _record_event()) is not None:
-                    self._on_device.append(_DeviceWait(event, [what], time.monotonic()))
+                    self._on_device.append(_DeviceWait(event, _Wait(what, time.monotonic())))
 
     def _oldest_on_device(self) -> _DeviceWait | None:
         """Return the oldest wait that the device has not finished. This is only for reports."""
@@ -147,6 +177,25 @@ class Watchdog:
             while self._on_device and self._on_device[0].event.query():
                 self._on_device.popleft()
             return self._on_device[0] if self._on_device else None
+
+    def _log_long_wait(self, wait: _Wait) -> None:
+        missing, summary = self._early_roll.call(wait.what, self._roll_call_seconds)
+        whom = f"{missing.capitalize()} did not arrive yet" if missing else "All ranks are waiting"
+        logging.getLogger("shardwise").warning(
+            f"Rank {self._me} has waited {time.monotonic() - wait.since:.0f} s for {wait.what}. "
+            f"{whom}: {summary}. It gives up after {self.timeout:g} s."
+        )
+
+    def _follow_ctrl_c(self, wait: _Wait, *, is_long: bool) -> None:
+        """Python cannot raise KeyboardInterrupt inside a wait, so the process has to end here.
+
+        After one Ctrl-C a short wait may still finish, and a handler of the user's keeps its say.
+        """
+        presses = signals.since(wait.since).count(signal.SIGINT)
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if presses > 1 or (presses and is_long and is_default):
+            reason = f"Rank {self._me} exits on Ctrl-C, while it waits for {wait.what}."
+            signals.exit_now(signal.SIGINT, reason)
 
     def _explain(self, what: str, error: object) -> str:
         try:
@@ -172,8 +221,8 @@ class Watchdog:
 
 
 def _report(reference: "weakref.ref[Watchdog]") -> None:
-    """The watchdog's thread: post each wait that outlasts a poll, and log a stalled device."""
-    seen = posted = None
+    """The watchdog's thread: post each wait that outlasts a poll, and log the long ones."""
+    seen = posted = logged = None
     while (watchdog := reference()) is not None and watchdog.broken is None:
         now = watchdog._waiting
         try:
@@ -181,18 +230,23 @@ def _report(reference: "weakref.ref[Watchdog]") -> None:
         except RuntimeError:  # The device has failed, which the main thread will report.
             return
         if stalled is not None:
-            _, now, since = stalled
-            if time.monotonic() - since > watchdog.patience.total_seconds():
+            now = stalled.wait
+            if time.monotonic() - now.since > watchdog.patience.total_seconds():
                 # The host may be blocked on the device, where nothing can raise.
-                watchdog.broken = watchdog._explain(now[0], "the device is still waiting")
+                watchdog.broken = watchdog._explain(now.what, "the device is still waiting")
                 logging.getLogger("shardwise").error(watchdog.broken)
                 return
         lasting = now if now is seen else None
-        if lasting is not posted:
-            try:
-                watchdog._roll.post(lasting[0] if lasting else "")
-            except RuntimeError:
-                return
+        is_long = lasting is not None and time.monotonic() - lasting.since > LONG_WAIT
+        try:
+            if lasting is not posted:
+                watchdog._roll.post(lasting.what if lasting else "")
+            if lasting is not None:
+                watchdog._follow_ctrl_c(lasting, is_long=lasting is logged)
+                if is_long and lasting is not logged:
+                    watchdog._log_long_wait(logged := lasting)
+        except RuntimeError:
+            return
         seen, posted, pause = now, lasting, max(watchdog._roll_call_seconds / 3, 0.01)
         del watchdog
         time.sleep(pause)

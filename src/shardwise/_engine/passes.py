@@ -1,5 +1,7 @@
 """A *pass* is one forward or one backward of all ranks. This opens and closes them."""
 
+import time
+from shardwise._comm import signals
 import threading
 import zlib
 from dataclasses import dataclass, field
@@ -47,6 +49,7 @@ class Pass:
     """The output of each weight's `GradSink`."""
     calls: set[int] = field(default_factory=set)
     """The keys of the calls since the schedule last began. One that repeats starts a loop's lap."""
+    opened_at: float = field(default_factory=time.monotonic)
 
 
 class Passes:
@@ -235,6 +238,9 @@ class Passes:
                 watchdog.broken = (
                     watchdog.broken or f"{type(error).__name__} during {current.phase}."
                 )
+            if error is not None and self.comm.ranks > 1 and signals.since(current.opened_at):
+                # A handler may have raised between any two lines, so the schedule cannot go on.
+                watchdog.broken = watchdog.broken or f"A signal interrupted {current.phase}."
             if error is not None and watchdog.broken:
                 return
             with _private.hidden():

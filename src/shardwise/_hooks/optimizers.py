@@ -22,11 +22,15 @@ from shardwise._modules import late_parameters
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import describe, lineage_of, marked
-from shardwise._weights.unit import ShardedWeight, weight_of
+from shardwise._weights.unit import ShardedWeight, Unit, weight_of
 
 _STEP = "optimizer.step()"
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 _states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+half_stepped: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+"""The units whose last step was interrupted. They are not saved until they step or load."""
 
 
 def _shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
@@ -104,6 +108,10 @@ def around_step(step: Callable[..., Any]) -> Callable[..., Any]:
         except RuntimeError as error:
             out_of_memory.explain(error, "the optimizer's step")
             raise
+        except (KeyboardInterrupt, SystemExit):
+            if lineage_checks.step.is_running:
+                half_stepped.update(weight.unit for weight in _parameters(optimizer)[0])
+            raise
         finally:
             _private.set_compiler(compiler)
             lineage_checks.step.end(optimizer)
@@ -179,6 +187,7 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
     torch.autograd.graph.increment_version(changed)
     for unit in dict.fromkeys(weight.unit for weight in weights):
         runtime_of(unit).invalidate(unit)
+        half_stepped.discard(unit)
     for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         runtime.pause(False)
         runtime.lone.after_step()
