@@ -2,11 +2,10 @@
 
 torchrun --nproc-per-node 2 --max-restarts 3 examples/finetune.py --text book.txt
 
-A run that was interrupted goes on from its last checkpoint.
+After Ctrl-C or SIGTERM it saves and stops. The next run goes on from the last checkpoint.
 """
 
 import argparse
-import contextlib
 import resource
 import shutil
 import sys
@@ -100,13 +99,14 @@ def held_out_loss(model, sequences):
 
 def train(model, optimizer, sequences, arguments, checkpoint):
     rank, ranks, batch = dist.get_rank(), dist.get_world_size(), arguments.batch
-    first, saving = 0, None
-    with contextlib.suppress(FileNotFoundError):
-        first = sw.load(checkpoint, model, optimizer)["steps"]
-        say(f"Resumed after step {first}")
+    run = sw.Checkpointer(checkpoint, model, optimizer, every=arguments.save_every, keep=1)
     model.train()
-    progress, start = tqdm(range(first, arguments.steps), disable=rank > 0), time.perf_counter()
-    for step in progress:
+    steps, start = run.steps(arguments.steps), time.perf_counter()
+    progress = tqdm(total=arguments.steps, disable=rank > 0)
+    for done, step in enumerate(steps, 1):
+        if done == 1 and step > 0:
+            say(f"Resumed after step {step}")
+            progress.n = step
         rows = (torch.arange(batch) + (step * ranks + rank) * batch) % len(sequences)
         tokens = sequences[rows].to(model.device)
         optimizer.zero_grad()
@@ -114,16 +114,14 @@ def train(model, optimizer, sequences, arguments, checkpoint):
         loss.backward()
         sw.clip_grad_norm_(model, 1.0)
         optimizer.step()
-        if (step + 1) % arguments.save_every == 0 and step + 1 < arguments.steps:
-            saving = sw.save(checkpoint, model, optimizer, extra={"steps": step + 1}, wait=False)
-        speed = (step + 1 - first) * ranks * tokens.numel() / (time.perf_counter() - start)
+        speed = done * ranks * tokens.numel() / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {loss.item():.3f}, {speed:.0f} tokens/s", refresh=False)
-    if saving is not None:
-        saving.result()
+        progress.update()
+    progress.close()
 
 
 def report_memory(model, optimizer):
-    held = [each for weight in model.parameters() for each in (weight, weight.grad)]
+    held = [*model.parameters(), *(e.grad for e in model.parameters() if e.grad is not None)]
     held += [each for state in optimizer.state.values() for each in state.values() if each.dim()]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024

@@ -104,7 +104,7 @@ def test_the_demo_without_a_download_and_with_a_rank_killed(tmp_path):
     assert re.search(rf"rank 0: {14 // LAUNCHED_RANKS} MiB .* against 14 MiB unsharded", output)
 
     def kill_a_rank(agent):
-        while agent.poll() is None and not list(tmp_path.glob("broken/*/.metadata")):
+        while agent.poll() is None and not list(tmp_path.glob("broken/*/step-*/.metadata")):
             time.sleep(0.01)
         psutil.Process(agent.pid).children()[-1].kill()
 

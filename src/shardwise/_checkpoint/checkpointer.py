@@ -16,13 +16,13 @@ from torch import nn
 from shardwise._api.lookup import runtimes_of
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.load import load
-from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.run_folder import RunFolder
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.snapshot import read_extra
 from shardwise._checkpoint.stop_request import StopRequest
 from shardwise._comm.votes import Vote
 from shardwise._engine.runtime import Runtime
+from shardwise._files import storage
 from shardwise._files.checks import BadFileError, MismatchError
 from shardwise._modules import module_state
 
@@ -35,7 +35,7 @@ _log = logging.getLogger("shardwise")
 class Checkpointer:
     """Resumes a run, saves it regularly, and saves it when the job is told to stop.
 
-        run = shardwise.Checkpointer("runs/a", model, optimizer, extra={"loader": loader}, every=500)
+        run = shardwise.Checkpointer("run", model, optimizer, extra={"loader": loader}, every=500)
         for step, batch in zip(run.steps(100_000), loader):
             ...
 
@@ -65,7 +65,7 @@ class Checkpointer:
             raise ValueError(f"every={every!r} must be a positive number of steps or timedelta.")
         if keep is not None and not _is_count(keep, 1):
             raise ValueError(f"keep={keep!r} must be 1 or more, or None to keep all checkpoints.")
-        self._folder = RunFolder(read_path(path, _PHASE), keep)
+        self._folder = RunFolder(storage.read_path(path, _PHASE), keep)
         self._model, self._every = unwrapped(model, _PHASE), every
         is_list = isinstance(optimizer, (list, tuple))
         self._optimizer = None if is_list else optimizer
@@ -165,7 +165,7 @@ class Checkpointer:
         with group.together():
             if group.is_first:
                 folder.claim(step)
-        arguments = (folder.path_of(step), self._model, self._optimizer)
+        arguments = (storage.address(folder.path_of(step)), self._model, self._optimizer)
         if wait:
             save(*arguments, extra=self._state())
             # No rank exits meanwhile, which would make the launcher end the first one.
@@ -209,10 +209,10 @@ class Checkpointer:
 
     def _load(self, group: CheckpointGroup, step: int) -> str | None:
         """Returns what is damaged, if anything. `load` finds that before it changes the run."""
-        state = self._state()
+        state, path = self._state(), storage.address(self._folder.path_of(step))
         with group.together() as vote:
             try:
-                load(self._folder.path_of(step), self._model, self._optimizer, extra=state)
+                load(path, self._model, self._optimizer, extra=state)
             except BadFileError as error:
                 vote.lowest["damage"] = str(error)
             if self._optimizers and len(state[_OPTIMIZERS]) != len(self._optimizers):

@@ -1,6 +1,5 @@
 """The ranks that save or load together."""
 
-from shardwise._hooks.optimizers import half_stepped
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,6 +19,7 @@ from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime
+from shardwise._hooks.optimizers import half_stepped
 from shardwise._modules import module_state
 from shardwise._setup import world
 from shardwise._weights.drift import DriftError

@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request to stop, which the training loop reads between steps."""
+"""Turning SIGTERM and Ctrl-C into a request to stop, which the loop reads between steps."""
 
 import inspect
 import logging
@@ -78,7 +78,10 @@ def _after_fork() -> None:
     if StopRequest.current is None:
         return
     StopRequest.current.close()
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    callers = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
     if any(name.endswith("dataloader") for name in callers) and sys.platform == "linux":
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -1,10 +1,9 @@
 """Waiting for other ranks, and saying who is missing when the wait is long or fails."""
 
-import signal
-from shardwise._comm import signals
 import contextlib
 import logging
 import re
+import signal
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardwise._comm import signals
 from shardwise._comm.roll_call import RollCall
 
 _LONGEST_ROLL_CALL = 2.0

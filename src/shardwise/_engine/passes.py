@@ -1,8 +1,7 @@
 """A *pass* is one forward or one backward of all ranks. This opens and closes them."""
 
-import time
-from shardwise._comm import signals
 import threading
+import time
 import zlib
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import errors
+from shardwise._comm import errors, signals
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.errors import BackwardError
 from shardwise._comm.votes import Vote
