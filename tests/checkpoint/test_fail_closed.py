@@ -229,17 +229,17 @@ def test_a_checkpoint_beside_an_export(family, tmp_path):
 # URLs
 
 
-def test_a_url_is_refused_and_nothing_is_created(tmp_path, monkeypatch, capsys):
+def test_a_url_that_became_a_path_is_refused_and_nothing_is_created(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     sw.save("run", model := Net())
     mangled = Path("s3://bucket") / "x"
-    for path in ("s3://bucket/x", mangled, mangled.absolute(), os.path.normpath("gs://bucket")):
+    for path in (mangled, mangled.absolute(), os.path.normpath("gs://bucket")):
         for function in (sw.save, sw.load, sw.export):
-            with pytest.raises(ValueError, match="not a URL"):
+            with pytest.raises(ValueError, match="made into a local path"):
                 function(path, model)
         for command in (["inspect", path], ["export", path, "out"], ["export", "run", path]):
             assert main(list(map(str, command))) == 1
-            assert "not a URL" in capsys.readouterr().err
+            assert "made into a local path" in capsys.readouterr().err
     assert os.listdir() == ["run"]
     for path in ("runs/2026-01-01T12:30:00/last", "lr:0.1/last", "C:/runs"):
         assert read_path(path, "save()") == Path(path)

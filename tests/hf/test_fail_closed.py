@@ -19,9 +19,9 @@ from tests.hf.test_trainer import resumable
 pytestmark = pytest.mark.ranks(2, **ONE_TRANSPORT)
 
 
-def test_a_url_is_refused_and_nothing_is_created(tmp_path):
+def test_a_url_that_became_a_path_is_refused_and_nothing_is_created(tmp_path):
     launched(**FSDP)
-    url = "s3://bucket/run"
+    url = os.path.normpath("s3://bucket/run")
     trainer = Trainer(tiny("llama"), arguments(tmp_path / "out"), train_dataset=rows(4))
     accelerator, model = trainer.accelerator, trainer.model
     accelerator.register_save_state_pre_hook(lambda *_: None)
@@ -37,7 +37,7 @@ def test_a_url_is_refused_and_nothing_is_created(tmp_path):
             lambda: Trainer(tiny("llama"), arguments(url)),
             lambda: Accelerator(project_config=ProjectConfiguration(url)),
         ):
-            with pytest.raises(ValueError, match="not a URL"):
+            with pytest.raises(ValueError, match="made into a local path"):
                 call()
     assert set(os.listdir(tmp_path)) <= {"out"}
 

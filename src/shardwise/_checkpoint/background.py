@@ -44,6 +44,7 @@ class _Pending(Future[None]):
 
 
 _pending: list[_Pending] = []
+_is_awaited: list[bool] = []
 
 
 def start(work: Callable[[], None], *, reports: bool) -> Future[None]:
@@ -51,6 +52,11 @@ def start(work: Callable[[], None], *, reports: bool) -> Future[None]:
     _pending.append(future := _Pending(work, reports=reports))
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    # Python shuts its thread pools down before it waits for threads, and a store's client needs
+    # them. Only these handlers run earlier, the last one first.
+    if not _is_awaited:
+        _is_awaited.append(True)
+        threading._register_atexit(_wait)  # type: ignore[attr-defined]
     future.thread.start()
     return future
 
@@ -61,6 +67,11 @@ def finish() -> BaseException | None:
         return None
     _pending[0].thread.join()
     return _pending.pop().unseen
+
+
+def _wait() -> None:
+    for each in _pending:
+        each.thread.join()
 
 
 def _at_exit() -> None:

@@ -1,13 +1,13 @@
 """Writing a snapshot atomically: the old checkpoint is valid until one rename replaces it."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from shardwise._files.boxes import Box
 from shardwise._files.chunked import Chunked, Files, Place
 from shardwise._files.folder import Folder
 from shardwise._files.manifest import OWN_FILE, Stamp, file_name
+from shardwise._files.storage import Location
 from shardwise._files.stored import bytes_of
 
 
@@ -30,12 +31,13 @@ class Commit:
     All ranks call `begin`, and then `finish`, which may run in another thread.
     """
 
-    def __init__(self, group: CheckpointGroup, folder: Path) -> None:
-        self._group, self._folder = group, folder.absolute()
+    def __init__(self, group: CheckpointGroup, folder: Location) -> None:
+        self._group = group
+        self._folder: Any = folder.absolute()
         self._undo = contextlib.ExitStack()
         self._id = ""
 
-    def _path(self, suffix: str, rank: int | None = None) -> Path:
+    def _path(self, suffix: str, rank: int | None = None) -> Any:
         return self._folder / file_name(self._id, suffix, rank)
 
     def begin(self) -> None:
@@ -43,17 +45,20 @@ class Commit:
         with contextlib.ExitStack() as undo:
             with group.together():
                 if group.is_first:
-                    durable.make_folder(folder)
-                    undo.enter_context(durable.locked(folder))
-                    self._remove_stale()
-                    self._id = secrets.token_hex(8)
-                    undo.callback(self._remove_stale)
-                    durable.write(self._path("tmp"), [])
+                    self._claim(undo)
             self._id, theirs = group.share((self._id, str(folder)))
             with group.together():
                 if not group.is_first:
                     self._check_shared(theirs)
             self._undo = undo.pop_all()
+
+    def _claim(self, undo: contextlib.ExitStack) -> None:
+        durable.make_folder(self._folder)
+        undo.enter_context(durable.locked(self._folder))
+        self._remove_stale()
+        self._id = secrets.token_hex(8)
+        undo.callback(self._remove_stale)
+        durable.write(self._path("tmp"), [])
 
     def _check_shared(self, theirs: str) -> None:
         if not self._path("tmp").exists():
@@ -99,44 +104,54 @@ class Commit:
 
     def _write_own(self, snapshot: Snapshot, same: set[tuple[str, str]]) -> None:
         """Write this rank's data file and its report, except what is the `same` as its leader's."""
+        rank = self._group.rank
+        size = sum(item.part.local.nbytes for item in snapshot.tensors.values())
+        produce = functools.partial(self._put_own, snapshot, same)
+        report = durable.stream(self._path("distcp", rank), produce, size=size)
+        durable.write(self._path("tmp", rank), [json.dumps(report).encode()])
+
+    def _put_own(
+        self, snapshot: Snapshot, same: set[tuple[str, str]], put: durable.Put
+    ) -> dict[str, Any]:
         rank, end = self._group.rank, 0
         report: dict[str, Any] = {"tensors": {}, "states": {}, "values": {}}
         differing = {key for key in snapshot.trees if ("tree", key) not in same}
-        with durable.writing(self._path("distcp", rank)) as put:
 
-            def add(data: bytes | memoryview) -> Place:
-                nonlocal end
-                put(data)
-                end += len(data)
-                return Place(rank, end - len(data), len(data), zlib.crc32(data))
+        def add(data: bytes | memoryview) -> Place:
+            nonlocal end
+            put(data)
+            end += len(data)
+            return Place(rank, end - len(data), len(data), zlib.crc32(data))
 
-            for name, item in snapshot.tensors.items():
-                if item.part.is_copy or ("tensor", name) in same:
-                    continue
-                if item.shard_dims is None and rank != item.leader:
-                    name = manifest.of_rank(rank, name)
-                    differing.add(item.state)
-                rows = [
-                    (*add(serialized(piece)), *(start for start, _ in box), *boxes.shape_of(box))
-                    for box, piece in _pieces(item)
-                ]
-                report["tensors"][name] = {
-                    "dtype": checks.dtype_name(item.part.local.dtype),
-                    "shape": item.shape,
-                    "cut": item.shard_dims,
-                    "chunks": ",".join(" ".join(map(str, row)) for row in rows),
-                }
-            report["states"] = {k: add(v) for k, v in snapshot.trees.items() if k in differing}
-            for name, (_, entry) in snapshot.entries.items():
-                if isinstance(entry, bytes):
-                    report["values"][name] = add(entry)
-        durable.write(self._path("tmp", rank), [json.dumps({**report, "size": end}).encode()])
+        for name, item in snapshot.tensors.items():
+            if item.part.is_copy or ("tensor", name) in same:
+                continue
+            if item.shard_dims is None and rank != item.leader:
+                name = manifest.of_rank(rank, name)
+                differing.add(item.state)
+            rows = [
+                (*add(serialized(piece)), *(start for start, _ in box), *boxes.shape_of(box))
+                for box, piece in _pieces(item)
+            ]
+            report["tensors"][name] = {
+                "dtype": checks.dtype_name(item.part.local.dtype),
+                "shape": item.shape,
+                "cut": item.shard_dims,
+                "chunks": ",".join(" ".join(map(str, row)) for row in rows),
+            }
+        report["states"] = {k: add(v) for k, v in snapshot.trees.items() if k in differing}
+        for name, (_, entry) in snapshot.entries.items():
+            if isinstance(entry, bytes):
+                report["values"][name] = add(entry)
+        return {**report, "size": end}
+
+    def _reports(self) -> Iterable[bytes]:
+        return (self._path("tmp", rank).read_bytes() for rank in range(self._group.ranks))
 
     def _merged_reports(self) -> dict[str, Any]:
         merged: dict[str, Any] = {"files": {}, "states": {}, "values": {}, "tensors": {}}
         chunks: dict[str, list[str]] = {}
-        for rank in range(self._group.ranks):
-            report = json.loads(self._path("tmp", rank).read_bytes())
+        for rank, report in enumerate(map(json.loads, self._reports())):
             merged["files"][file_name(self._id, "distcp", rank)] = report["size"]
             merged["values"] |= report["values"]
             for key, place in report["states"].items():
@@ -175,7 +190,11 @@ class Commit:
         for part in dcp.write(entries, files.names):
             body += part
         stamp = Stamp(self._id, zlib.crc32(text), zlib.crc32(body))
-        durable.write(self._path("tmp"), [stamp.encode(), memoryview(body)])
+        self._switch(text, stamp.encode(), body)
+
+    def _switch(self, text: bytes, stamp: bytes, body: bytearray) -> None:
+        """Write the manifest's `text`, and then replace `.metadata`."""
+        durable.write(self._path("tmp"), [stamp, memoryview(body)])
         durable.write(self._path("json"), [text])
         with durable.naming(self._folder / dcp.METADATA):
             for rank in range(self._group.ranks):

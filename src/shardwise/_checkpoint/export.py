@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,14 +19,16 @@ from shardwise._comm import errors
 from shardwise._comm.votes import Vote
 from shardwise._files import boxes, checks, deferred, sources, weight_files
 from shardwise._files.boxes import Box
+from shardwise._files.storage import Location
 from shardwise._files.stored import InMemoryTensor, Stored, bytes_of
+from shardwise._files.urls import Url
 from shardwise._modules import module_state
 
 _PHASE = "export()"
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     *,
     dtype: torch.dtype | str | None = None,
@@ -41,7 +42,7 @@ def export(
     weights pass through host memory a piece at a time, and take no memory on the device.
 
     Args:
-        path: A folder, or a name that ends in `.safetensors` for that one file.
+        path: A folder, or a name that ends in `.safetensors` for that one file. It may be a URL.
         dtype: For floating-point parameters. Buffers keep theirs, and a value that is too large
             for it is an error. The default is the dtype of the shards.
     """
@@ -108,7 +109,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _write(
-    path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
+    path: Location, model: nn.Module, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
 ) -> None:
     one_file, has_lora = weight_files.is_one_file(path), hf_saving.has_lora(model)
     stem = sources.TRANSFORMERS
@@ -130,7 +131,7 @@ def _write(
                 )
                 kept |= hf_saving.kept_in_fp32(model, dtype, tensors)
             tensors = weight_files.as_dtype(tensors, dtype, kept)
-        weight_files.write(stage, stem, tensors, one_file=one_file)
+        weight_files.write(stage, stem, tensors, one_file=one_file, target=path)
 
 
 # The first rank asks for a box in one agreement, and hears in the next who holds which part of it.

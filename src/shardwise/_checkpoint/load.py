@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -17,18 +16,21 @@ from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import SharedFolder
-from shardwise._files import checks, dcp, sources, stored
+from shardwise._comm.votes import Vote
+from shardwise._files import checks, dcp, rereading, sources, stored
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
+from shardwise._files.storage import Location
 from shardwise._files.trees import StateOf
+from shardwise._files.urls import Url
 
 _PHASE = "load()"
 _OPTIMIZER_KEYS = ("optimizer", "optim", "optimizer_state_dict", "optimizer_state", "opt")
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
@@ -69,19 +71,32 @@ def load(
     resumes = optimizer is not None or extra is not None
     is_chosen = resumes or own.name == dcp.METADATA
     parse = sources.open_any if is_chosen else exports_beside.open_both
-    with _restoring(group, own, parse, model, wanted, strict=strict) as (source, plan):
-        plan.resumes = resumes
-        planner = _Planner(plan, source, group, strict=strict)
-        values = planner.add_states(model, optimizer, wanted, elsewhere)
-        if resumes:
-            planner.add_generators(model)
-        exports_beside.check_same(group, model, source)
+
+    def attempt() -> dict[str, Any]:
+        with _restoring(group, own, parse, model, wanted, strict=strict) as (source, plan):
+            plan.resumes = resumes
+            planner = _Planner(plan, source, group, strict=strict)
+            values = planner.add_states(model, optimizer, wanted, elsewhere)
+            if resumes:
+                planner.add_generators(model)
+            exports_beside.check_same(group, model, source)
+        return values
+
+    decide = functools.partial(_tries_again, group)
+    values = rereading.until_whole(own, attempt, watches=group.is_first, decide=decide)
     if isinstance(extra, MutableMapping):
         extra.update({key: values[key] for key in extra if key in values})
     return {**wanted, **values}
 
 
-def load_part(path: Path, model: nn.Module, target: Any) -> None:
+def _tries_again(group: CheckpointGroup, curable: bool, changed: bool) -> bool:
+    if group.ranks > 1 and group.control.watchdog.broken:
+        return False
+    verdict = group.agree(Vote({"curable": curable}, {"changed": changed}))
+    return bool(verdict.lowest["curable"] and verdict.union["changed"])
+
+
+def load_part(path: Location, model: nn.Module, target: Any) -> None:
     """Restore an optimizer of the model, or another object, from its own file or folder."""
     group = group_of(model, _PHASE, writes=False)
     with _restoring(group, path, sources.open_any, model, {}, strict=True) as (source, plan):
@@ -94,7 +109,7 @@ def load_part(path: Path, model: nn.Module, target: Any) -> None:
 @contextlib.contextmanager
 def _restoring(
     group: CheckpointGroup,
-    path: Path,
+    path: Location,
     parse: Callable[[Folder, str | None], Source],
     model: nn.Module,
     extra: Mapping[str, Any],
@@ -103,7 +118,7 @@ def _restoring(
 ) -> Iterator[tuple[Source, Plan]]:
     """Open `path`, let the caller fill in a plan, and then carry the plan out on all ranks."""
 
-    def own_folder(file: str | None) -> Path:
+    def own_folder(file: str | None) -> Location:
         return path.parent if file or path.name == dcp.METADATA else path
 
     shared = SharedFolder(group, lambda: sources.split_path(path), own_folder, parse)

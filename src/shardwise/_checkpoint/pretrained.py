@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,12 +25,14 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.hf_options import HfOptions
-from shardwise._checkpoint.paths import read_path
+from shardwise._checkpoint.paths import read_path, refuse_url
 from shardwise._checkpoint.streaming import SharedFolder
 from shardwise._comm.mesh import ParallelMesh
-from shardwise._files import deferred, stored
+from shardwise._files import deferred, storage, stored
 from shardwise._files.deferred import Deferred
+from shardwise._files.storage import Location
 from shardwise._files.stored import InMemoryTensor, Stored
+from shardwise._files.urls import Url
 from shardwise._setup import reading, world
 from shardwise._setup.mesh_roles import UserMesh
 from shardwise._spec.inventory import Entry
@@ -61,7 +62,7 @@ def from_pretrained(
     the model is in evaluation mode. Ranks that lack the files are sent their parts by the first.
 
     Args:
-        path: A folder, or a name on the Hugging Face hub.
+        path: A folder, its URL, or a name on the Hugging Face hub.
         model_class: An `Auto` class or a concrete one. The default is what the config names.
         dtype: Of the shards. "auto" is the library's choice. With `precision` it keeps each
             weight's dtype in the files, until the weight trains and gets an fp32 shard.
@@ -78,10 +79,16 @@ def from_pretrained(
     if (older := options.pop("torch_dtype", None)) and dtype in ("auto", None):
         dtype = older
     with group.together():
-        own, name = read_path(path, _PHASE), os.fspath(path)
+        own = read_path(path, _PHASE)
+        name = str(own) if storage.is_url(path) else os.fspath(path)
         computed = _options.read_precision(sharding.get("precision")).param_dtype
         wanted = read_dtype(None if dtype == "auto" else dtype)
         asked = _with_config_read(hf_options.read(model_class, options))
+        if asked.trust_remote_code and isinstance(own, Url):
+            raise ValueError(
+                f"transformers cannot import a model's code from {own}. Import the class "
+                "yourself, and pass it as model_class, without trust_remote_code."
+            )
 
     folder, repository = _find(group, name, own, asked)
     code = None
@@ -153,6 +160,7 @@ def _with_config_read(asked: HfOptions) -> HfOptions:
     """If `config` is a path or a name on the hub, replace it with what is there."""
     if not isinstance(asked.config, (str, os.PathLike)):
         return asked
+    refuse_url(asked.config, "config=", "Pass the config itself.")
     where = {"pretrained_model_name_or_path": os.fspath(asked.config), **asked.fetching}
     config, rest = hf_configs.read_config(
         where, asked.kind, asked.settings, trusts=asked.trust_remote_code
@@ -161,10 +169,12 @@ def _with_config_read(asked: HfOptions) -> HfOptions:
 
 
 def _find(
-    group: CheckpointGroup, name: str, own: Path, asked: HfOptions
-) -> tuple[Path, hub.Repository | None]:
+    group: CheckpointGroup, name: str, own: Location, asked: HfOptions
+) -> tuple[Location, hub.Repository | None]:
     """The folder on this host, which need not exist. The first rank says what the name means."""
-    if group.share(own.is_dir()):
+    with group.together():
+        is_folder = group.is_first and own.is_dir()
+    if group.share(is_folder):
         return own / (asked.fetching.get("subfolder") or ""), None
     with group.together():
         if group.is_first and own.exists():
@@ -212,7 +222,7 @@ def _build_transformers(found: Published, asked: HfOptions, dtype: Any, init: An
 def _load_custom_generate(
     group: CheckpointGroup,
     model: Any,
-    own: Path,
+    own: Location,
     repository: hub.Repository | None,
     code: dict[str, Any],
 ) -> None:

@@ -8,16 +8,17 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from shardwise._checkpoint import background, hf_saving, snapshot
-from shardwise._checkpoint.commit import Commit
 from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
+from shardwise._checkpoint.store_commit import commit_to
+from shardwise._files.urls import Url
 
 _PHASE = "save()"
 
 
 @overload
 def save(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
@@ -28,7 +29,7 @@ def save(
 
 @overload
 def save(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
@@ -38,7 +39,7 @@ def save(
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     *,
@@ -53,7 +54,7 @@ def save(
     Its other files are left alone. Each rank's random number generators are saved too.
 
     Args:
-        path: A folder that all ranks share.
+        path: A folder that all ranks share, or a URL such as `s3://bucket/run`.
         model: In a pipeline, this rank's stage or a list of its stages. All stages are saved.
         extra: Other state by name: objects with `state_dict()`, tensors and plain values.
         wait: `False` returns a future as soon as the state is copied to host memory. A failure
@@ -63,7 +64,7 @@ def save(
     model = unwrapped(model, _PHASE)
     group = group_of(model, _PHASE, writes=True)
     with group.together():
-        commit = Commit(group, read_path(path, _PHASE))
+        commit = commit_to(group, read_path(path, _PHASE))
     state = snapshot.take(group, model, optimizer, extra)
     with group.together():
         is_entire = len(group.leaders) == 1

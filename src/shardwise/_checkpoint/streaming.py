@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from shardwise._checkpoint.group import CheckpointGroup
-from shardwise._files import boxes, deferred
+from shardwise._files import boxes, dcp, deferred, manifest
 from shardwise._files.checks import BadFileError
 from shardwise._files.folder import Folder
+from shardwise._files.storage import Location
+from shardwise._files.store_folder import StoreFolder, open_folder
+from shardwise._files.urls import Url
 
 T = TypeVar("T")
 
@@ -31,10 +34,23 @@ def _sample(folder: Folder, name: str) -> int:
     return checksum
 
 
-def _stamp(folder: Folder, name: str) -> tuple[int, ...]:
-    """Identify a file. Hosts that share one file get the same result."""
-    found = os.stat(folder.path / name)
-    return found.st_size, found.st_mtime_ns, found.st_ino
+def _starts(folder: Folder) -> dict[str, bytes]:
+    """The stamp of a checkpoint in a store. A rank that read it later might get a newer one."""
+    if not isinstance(folder, StoreFolder) or not folder.has(dcp.METADATA):
+        return {}
+    length = min(folder.size(dcp.METADATA), manifest.STAMP_BYTES)
+    return {dcp.METADATA: folder.keep_start(dcp.METADATA, length)}
+
+
+def _following_in_store(path: Location, seen: dict[str, Any]) -> Folder:
+    if not isinstance(path, Url) or str(path) != seen["path"]:
+        raise OSError(
+            f"{path} is not the folder that the first rank reads, {seen['path']}. Pass the same "
+            "URL on all ranks."
+        )
+    folder = StoreFolder(path)
+    folder.follow(seen["listing"], seen["sizes"], seen["starts"])
+    return folder
 
 
 class _Follower(Folder):
@@ -53,7 +69,7 @@ class _Follower(Folder):
 
     def check(self, samples: dict[str, int]) -> None:
         for name in sorted(samples.keys() - self.absent):
-            same_size = os.stat(self.path / name).st_size == self.sizes[name]
+            same_size = self.identity(name)[0] == self.sizes[name]
             if not same_size or _sample(self, name) != samples[name]:
                 raise BadFileError(
                     f"{self.label(name)} differs from the first rank's. Copy it again, or remove "
@@ -82,8 +98,8 @@ class SharedFolder(Generic[T]):
     def __init__(
         self,
         group: CheckpointGroup,
-        locate: Callable[[], tuple[Path, Any]],
-        own_folder: Callable[[Any], Path],
+        locate: Callable[[], tuple[Location, Any]],
+        own_folder: Callable[[Any], Location],
         parse: Callable[[Folder, Any], T],
     ) -> None:
         """`locate` returns rank 0's folder, and a hint that `own_folder` and `parse` take."""
@@ -101,17 +117,22 @@ class SharedFolder(Generic[T]):
         with group.together():
             if group.is_first:
                 path, hint = locate()
-                self.folder = folder = Folder(path)
+                self.folder = folder = open_folder(path)
+                starts = _starts(folder)
                 self.found: T = parse(folder, hint)
-                stamps = {name: _stamp(folder, name) for name in list(folder.opened)}
+                stamps = {name: folder.identity(name) for name in list(folder.opened)}
                 seen = {"sizes": folder.sizes, "listing": folder.listing(), "stamps": stamps}
-                seen["hint"] = hint
+                seen |= {"hint": hint, "starts": starts, "path": str(path)}
+                seen["is_in_store"] = isinstance(path, Url)
         seen = group.share(seen)
         with group.together() as vote:
-            if not group.is_first:
-                self.folder = follower = _Follower(own_folder(seen["hint"]), group, seen)
-                present = seen["stamps"].keys() - follower.absent
-                copies = [e for e in present if _stamp(follower, e) != seen["stamps"][e]]
+            own = own_folder(seen["hint"])
+            if not group.is_first and (seen["is_in_store"] or isinstance(own, Url)):
+                self.folder = _following_in_store(own, seen)
+            elif not group.is_first:
+                self.folder = follower = _Follower(own, group, seen)
+                present = [name for name in seen["stamps"] if name not in follower.absent]
+                copies = [e for e in present if follower.identity(e) != seen["stamps"][e]]
                 vote.union["copies"] = bool(copies)
                 vote.union["clients"] = 1 << group.rank if follower.absent else 0
         if vote.union.get("copies"):

@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,11 @@ from shardwise._checkpoint.diffusers_saving import LORA_METADATA
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import matched_names
-from shardwise._files import checks, distributed_safetensors, sources, weight_files
+from shardwise._files import checks, distributed_safetensors, rereading, sources, weight_files
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
+from shardwise._files.storage import Location
+from shardwise._files.store_folder import open_folder
 from shardwise._files.stored import Stored
 
 _PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)(_[a-z0-9_]+)?$")
@@ -97,7 +98,7 @@ def _warn(warning: str) -> None:
     print(f"shardwise export: {warning}", file=sys.stderr)
 
 
-def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str, Stored]:
+def _convert(folder: Folder, source: Source, out: Location, dtype: Any) -> dict[str, Stored]:
     tensors = matched_names(source.weights(), [])
     if others := [name for name, each in tensors.items() if not isinstance(each, Stored)]:
         raise ValueError(
@@ -127,15 +128,19 @@ def _convert(folder: Folder, source: Source, out: Path, dtype: Any) -> dict[str,
         for name, value in files.items():
             hf_saving.write_config(stage / name, value, None if is_diffusers else dtype)
         one_file = weight_files.is_one_file(out)
-        weight_files.write(stage, stem, tensors, one_file=one_file, metadata=lora)
+        weight_files.write(stage, stem, tensors, one_file=one_file, metadata=lora, target=out)
     return tensors
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, file = sources.split_path(read_path(arguments.path, "export"))
-    out = read_path(arguments.out, "export")
-    with contextlib.closing(Folder(path)) as folder:
-        tensors = _convert(folder, sources.open_any(folder, file), out, arguments.dtype)
+    given, out = read_path(arguments.path, "export"), read_path(arguments.out, "export")
+
+    def convert() -> dict[str, Stored]:
+        path, file = sources.split_path(given)
+        with contextlib.closing(open_folder(path)) as folder:
+            return _convert(folder, sources.open_any(folder, file), out, arguments.dtype)
+
+    tensors = rereading.until_whole(given, convert)
     count, nbytes = len(tensors), sum(each.nbytes for each in tensors.values())
     if arguments.json:
         print(json.dumps({"ok": True, "path": str(out), "tensors": count, "bytes": nbytes}))

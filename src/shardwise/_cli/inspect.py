@@ -10,10 +10,14 @@ from typing import Any
 
 from shardwise import _text as text
 from shardwise._checkpoint.paths import read_path
-from shardwise._files import checks, sources, trees
-from shardwise._files.folder import Folder
+from shardwise._files import checks, rereading, sources, trees
 from shardwise._files.sources import Source
+from shardwise._files.store_folder import open_folder
 from shardwise._files.stored import Stored
+
+
+class _FailedError(OSError):
+    """Holds a report with errors, which a save by another job may have caused."""
 
 
 def _tensors_of(source: Source) -> dict[str, Stored]:
@@ -88,9 +92,20 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, file = sources.split_path(read_path(arguments.path, "inspect"))
-    with contextlib.closing(Folder(path)) as folder:
-        report = _report(sources.open_any(folder, file))
+    given = read_path(arguments.path, "inspect")
+
+    def verified() -> dict[str, Any]:
+        path, file = sources.split_path(given)
+        with contextlib.closing(open_folder(path)) as folder:
+            report = _report(sources.open_any(folder, file))
+        if not report["ok"]:
+            raise _FailedError(report)
+        return report
+
+    try:
+        report = rereading.until_whole(given, verified)
+    except _FailedError as failed:
+        (report,) = failed.args
     if arguments.json:
         print(json.dumps(report))
     else:

@@ -11,7 +11,7 @@ from shardwise._cli import export, inspect, plan
 from shardwise._text import printable
 
 _EXIT_CODES = "Exit codes: 0 for success, 1 for a missing or damaged file, 2 for bad arguments."
-_PATH = "a checkpoint's folder, safetensors (a file or a folder), or a file from torch.save"
+_PATH = "the path or URL of a checkpoint, of safetensors, or of a file from torch.save"
 
 
 def _parser() -> argparse.ArgumentParser:

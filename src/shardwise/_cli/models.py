@@ -15,8 +15,10 @@ from shardwise._checkpoint import hf_configs, hf_private, hub
 from shardwise._checkpoint.hf_saving import CONFIG
 from shardwise._cli import diffusion, limits
 from shardwise._cli.diffusion import floats
+from shardwise._files import storage
 from shardwise._files.checks import BadFileError
-from shardwise._files.folder import Folder
+from shardwise._files.storage import Location
+from shardwise._files.store_folder import open_folder
 from shardwise._transforms.precision.casts import Cast
 
 MAX_TENSORS = 100_000
@@ -44,8 +46,8 @@ class Example(NamedTuple):
     """Why the model may refuse the sequence."""
 
 
-def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
-    path = Path(name).expanduser()
+def find_config(name: str, subfolder: str | None, revision: str | None) -> Location:
+    path = storage.read_path(name, "plan")
     places = [subfolder] if subfolder else ["", *_PIPELINE]
     if revision and path.exists():
         raise ValueError(f"--revision is for a name on the hub, and {path} is a local path.")
@@ -55,7 +57,7 @@ def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
         return path
     if path.is_dir():
         files = [path / place / CONFIG for place in places]
-        if (found := next(filter(Path.exists, files), None)) is None:
+        if (found := next((each for each in files if each.exists()), None)) is None:
             raise FileNotFoundError(f"{files[0]} is missing. Pass a model's folder or its config.")
         return found
     if not hub.NAME.fullmatch(name):
@@ -102,10 +104,10 @@ def _building(label: str) -> Iterator[None]:
 
 
 def example_of(
-    path: Path, shape: Shape, dtype: torch.dtype, code: dict[str, Any] | None
+    path: Location, shape: Shape, dtype: torch.dtype, code: dict[str, Any] | None
 ) -> Example:
     """`code` says where to find the model's own code, if the user trusts it."""
-    with contextlib.closing(Folder(path.parent)) as folder:
+    with contextlib.closing(open_folder(path.parent)) as folder:
         config = folder.read_json(path.name)
     limits.check(config, str(path))
     if "_class_name" in config and "model_type" not in config:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwise._checkpoint.export import read_dtype
+from shardwise._checkpoint.paths import refuse_url
 from shardwise._cli import models
 from shardwise._options import Precision, read_precision
 from shardwise._planner import page, report
@@ -170,6 +171,8 @@ def run(given: argparse.Namespace) -> int:
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise ValueError(f"--html {html} cannot be written. Name a file in a folder that exists.")
     path = models.find_config(given.model, given.subfolder, given.revision)
+    if given.trust_remote_code:
+        refuse_url(given.model, "--trust-remote-code")
     is_local = Path(given.model).expanduser().exists()
     code = {"pretrained_model_name_or_path": str(path.parent) if is_local else given.model}
     code |= {"revision": given.revision} if given.revision else {}

@@ -5,6 +5,12 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
+
+from shardwise._files.storage import Location
+from shardwise._files.urls import Url
+
+T = TypeVar("T")
 
 LOCK = ".shardwise-lock"
 
@@ -45,7 +51,17 @@ def writing(path: Path) -> Iterator[Put]:
             os.close(descriptor)
 
 
-def write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def stream(path: Location, produce: Callable[[Put], T], *, size: int = 0, new: bool = False) -> T:
+    """Write what `produce` puts. For a store it may be called again: see `Url.upload`."""
+    if isinstance(path, Url):
+        return path.upload(produce, size=size, new=new)
+    with writing(path) as put:
+        return produce(put)
+
+
+def write(path: Location, parts: Iterable[bytes | memoryview]) -> None:
+    if isinstance(path, Url):
+        return path.write_bytes(b"".join(parts))
     with writing(path) as put:
         for part in parts:
             put(part)
@@ -75,12 +91,12 @@ def make_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Lock `folder`. Otherwise two jobs would remove each other's files as leftovers.
+def locked(folder: Path, name: str = LOCK) -> Iterator[None]:
+    """Take a lock in `folder`. Otherwise two jobs would remove each other's files.
 
     The lock ends with the process. A file system without locks gives no protection.
     """
-    path = folder / LOCK
+    path = folder / name
     with naming(folder):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:

@@ -9,6 +9,8 @@ from typing import Any
 
 from shardwise._files import checks
 from shardwise._files.checks import BadFileError, RefusedError
+from shardwise._files.storage import Location
+from shardwise._files.urls import Url
 
 _MAX_OPEN_FILES = 128
 _READ_AHEAD = 16 << 10
@@ -20,8 +22,8 @@ class Folder:
     threads = 4
     """The number of concurrent reads. A network file system needs several to be fast."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Location) -> None:
+        self.path: Any = path if isinstance(path, Url) else Path(path)
         self.sizes: dict[str, int | None] = {}
         """Every file that was asked for, with `None` for those that are absent."""
         self.opened: dict[str, int | None] = {}
@@ -65,12 +67,25 @@ class Folder:
                 f"{end:,}. Copy or download it again."
             )
 
-    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+    def _keep_open(self, name: str) -> int | None:
         with self._lock:
             kept = self.opened.get(name)
             if kept is None and len(self.opened) < _MAX_OPEN_FILES:
                 kept = self.opened[name] = self._open(name)
             self.opened.setdefault(name, None)
+        return kept
+
+    def identity(self, name: str) -> tuple[int, ...]:
+        """Identify the file that reads get, even if its name goes to another meanwhile.
+
+        Hosts that share one file get the same result.
+        """
+        kept = self._keep_open(name)
+        found = os.stat(self.path / name if kept is None else kept)
+        return found.st_size, found.st_mtime_ns, found.st_ino
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        kept = self._keep_open(name)
         descriptor = self._open(name) if kept is None else kept
         try:
             while out.nbytes:
@@ -129,7 +144,7 @@ class Folder:
 class InMemory(Folder):
     """Bytes that have been read and verified, so that a parser need not read them again."""
 
-    def __init__(self, path: Path, data: bytearray) -> None:
+    def __init__(self, path: Location, data: bytearray) -> None:
         super().__init__(path)
         self._data = memoryview(data)
 

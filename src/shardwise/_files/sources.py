@@ -1,7 +1,6 @@
 """Detecting the format of the weights at a path, and opening them. Only headers are read."""
 
 import errno
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,9 @@ from shardwise._files import (
 from shardwise._files.checks import BadFileError, MismatchError, RefusedError
 from shardwise._files.folder import Folder, Window
 from shardwise._files.manifest import Manifest
+from shardwise._files.storage import Location
 from shardwise._files.stored import Stored
+from shardwise._files.urls import Url
 
 INDEX = ".index.json"
 TRANSFORMERS, DIFFUSERS, LORA = "model", "diffusion_pytorch_model", "pytorch_lora_weights"
@@ -87,9 +88,9 @@ def resolved(value: Any, label: str, *, reads: bool = True) -> Any:
     return visit(value, 0)
 
 
-def split_path(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+def split_path(path: str | Location) -> tuple[Location, str | None]:
     """Return the folder, and the file's name if `path` names a weight file."""
-    path = Path(path).expanduser()
+    path = path if isinstance(path, Url) else Path(path).expanduser()
     if path.is_dir():
         return path, None
     if not path.exists():

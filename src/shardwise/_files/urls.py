@@ -16,6 +16,7 @@ import re
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
@@ -150,7 +151,6 @@ class Url:
         """Another process may have changed what fsspec remembers. `None` means absent."""
 
         def work() -> T | None:
-            self._fs.invalidate_cache(self._key)
             self._fs.invalidate_cache()
             try:
                 return ask(self._key, **options)
@@ -291,18 +291,13 @@ class Url:
 
     def remove(self, names: list[str]) -> None:
         """Remove files of this folder. Not with fsspec's `rm`, which reads names as patterns."""
-        from concurrent.futures import ThreadPoolExecutor
 
         def one(file: Url) -> None:
             with contextlib.suppress(FileNotFoundError):
                 file._request("remove", lambda: self._fs.rm_file(file._key))
 
-        try:
-            with ThreadPoolExecutor(8, "shardwise-remove") as pool:
-                list(pool.map(one, [self / name for name in names]))
-        except RuntimeError:  # A save in the background outlives the main thread, and its pools.
-            for name in names:
-                one(self / name)
+        with ThreadPoolExecutor(8, "shardwise-remove") as pool:
+            list(pool.map(one, [self / name for name in names]))
 
     def rmdir(self) -> None:
         """Remove this folder, once it is empty, on a file system that has real folders."""

@@ -1,20 +1,24 @@
 """Writing a folder of safetensors files, replacing any earlier export in it."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
-from shardwise._files import distributed_safetensors, durable, safetensors
+from shardwise._files import distributed_safetensors, durable, safetensors, storage, store_exports
 from shardwise._files.boxes import Box
 from shardwise._files.deferred import Cast
 from shardwise._files.sources import INDEX, TRANSFORMERS
+from shardwise._files.storage import Location
 from shardwise._files.stored import Stored
+from shardwise._files.urls import Url
 
 MAX_FILE_BYTES = 50_000_000_000
 """The default `max_shard_size` of transformers' `save_pretrained`."""
@@ -25,7 +29,7 @@ _WEIGHTS = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 _STAGE = ".shardwise-export"
 
 
-def is_one_file(path: Path) -> bool:
+def is_one_file(path: Location) -> bool:
     return path.suffix.lower() == ".safetensors" and not path.is_dir()
 
 
@@ -64,30 +68,39 @@ def as_dtype(
 
 
 @contextlib.contextmanager
-def staged(path: Path, stem: str, *, is_adapter: bool = False) -> Iterator[Path]:
+def staged(path: Location, stem: str, *, is_adapter: bool = False) -> Iterator[Path]:
     """Yield a staging folder, whose files move to `path` once all of them are on disk."""
-    folder = path.parent if is_one_file(path) else path
+    one_file = is_one_file(path)
+    folder = path.parent if one_file else path
     others = (_SINGLE, f"{_SINGLE}{INDEX}") if is_adapter else ("adapter_config.json",)
     for name in others:
-        if not is_one_file(path) and (folder / name).exists():
+        if not one_file and (folder / name).exists():
             raise FileExistsError(
                 f"{folder} has {name}, and transformers would put the adapter on top of the full "
                 "weights beside it. Export to another folder, or remove the earlier export."
             )
-    beside = os.listdir(path) if path.is_dir() and not is_adapter else ()
+    beside = () if one_file or is_adapter else storage.names_in(path)
     if name_of_shard := next(filter(distributed_safetensors.FILE.fullmatch, beside), None):
         raise FileExistsError(
             f"{folder} has {name_of_shard}, and transformers would mix the weights of the two "
             "saves. Export to another folder."
         )
-    stage = folder / _STAGE
+    if isinstance(path, Url):
+        weights = re.compile(f"({stem}|adapter_model){_WEIGHTS}")
+        with store_exports.staged(path, stem, weights, one_file=one_file) as stage:
+            yield stage
+        return
+    assert isinstance(folder, Path)
+    # Jobs that export different files share neither a lock nor a staging folder.
+    own = f"-{zlib.crc32(os.fsencode(path.name)):08x}" if one_file else ""
+    stage = folder / (_STAGE + own)
     durable.make_folder(folder)
-    with durable.locked(folder):
+    with durable.locked(folder, durable.LOCK + own):
         shutil.rmtree(stage, ignore_errors=True)
         try:
             durable.make_folder(stage)
             yield stage
-            if is_one_file(path):
+            if one_file:
                 os.replace(stage / f"{stem}.safetensors", path)
             else:
                 _move_in(stage, folder, re.compile(stem + _WEIGHTS))
@@ -120,7 +133,15 @@ def write(
     *,
     one_file: bool,
     metadata: Mapping[str, str] | None = None,
+    target: Location | None = None,
 ) -> None:
+    """If the `target` of `staged` is in a store, the weights go there, and not into `stage`."""
+
+    def place(name: str) -> Location:
+        if isinstance(target, Url):
+            return target if one_file else target / name
+        return stage / name
+
     groups: list[dict[str, Stored]] = [{}]
     size = 0
     for name, stored in tensors.items():
@@ -134,10 +155,10 @@ def write(
     for number, group in enumerate(groups, 1):
         part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
         file = f"{stem}{part}.safetensors"
-        with durable.writing(stage / file) as put:
-            safetensors.write(put, group, metadata)
+        produce = functools.partial(safetensors.write, tensors=group, metadata=metadata)
+        durable.stream(place(file), produce, size=sum(e.nbytes for e in group.values()), new=True)
         weight_map |= dict.fromkeys(group, file)
     if len(groups) > 1:
         total = sum(each.nbytes for each in tensors.values())
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        durable.write(stage / f"{stem}.safetensors{INDEX}", [json.dumps(index, indent=2).encode()])
+        durable.write(place(f"{stem}.safetensors{INDEX}"), [json.dumps(index, indent=2).encode()])

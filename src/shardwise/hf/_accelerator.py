@@ -23,7 +23,7 @@ from shardwise._api.clip import clip_grad_norm_
 from shardwise._api.lookup import is_called_alone, runtimes_of
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint.group import unwrapped
-from shardwise._checkpoint.paths import refuse_url
+from shardwise._checkpoint.paths import refuse_mangled, refuse_url
 from shardwise._eager.saving import with_full_tensors
 from shardwise._engine.runtime import Runtime
 from shardwise._hooks import out_of_memory
@@ -32,7 +32,7 @@ from shardwise._modules import module_state
 from shardwise._options import Precision
 from shardwise._patching import attributes, variables
 from shardwise._setup import world
-from shardwise.hf import _model_files, _models, _saving, _sources, _states
+from shardwise.hf import _local_copies, _model_files, _models, _saving, _sources, _states
 from shardwise.hf._keys import ParsedKey
 from shardwise.hf._settings import Settings, settle
 
@@ -74,8 +74,8 @@ class Accelerator(_Stock):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(_Stock).bind(*args, **kwargs).arguments
         _refuse_other_engines(given)
-        refuse_url(given.get("project_dir"), "project_dir")
-        refuse_url(getattr(given.get("project_config"), "project_dir", None), "project_dir")
+        refuse_mangled(given.get("project_dir"), "project_dir")
+        refuse_mangled(getattr(given.get("project_config"), "project_dir", None), "project_dir")
         plugin, parallelism = given.pop("fsdp_plugin", None), given.pop("parallelism_config", None)
         if plugin is not None and not isinstance(plugin, accelerate.FullyShardedDataParallelPlugin):
             raise TypeError("fsdp_plugin must be a FullyShardedDataParallelPlugin.")
@@ -285,28 +285,31 @@ class Accelerator(_Stock):
         safe_serialization: bool = True,
     ) -> None:
         """For `.bin` files, or if it calls this alone, the main process holds the full model."""
-        refuse_url(save_directory, "save_model()")
+        refuse_mangled(save_directory, "save_model()")
         if os.path.isfile(save_directory):
             raise NotADirectoryError(
                 f"save_model() takes a folder, and {save_directory} is a file."
             )
-        if is_called_alone(model, "save_model()", save_directory):
-            return super().save_model(model, save_directory, max_shard_size, safe_serialization)
-        if safe_serialization:
+        is_alone = is_called_alone(model, "save_model()", save_directory)
+        if safe_serialization and not is_alone:
             return _model_files.save_model(model, save_directory, max_shard_size)
-        super().save_model(model, save_directory, max_shard_size, safe_serialization)
-        return self.wait_for_everyone()
+        with _local_copies.for_writing(save_directory, "save_model()") as folder:
+            super().save_model(model, folder, max_shard_size, safe_serialization)
+        return None if is_alone else self.wait_for_everyone()
 
     def save_state(
         self, output_dir: Any = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
-    ) -> Path:
+    ) -> Path | str:
         """One checkpoint, which resumes on any number of ranks.
 
         A rank that calls this alone writes Accelerate's own files, as under DDP.
         """
-        refuse_url(output_dir, "save_state()")
+        refuse_mangled(output_dir, "save_state()")
         sharded = next((each for each in self._models if module_state.units_under(each)), None)
         if sharded is not None and is_called_alone(sharded, "save_state()", output_dir):
+            is_numbered = self.project_configuration.automatic_checkpoint_naming
+            cure = "Call it on all ranks."
+            refuse_url(self.project_dir if is_numbered else output_dir, "A lone save_state()", cure)
             return super().save_state(output_dir, safe_serialization, **save_model_func_kwargs)
         idle = [*save_model_func_kwargs] + ([] if safe_serialization else ["safe_serialization"])
         if idle:  # Under DDP the keywords have no effect either: they are DeepSpeed's.

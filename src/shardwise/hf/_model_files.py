@@ -7,6 +7,7 @@ library, or only the adapter, and `load_checkpoint_in_model` skips names that it
 import contextlib
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch import nn
 from shardwise import _private
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.export import export
-from shardwise._checkpoint.group import group_of, unwrapped
+from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._files import sources, weight_files
+from shardwise._files.urls import Url
 from shardwise._patching import attributes
+from shardwise.hf import _local_copies
 
 _PHASE = "save_model()"
 
@@ -43,8 +46,10 @@ def save_model(model: nn.Module, path: Any, max_shard_size: int | str) -> None:
     group = group_of(model, _PHASE, writes=True, allows_gathered=True)
     with group.together():
         folder, limit = read_path(path, _PHASE), convert_file_size_to_int(max_shard_size)
-        if group.is_first:
+        if group.is_first and isinstance(folder, Path):
             folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(folder, Url):
+        return _save_in_store(group, model, folder, limit)
     scratch = folder / f".shardwise-{secrets.token_hex(4)}"  # Only the first rank's is used.
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -56,6 +61,22 @@ def save_model(model: nn.Module, path: Any, max_shard_size: int | str) -> None:
             if group.is_first:
                 _publish(model, scratch, folder)
                 stack.close()  # Before the other ranks return, and list the folder.
+
+
+def _save_in_store(group: CheckpointGroup, model: nn.Module, url: Url, limit: int) -> None:
+    with attributes(weight_files, MAX_FILE_BYTES=limit):
+        export(url, _Weights(model))
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as stage:
+        if hf_saving.has_adapters(model):
+            export(stage, model)
+        with group.together():
+            if (
+                group.is_first
+                and hf_saving.is_transformers(model)
+                and not hf_saving.has_adapters(model)
+            ):
+                hf_saving.write_configs(Path(stage), model, None)
+            _local_copies.upload(Path(stage), url, replaces=False)
 
 
 def _publish(model: nn.Module, scratch: Path, folder: Path) -> None:

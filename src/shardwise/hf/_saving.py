@@ -12,9 +12,10 @@ from shardwise._api.lookup import is_called_alone
 from shardwise._api.state import full_state_dict
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
-from shardwise._checkpoint.paths import refuse_url
+from shardwise._checkpoint.paths import refuse_mangled
 from shardwise._hooks.saving import transformers_save
 from shardwise._modules import module_state
+from shardwise.hf import _local_copies
 
 _FOR_DDP = ("is_main_process", "save_function", "state_dict")
 
@@ -32,7 +33,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     stock = types.MethodType(type(model).save_pretrained, model)
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     given |= given.pop("kwargs", {})
-    refuse_url(given.get("save_directory"), "save_pretrained()")
+    refuse_mangled(given.get("save_directory"), "save_pretrained()")
     state = given.get("state_dict")
     is_sharded = state is None and any(isinstance(each, DTensor) for each in model.parameters())
     if is_sharded and not is_called_alone(model, "save_pretrained()", given["save_directory"]):
@@ -43,6 +44,8 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         given |= {"state_dict": state, "is_main_process": bool(state)}
     if state == {} and hf_saving.has_adapters(model):
         return None  # The other ranks' share of `get_state_dict`, in which PEFT would look.
-    if _hf_conventions.is_transformers_save(stock):
-        return transformers_save(model, stock, **given)
-    return stock(**given)
+    with _local_copies.for_writing(given["save_directory"], "save_pretrained()") as folder:
+        given["save_directory"] = folder
+        if _hf_conventions.is_transformers_save(stock):
+            return transformers_save(model, stock, **given)
+        return stock(**given)

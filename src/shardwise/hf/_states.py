@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,22 @@ from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.load import load, load_part
 from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.save import save
-from shardwise._files import dcp, manifest, safetensors, sources
+from shardwise._files import dcp, manifest, safetensors, sources, storage
 from shardwise._files.checks import MismatchError
-from shardwise._files.folder import Folder
 from shardwise._files.sources import ADAPTER
+from shardwise._files.storage import Location
+from shardwise._files.store_folder import open_folder
+from shardwise._files.urls import Url
+from shardwise.hf import _local_copies
 
 
-def is_ours(folder: Path) -> bool:
+def is_ours(folder: Location) -> bool:
     """Whether `folder` has a shardwise checkpoint, even a damaged one, which `load` reports."""
-    names = [each.name for each in folder.iterdir()] if folder.is_dir() else []
+    names = storage.names_in(folder)
     return dcp.METADATA in names or any(map(manifest.OWN_FILE.fullmatch, names))
 
 
-def numbered(folder: Path, prefix: str) -> list[Path]:
+def numbered(folder: Location, prefix: str) -> list[Location]:
     """The entries of `folder` that are named `prefix` and a number, in ascending order."""
     found = [each for each in folder.glob(f"{prefix}*") if each.name[len(prefix) :].isdecimal()]
     return sorted(found, key=lambda each: int(each.name[len(prefix) :]))
@@ -43,17 +45,19 @@ def inner(optimizer: Any) -> Any:
 # What the stock classes save, under DDP and under both kinds of FSDP's state dicts
 
 
-def _first(folder: Path, names: list[str]) -> Path | None:
+def _first(folder: Location, names: list[str]) -> Location | None:
     return next((folder / name for name in names if (folder / name).exists()), None)
 
 
-def stock_model(folder: Path, index: int = 0) -> Path | None:
+def stock_model(folder: Location, index: int = 0) -> Location | None:
     ending = f"_{index}" if index else ""
     names = [f"pytorch_model_fsdp_{index}", f"pytorch_model_fsdp{ending}.bin"]
     return _first(folder, [*names, f"model{ending}.safetensors", f"pytorch_model{ending}.bin"])
 
 
-def load_stock_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: int = 0) -> bool:
+def load_stock_optimizer(
+    folder: Location, model: nn.Module, optimizer: Any, index: int = 0
+) -> bool:
     ending = f"_{index}" if index else ""
     found = _first(folder, [f"optimizer_{index}", f"optimizer{ending}.bin", "optimizer.pt"])
     if found is not None:
@@ -65,7 +69,7 @@ def load_stock_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: 
 
 
 @contextlib.contextmanager
-def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
+def without_base(model: nn.Module, folder: Location) -> Iterator[None]:
     """Omit an adapter model's frozen weights from its state dict: the script loads them again.
 
     It keeps those that PEFT has put in the adapter's file there, such as resized embeddings.
@@ -76,7 +80,7 @@ def without_base(model: nn.Module, folder: Path) -> Iterator[None]:
         return
     adapters, kept = set(model.peft_config), set[str]()  # type: ignore[arg-type]
     for path in (each for depth in ("", "*/") for each in folder.glob(depth + ADAPTER)):
-        with contextlib.closing(Folder(path.parent)) as files:
+        with contextlib.closing(open_folder(path.parent)) as files:
             kept.update(safetensors.read(files, path.name))
     base = [
         name
@@ -111,17 +115,17 @@ def _parts(accelerator: Any) -> tuple[nn.Module, Any, dict[str, Any]]:
     return extra.pop("model_0", nn.Module()), extra.pop("optimizer_0", None), extra
 
 
-def _checkpoints(accelerator: Any) -> Path:
+def _checkpoints(accelerator: Any) -> Location:
     return read_path(accelerator.project_dir, "project_dir") / "checkpoints"
 
 
-def _complete(accelerator: Any) -> list[Path]:
+def _complete(accelerator: Any) -> list[Location]:
     """The finished checkpoints: they have the last file that we write, or that Accelerate does."""
     found = numbered(_checkpoints(accelerator), "checkpoint_")
     return [each for each in found if _first(each, [dcp.METADATA, "random_states_0.pkl"])]
 
 
-def save_state(accelerator: Any, given: Any) -> Path:
+def save_state(accelerator: Any, given: Any) -> Path | str:
     """Save everything in one checkpoint, and remove older ones only once it is complete."""
     project = accelerator.project_configuration
     is_numbered = project.automatic_checkpoint_naming
@@ -136,9 +140,8 @@ def save_state(accelerator: Any, given: Any) -> Path:
     else:
         folder = read_path(given, "save_state()")
     # Accelerate passes a `Path` on as it is, and makes a string of a numbered folder.
-    _run_save_hooks(
-        accelerator, folder if isinstance(given, Path) and not is_numbered else str(folder)
-    )
+    keeps_type = isinstance(folder, Url) or (isinstance(given, Path) and not is_numbered)
+    _run_save_hooks(accelerator, folder if keeps_type else str(folder))
     model, optimizer, extra = _parts(accelerator)
     save(folder, model, optimizer, extra=extra)
     project.iteration += 1
@@ -146,21 +149,24 @@ def save_state(accelerator: Any, given: Any) -> Path:
         if accelerator.is_main_process:
             older = [each for each in _complete(accelerator) if each != folder]
             for each in older[: max(len(older) + 1 - project.total_limit, 0)]:
-                shutil.rmtree(each)
+                storage.remove_checkpoint(each)
         accelerator.wait_for_everyone()
-    return folder
+    return folder.address if isinstance(folder, Url) else folder
 
 
-def _run_save_hooks(accelerator: Any, folder: Path | str) -> None:
+def _run_save_hooks(accelerator: Any, folder: Location | str) -> None:
     """The hooks get lists of their own. What they pop, often on one rank only, is still saved."""
     if not (hooks := list(accelerator._save_model_state_pre_hook.values())):
         return
-    with group_of(_parts(accelerator)[0], "save_state()", writes=True).together():
-        Path(folder).mkdir(parents=True, exist_ok=True)
+    with (
+        group_of(_parts(accelerator)[0], "save_state()", writes=True).together(),
+        _local_copies.for_writing(folder, "save_state()", replaces=True) as local,
+    ):
+        Path(local).mkdir(parents=True, exist_ok=True)
         models = list(accelerator._models)
         weights = [each.state_dict() for each in models]
         for hook in hooks:
-            hook(models, weights, folder)
+            hook(models, weights, local)
 
 
 def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
@@ -171,7 +177,7 @@ def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
     elif found := _complete(accelerator):
         folder = found[-1]
     else:
-        raise FileNotFoundError(f"{accelerator.project_dir} has no complete checkpoint.")
+        raise FileNotFoundError(f"{_checkpoints(accelerator).parent} has no complete checkpoint.")
     group = group_of(_parts(accelerator)[0], "load_state()", writes=False)
     with group.together() as vote:
         if not folder.is_dir():
@@ -179,8 +185,10 @@ def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
         if strict and group.is_first:
             _check_custom_objects(accelerator, folder)
         left = list(accelerator._models)
-        for hook in accelerator._load_model_state_pre_hook.values():
-            hook(left, str(folder))
+        if hooks := list(accelerator._load_model_state_pre_hook.values()):
+            with _local_copies.for_reading(folder, _is_not_ours) as local:
+                for hook in hooks:
+                    hook(left, local)
         vote.compare("left", sum(1 << i for i, m in enumerate(accelerator._models) if m in left))
     if is_ours(folder):  # It has every model, exactly, whereas a hook's own file may be rounded.
         model, optimizer, extra = _parts(accelerator)
@@ -196,9 +204,13 @@ def load_state(accelerator: Any, given: Any, *, strict: bool) -> None:
         _load_stock_state(accelerator, folder, left, strict=strict)
 
 
-def _check_custom_objects(accelerator: Any, folder: Path) -> None:
+def _is_not_ours(name: str) -> bool:
+    return name != dcp.METADATA and not manifest.OWN_FILE.fullmatch(name)
+
+
+def _check_custom_objects(accelerator: Any, folder: Location) -> None:
     """Objects are matched by their order, so with one too few, the rest may get another's state."""
-    with contextlib.closing(Folder(folder)) as files:
+    with contextlib.closing(open_folder(folder)) as files:
         own = sources.open_any(files, None).manifest if is_ours(folder) else None
         names = files.listing() if own is None else own.states
     pattern = re.compile(r"extra\.custom_\d+|custom_checkpoint_\d+\.pkl")
@@ -215,7 +227,7 @@ class _CountError(MismatchError, RuntimeError):
 
 
 def _load_stock_state(
-    accelerator: Any, folder: Path, saved: list[nn.Module], *, strict: bool
+    accelerator: Any, folder: Location, saved: list[nn.Module], *, strict: bool
 ) -> None:
     """`saved` are the models that have a file there, which is numbered by its place among them."""
     models = accelerator._models or [nn.Module()]
@@ -231,5 +243,7 @@ def _load_stock_state(
     for index, each in enumerate(accelerator._custom_objects):
         load_part(folder / f"custom_checkpoint_{index}.pkl", models[0], each)
     others = (accelerator._schedulers, accelerator._dataloaders, accelerator.process_index)
-    found = load_accelerator_state(str(folder), [], [], *others, accelerator.scaler)
+    small = ("scheduler", "sampler", "dl_state", "scaler", f"random_states_{others[2]}.")
+    with _local_copies.for_reading(folder, lambda name: name.startswith(small)) as local:
+        found = load_accelerator_state(local, [], [], *others, accelerator.scaler)
     accelerator.step = found.get("step", accelerator.step)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,28 +15,27 @@ from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.group import unwrapped
 from shardwise._checkpoint.load import load, load_part
-from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.save import save
-from shardwise._files import dcp
+from shardwise._files import dcp, storage
 from shardwise._files.sources import ADAPTER
+from shardwise._files.storage import Location
+from shardwise._files.urls import Url
 from shardwise._hooks import out_of_memory
 from shardwise._patching import attributes
-from shardwise.hf import _arguments, _saving, _states
+from shardwise.hf import _arguments, _local_copies, _saving, _states
 from shardwise.hf._accelerator import SHARED_FOLDER, Accelerator, said_to_trainer
+from shardwise.hf._trainer_in_store import STATE, InStore
 
 _Stock: Any = transformers.Trainer
-_STATE = "trainer_state.json"
-"""The file that Trainer writes last, which marks a checkpoint as complete."""
 
 
-class _Sharded(_Stock):
+class _Sharded(InStore):
     """The shared base of `Trainer` and `TrainerMixin`, so that a class may inherit from both."""
 
     _is_checkpointing = False
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        refuse_url(args.output_dir, "output_dir")
         if args.save_on_each_node:
             raise ValueError(f"save_on_each_node cannot be honoured. {SHARED_FOLDER}")
         if args.n_gpu > 1:
@@ -102,17 +100,25 @@ class _Sharded(_Stock):
     # Saving
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the full model, whatever the state dict type. One rank may call this alone."""
-        folder = self.args.output_dir if output_dir is None else output_dir
-        refuse_url(folder, "save_model()")
-        if not self._is_checkpointing and is_called_alone(self.model, "Trainer", folder):
-            return super().save_model(output_dir, _internal_call=_internal_call)
+        given = self.args.output_dir if output_dir is None else output_dir
+        place = self._place(given, "save_model()")
+        target = place if isinstance(place, Url) else given
+        is_alone = not self._is_checkpointing and is_called_alone(self.model, "Trainer", target)
+        with _local_copies.for_writing(target, "save_model()") as folder:
+            if is_alone:
+                super().save_model(folder, _internal_call=_internal_call)
+            else:
+                self._save_together(place, folder, _internal_call)
+
+    def _save_together(self, place: Location, folder: str, _internal_call: bool) -> None:
+        """The weights go to `place`, and transformers' own files to the local `folder`."""
         state = None
         if self._is_checkpointing and self.args.should_save:
-            self._clear(Path(folder))
+            self._clear(place)
         if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
             state = self.accelerator.get_state_dict(self.model)
         elif self._needs_export():
-            export(folder, self.model)
+            export(place, self.model)
 
         def write(output_dir: Any = None, state_dict: Any = None) -> None:
             if self.args.should_save and state is None:
@@ -121,13 +127,15 @@ class _Sharded(_Stock):
                 type(self)._save(self, folder, state_dict=state)
 
         with attributes(self, _save=write):
-            super().save_model(output_dir, _internal_call=_internal_call)
+            super().save_model(folder, _internal_call=_internal_call)
 
-    def _clear(self, folder: Path) -> None:
+    def _clear(self, folder: Location) -> None:
         """Remove an earlier run's files that this checkpoint will not overwrite."""
-        patterns = [_STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
+        patterns = [STATE, "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"]
         patterns += [] if self._needs_export() else ["model*.safetensors*"]
         patterns += [".metadata", "shardwise-*"] if self.args.save_only_model else []
+        if isinstance(folder, Url):  # There an export replaces nothing.
+            patterns += ["*.safetensors*", f"*/{ADAPTER}"]
         for pattern in patterns:
             for path in folder.glob(pattern):
                 path.unlink()
@@ -144,7 +152,11 @@ class _Sharded(_Stock):
             processor = getattr(self.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(folder)
-        torch.save(self.args, os.path.join(folder, "training_args.bin"))
+        place = self._place(self.args.output_dir, "output_dir")
+        with attributes(
+            self.args, **({"output_dir": str(place)} if isinstance(place, Url) else {})
+        ):
+            torch.save(self.args, os.path.join(folder, "training_args.bin"))
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with attributes(self, _is_checkpointing=True):
@@ -153,8 +165,9 @@ class _Sharded(_Stock):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, extra = _states.inner(self.optimizer), {"scheduler": self.lr_scheduler}
         self.accelerator.wait_for_everyone()
-        with _states.without_base(self.model, Path(output_dir)):
-            save(output_dir, self.model, optimizer, extra=extra)
+        folder = self._place(output_dir, "output_dir")
+        with _states.without_base(self.model, folder):
+            save(folder, self.model, optimizer, extra=extra)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -163,27 +176,33 @@ class _Sharded(_Stock):
     # Resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        refuse_url(self.args.output_dir, "output_dir")
-        refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
+        run = self._place(self.args.output_dir, "output_dir")
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
-        elif resume_from_checkpoint and not _is_complete(Path(resume_from_checkpoint)):
-            last = _last_complete(Path(resume_from_checkpoint).parent, warns=False)
-            raise ValueError(
-                f"{resume_from_checkpoint} is no complete checkpoint: it lacks a readable {_STATE}."
-                + (f" The last complete one is {last}." if last is not True else "")
-            )
+            if (last := _last_complete(run)) is not None:
+                resume_from_checkpoint = storage.address(last)
+            elif isinstance(run, Url):  # For a local folder, transformers says this.
+                raise ValueError(f"No valid checkpoint found in output directory ({run})")
+        elif resume_from_checkpoint:
+            folder = self._place(resume_from_checkpoint, "resume_from_checkpoint")
+            if not _is_complete(folder):
+                last = _last_complete(folder.parent, warns=False)
+                raise ValueError(
+                    f"{folder} is no complete checkpoint: it lacks a readable {STATE}."
+                    + (f" The last complete one is {last}." if last else "")
+                )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
         model = self.accelerator.prepare_model(self.model if model is None else model)
-        if not _states.is_ours(Path(resume_from_checkpoint)):  # Ours loads with the optimizer.
-            _load_weights(Path(resume_from_checkpoint), model)
+        folder = self._place(resume_from_checkpoint, "resume_from_checkpoint")
+        if not _states.is_ours(folder):  # Ours loads with the optimizer.
+            _load_weights(folder, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         if checkpoint is None:
             return
-        folder, optimizer = Path(checkpoint), _states.inner(self.optimizer)
+        folder = self._place(checkpoint, "resume_from_checkpoint")
+        optimizer = _states.inner(self.optimizer)
         if _states.is_ours(folder):
             with _states.without_base(self.model, folder):
                 load(folder, self.model, optimizer, extra={"scheduler": self.lr_scheduler})
@@ -198,10 +217,10 @@ class _Sharded(_Stock):
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
-        _load_weights(Path(self.state.best_model_checkpoint), self.model)
+        _load_weights(self._best(), self.model)
 
 
-def _load_weights(folder: Path, model: nn.Module) -> None:
+def _load_weights(folder: Location, model: nn.Module) -> None:
     if _states.is_ours(folder):
         with _states.without_base(model, folder):
             # The export beside it is of the same step, and need not be compared.
@@ -214,29 +233,30 @@ def _load_weights(folder: Path, model: nn.Module) -> None:
         load(folder if is_published else _states.stock_model(folder) or folder, model)
 
 
-def _adapters_in(folder: Path, model: nn.Module) -> list[Path]:
+def _adapters_in(folder: Location, model: nn.Module) -> list[Location]:
     """The file of each of the model's adapters. PEFT gives all but "default" a folder."""
     names = getattr(unwrapped(model, "load()"), "peft_config", ())
     files = [(folder if name == "default" else folder / name) / ADAPTER for name in names]
     return files if any(each.exists() for each in files) else []
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Location) -> bool:
     try:
-        json.loads((folder / _STATE).read_bytes())
-    except (OSError, ValueError):
+        json.loads((folder / STATE).read_bytes())
+    except (OSError, ValueError) as error:
+        if isinstance(folder, Url) and not isinstance(error, (FileNotFoundError, ValueError)):
+            raise  # An outage must not send the run back to an older checkpoint.
         return False
     return True
 
 
-def _last_complete(folder: Path, *, warns: bool = True) -> str | bool:
-    """Return the newest complete checkpoint, or `True`, which leaves the error to transformers."""
+def _last_complete(folder: Location, *, warns: bool = True) -> Location | None:
     for each in reversed(_states.numbered(folder, "checkpoint-")):
         if _is_complete(each):
-            return str(each)
+            return each
         if warns:
             warnings.warn(f"{each} was not saved to its end, and is passed over.", stacklevel=3)
-    return True
+    return None
 
 
 class Trainer(_Sharded):

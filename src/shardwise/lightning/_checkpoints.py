@@ -1,7 +1,6 @@
 """Lightning's checkpoints as shardwise's: a folder that resumes on any number of ranks."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from shardwise._checkpoint import randomness
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.snapshot import devices_of
-from shardwise._files import trees
+from shardwise._files import storage, trees
 from shardwise._modules import module_state
 
 _TRAINER = "lightning"
@@ -23,7 +22,7 @@ _TRAINER = "lightning"
 
 def is_lightnings_own(path: Any) -> bool:
     """Other strategies write one file."""
-    return os.path.isfile(path)
+    return storage.read_path(path, "load_checkpoint()").is_file()
 
 
 def check_hyperparameters(hparams: Mapping[str, Any]) -> None:

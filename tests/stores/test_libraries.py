@@ -1,0 +1,120 @@
+"""The checkpoints of Accelerate, Trainer and Lightning, in S3."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise._files import storage
+from tests.harness.commands import inside
+from tests.harness.oracle import rank
+from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, state
+
+pytestmark = [pytest.mark.needs("s3fs", "moto"), pytest.mark.ranks(2, **ONE_TRANSPORT)]
+
+
+def names(url):
+    return storage.names_in(storage.read_path(url, "test"))
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_trainer(lora, store, bucket, tmp_path):
+    from tests.harness.jobs import FSDP, launched
+    from tests.hf.test_trainer import resumable
+
+    s3, url = store.connect(), f"{bucket}/run"
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    best |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 8}
+
+    def trainer():
+        launched(**FSDP)
+        return resumable(url, lora=lora, save_total_limit=3, **best)
+
+    with inside(tmp_path):
+        (unbroken := trainer()).train()
+        assert names(url) == ["checkpoint-2", "checkpoint-6", "checkpoint-8"]
+        with first_rank_only() as is_first:
+            is_first and s3.rm_file(f"{url}/checkpoint-8/trainer_state.json")
+        with pytest.warns(UserWarning, match="checkpoint-8 was not saved to its end"):
+            (resumed := trainer()).train(resume_from_checkpoint=True)
+        assert resumed.state.best_model_checkpoint == f"{url}/checkpoint-2"
+        losses = [
+            [e["eval_loss"] for e in t.state.log_history if "eval_loss" in e]
+            for t in (resumed, unbroken)
+        ]
+        assert losses[0] == losses[1]
+        assert_equal(state(resumed.model), state(unbroken.model))
+        resumed.save_model()
+        resumed.save_state()
+        for split in ("train", "eval"):
+            resumed.save_metrics(split, {split: 1})
+    with first_rank_only():
+        assert not os.listdir(tmp_path) and resumed.args.output_dir == url
+    assert json.loads(s3.cat_file(f"{url}/all_results.json")) == {"train": 1, "eval": 1}
+    weights = "adapter_model.safetensors" if lora else "model.safetensors"
+    assert {weights, "trainer_state.json", "training_args.bin"} < set(names(url))
+
+
+def test_accelerator(store, bucket, tmp_path):
+    from accelerate.utils import ProjectConfiguration
+
+    from shardwise.hf import Accelerator
+    from tests.harness.jobs import FSDP, launched
+    from tests.harness.published import tiny
+
+    store.connect()
+    launched(**FSDP)
+    project = ProjectConfiguration(bucket, automatic_checkpoint_naming=True, total_limit=1)
+    accelerator, read = Accelerator(project_config=project), []
+    model = accelerator.prepare(tiny("llama"))
+    name = f"own-{rank()}"
+    accelerator.register_save_state_pre_hook(lambda _, __, at: Path(at, name).write_text(name))
+    accelerator.register_load_state_pre_hook(lambda _, at: read.append(Path(at, name).read_text()))
+    expected = state(model)
+    with inside(tmp_path):
+        accelerator.save_state()
+        assert accelerator.save_state() == f"{bucket}/checkpoints/checkpoint_1"
+        accelerator.save_model(model, f"{bucket}/a")
+        model.save_pretrained(f"{bucket}/b")
+        model.save_pretrained(f"{bucket}/c", max_shard_size="1GB")
+        torch.nn.init.zeros_(model.lm_head.weight)
+        accelerator.load_state()
+    assert names(f"{bucket}/checkpoints") == ["checkpoint_1"] and read == [name]
+    assert not os.listdir(tmp_path)
+    for each in (model, *(sw.from_pretrained(f"{bucket}/{each}") for each in "abc")):
+        assert_equal(state(each), expected)
+
+
+@pytest.mark.needs("lightning")
+@pytest.mark.cpu("Lightning's own tests cover the device")
+def test_lightning(store, bucket, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.lightning import runs
+
+    store.connect()
+
+    def fit(epochs, resumes=None):
+        saver = ModelCheckpoint(f"{bucket}/run", save_last=True)
+        trainer = runs.trainer("shardwise", max_epochs=epochs, callbacks=[saver])
+        trainer.fit(task := runs.Task(), runs.loader(), ckpt_path=resumes)
+        return runs.weights(task), trainer
+
+    with inside(tmp_path):
+        fit(2)
+        with first_rank_only():
+            assert names(f"{bucket}/run") == ["epoch=1-step=6.ckpt", "last.ckpt"]
+        resumed, _ = fit(3, f"{bucket}/run/last.ckpt")
+        last, trainer = fit(3, "last")
+        assert trainer.ckpt_path == f"{bucket}/run/last.ckpt"
+        runs.trainer("shardwise", max_epochs=3).fit(unbroken := runs.Task(), runs.loader())
+        assert_equal([resumed, last], [runs.weights(unbroken)] * 2)
+
+        fabric = runs.fabric("shardwise")
+        model = fabric.setup(runs.network())
+        fabric.save(f"{bucket}/fabric", {"model": model, "step": 3})
+        assert fabric.load(f"{bucket}/fabric", {"model": model}) == {"step": 3}
+    assert not os.listdir(tmp_path)
