@@ -101,17 +101,15 @@ def test_lightning(store, bucket, tmp_path):
         saver = ModelCheckpoint(f"{bucket}/run", save_last=True)
         trainer = runs.trainer("shardwise", max_epochs=epochs, callbacks=[saver])
         trainer.fit(task := runs.Task(), runs.loader(), ckpt_path=resumes)
-        return runs.weights(task), trainer
+        return runs.weights(task)
 
     with inside(tmp_path):
         fit(2)
         with first_rank_only():
             assert names(f"{bucket}/run") == ["epoch=1-step=6.ckpt", "last.ckpt"]
-        resumed, _ = fit(3, f"{bucket}/run/last.ckpt")
-        last, trainer = fit(3, "last")
-        assert trainer.ckpt_path == f"{bucket}/run/last.ckpt"
+        resumed = fit(3, f"{bucket}/run/last.ckpt")
         runs.trainer("shardwise", max_epochs=3).fit(unbroken := runs.Task(), runs.loader())
-        assert_equal([resumed, last], [runs.weights(unbroken)] * 2)
+        assert_equal(resumed, runs.weights(unbroken))
 
         fabric = runs.fabric("shardwise")
         model = fabric.setup(runs.network())

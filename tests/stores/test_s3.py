@@ -16,7 +16,7 @@ from shardwise._checkpoint import store_commit
 from shardwise._cli.main import main
 from shardwise._files import storage, urls, weight_files
 from shardwise._patching import attributes
-from tests.harness.commands import inside, run
+from tests.harness.commands import ROOT, inside, run
 from tests.harness.oracle import rank
 from tests.harness.published import tiny
 from tests.harness.runs import (
@@ -129,6 +129,7 @@ def test_the_command(store, bucket, capsys):
     assert_equal(state(other), state(model))
 
 
+@pytest.mark.slow
 @two_ranks
 def test_passing_errors_are_retried_and_a_lasting_one_raises_on_all_ranks(store, bucket):
     store.connect()
@@ -173,6 +174,7 @@ def test_errors_and_logs_have_no_credentials(store, bucket, caplog):
         assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_second_writer_at_any_request_leaves_a_whole_checkpoint(store, bucket):
     store.connect()
     url, request = f"{bucket}/run", urls.Url._request
@@ -195,7 +197,7 @@ def test_a_second_writer_at_any_request_leaves_a_whole_checkpoint(store, bucket)
     assert 10 < moment < 99 and len(names(url)) == 3
 
 
-@pytest.mark.parametrize("kind", ["disk", "store"])
+@pytest.mark.parametrize("kind", ["disk", pytest.param("store", marks=pytest.mark.slow)])
 def test_a_reader_gets_a_whole_checkpoint_whenever_another_job_saves(kind, store, bucket, tmp_path):
     from shardwise._files.folder import Folder
 
@@ -291,7 +293,7 @@ def test_a_save_in_the_background_outlives_the_main_thread(store, bucket):
     store.connect()
     script = "import sys, torch, shardwise as sw; "
     script += "sw.save(sys.argv[1], torch.nn.Linear(2, 2), extra={'step': 1}, wait=False)"
-    run(sys.executable, "-c", script, f"{bucket}/run")
+    run([sys.executable, "-c", script, f"{bucket}/run"], ROOT)
     assert step_at(f"{bucket}/run") == 1
 
 

@@ -126,9 +126,9 @@ class InStore(_Stock):
         with self._local_checkpoint(resume_from_checkpoint) as checkpoint:
             result = super().train(checkpoint, *args, **kwargs)
         run, best = self._place(self.args.output_dir, "Trainer"), self.state.best_model_checkpoint
-        if isinstance(run, Url) and best and self.args.save_total_limit == 1:
-            if self.args.should_save and str(self._best().parent) == str(run):
-                self._rotate(run, {best})  # As transformers does, once the training has ended.
+        keeps_one = self.args.should_save and self.args.save_total_limit == 1
+        if isinstance(run, Url) and keeps_one and best and self._best().parent == run:
+            self._rotate(run, {best})  # As transformers does, once the training has ended.
         return result
 
     @contextlib.contextmanager

@@ -90,6 +90,7 @@ def load_trainer(
     path: Any, model: nn.Module, optimizers: Sequence[Optimizer], *, strict: bool
 ) -> dict[str, Any]:
     """Restore the model and the optimizers in place, and return what Lightning restores itself."""
+    path = storage.read_path(path, "load_checkpoint()")
     extra = {_TRAINER: None, **_further(optimizers)}
     with _same_generators(model):
         load(path, model, next(iter(optimizers), None), extra=extra, strict=strict)
@@ -134,7 +135,7 @@ def save_fabric(path: Any, state: Mapping[str, Any], filters: Mapping[str, Any])
 
 def load_fabric(path: Any, state: dict[str, Any], *, strict: bool) -> dict[str, Any]:
     """Restore `state` in place, and return the plain values that it did not ask for."""
-    key = _model_key(state)
+    key, path = _model_key(state), storage.read_path(path, "fabric.load()")
     extra = {**state, _marker(key): False}
     model = extra.pop(key)
     with _same_generators(model):

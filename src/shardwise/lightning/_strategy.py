@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.fabric.plugins import TorchCheckpointIO
 
+from shardwise._files import storage
 from shardwise.lightning._fabric import ForFabric, SyncControl
 from shardwise.lightning._sharder import Sharder
 from shardwise.lightning._trainer import ForTrainer
@@ -65,6 +66,13 @@ class ShardwiseStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
     save_checkpoint = _of_owner("save_checkpoint")
     load_checkpoint = _of_owner("load_checkpoint")
     teardown = _of_owner("teardown")
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        """In a store, Lightning's own would trust a cached listing, and remove in any order."""
+        if not storage.is_url(filepath):
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            storage.remove_checkpoint(storage.read_path(filepath, "remove_checkpoint()"))
 
     def setup_environment(self) -> None:
         if type(self.checkpoint_io) is not TorchCheckpointIO:
