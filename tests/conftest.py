@@ -100,7 +100,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test on real ranks")
     config.addinivalue_line("markers", "device: launches a job, which also runs on a device")
     config.addinivalue_line("markers", "cpu(reason): left out on a device")
-    config.addinivalue_line("markers", "slow: a longer form of a test that the suite also has")
     config.addinivalue_line("markers", "needs(*libraries): on a device, skipped without them")
     config.addinivalue_line("markers", "slow: left out of the quick suite")
 

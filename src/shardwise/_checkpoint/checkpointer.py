@@ -165,7 +165,7 @@ class Checkpointer:
         with group.together():
             if group.is_first:
                 folder.claim(step)
-        arguments = (storage.address(folder.path_of(step)), self._model, self._optimizer)
+        arguments = (folder.path_of(step), self._model, self._optimizer)
         if wait:
             save(*arguments, extra=self._state())
             # No rank exits meanwhile, which would make the launcher end the first one.
@@ -173,9 +173,9 @@ class Checkpointer:
         else:
             self._saving = save(*arguments, extra=self._state(), wait=False)
             if group.is_first:
-                # Reading the base class's result leaves a failure to be raised later.
+                # The base class's method does not mark a failure as seen, so it is still raised.
                 self._saving.add_done_callback(
-                    lambda done: Future.exception(done) or folder.remove_before(step)
+                    lambda done: None if Future.exception(done) else folder.remove_before(step)
                 )
         self._saved_step, self._saved_at = step, time.monotonic()
 
@@ -209,7 +209,7 @@ class Checkpointer:
 
     def _load(self, group: CheckpointGroup, step: int) -> str | None:
         """Returns what is damaged, if anything. `load` finds that before it changes the run."""
-        state, path = self._state(), storage.address(self._folder.path_of(step))
+        state, path = self._state(), self._folder.path_of(step)
         with group.together() as vote:
             try:
                 load(path, self._model, self._optimizer, extra=state)

@@ -19,7 +19,6 @@ from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime
-from shardwise._hooks.optimizers import half_stepped
 from shardwise._modules import module_state
 from shardwise._setup import world
 from shardwise._weights.drift import DriftError
@@ -127,8 +126,6 @@ def group_of(
 ) -> CheckpointGroup:
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     units = module_state.units_under(model)
-    if not writes:
-        half_stepped.difference_update(units)
     with interrupted.guarding(units, phase) if writes else contextlib.nullcontext():
         return _group_of(model, phase, writes=writes, allows_gathered=allows_gathered)
 

@@ -24,6 +24,8 @@ from shardwise._files.sources import Source
 from shardwise._files.storage import Location
 from shardwise._files.trees import StateOf
 from shardwise._files.urls import Url
+from shardwise._hooks.optimizers import half_stepped
+from shardwise._modules import module_state
 
 _PHASE = "load()"
 _OPTIMIZER_KEYS = ("optimizer", "optim", "optimizer_state_dict", "optimizer_state", "opt")
@@ -84,6 +86,7 @@ def load(
 
     decide = functools.partial(_tries_again, group)
     values = rereading.until_whole(own, attempt, watches=group.is_first, decide=decide)
+    half_stepped.difference_update(module_state.units_under(model))
     if isinstance(extra, MutableMapping):
         extra.update({key: values[key] for key in extra if key in values})
     return {**wanted, **values}
