@@ -15,6 +15,7 @@ from shardwise._api.memory import memory
 from shardwise._api.shard import shard
 from shardwise._api.state import full_state_dict
 from shardwise._api.stats import stats
+from shardwise._checkpoint.checkpointer import Checkpointer
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.iterating import iter_weights
 from shardwise._checkpoint.load import load
@@ -28,6 +29,7 @@ from shardwise._planner.plan import plan
 from shardwise._setup.world import mesh
 
 __all__ = [
+    "Checkpointer",
     "Muon",
     "Precision",
     "clip_grad_norm_",

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,9 @@ from shardwise._checkpoint.fetching import Fetcher
 from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import read_path
 from shardwise._files import checks, deferred, sources, weight_files
+from shardwise._files.storage import Location
 from shardwise._files.stored import Stored
+from shardwise._files.urls import Url
 from shardwise._modules import module_state
 from shardwise._quantized.saving import as_saved
 
@@ -25,7 +26,7 @@ _PHASE = "export()"
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: nn.Module | Sequence[nn.Module],
     *,
     dtype: torch.dtype | str | None = None,
@@ -39,7 +40,7 @@ def export(
     weights pass through host memory a piece at a time, and take no memory on the device.
 
     Args:
-        path: A folder, or a name that ends in `.safetensors` for that one file.
+        path: A folder, or a name that ends in `.safetensors` for that one file. It may be a URL.
         dtype: For floating-point parameters. Buffers keep theirs, and a value that is too large
             for it is an error. The default is the dtype of the shards.
     """
@@ -108,7 +109,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _write(
-    path: Path, model: nn.Module, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
+    path: Location, model: nn.Module, tensors: dict[str, Stored], dtype: Any, buffers: set[str]
 ) -> None:
     one_file, has_lora = weight_files.is_one_file(path), hf_saving.has_lora(model)
     stem = sources.TRANSFORMERS
@@ -133,4 +134,4 @@ def _write(
                 )
                 kept |= hf_saving.kept_in_fp32(model, dtype, tensors)
             tensors = weight_files.as_dtype(tensors, dtype, kept)
-        weight_files.write(stage, stem, tensors, one_file=one_file)
+        weight_files.write(stage, stem, tensors, one_file=one_file, target=path)

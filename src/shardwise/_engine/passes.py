@@ -1,6 +1,7 @@
 """A *pass* is one forward or one backward of all ranks. This opens and closes them."""
 
 import threading
+import time
 import zlib
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _private
-from shardwise._comm import errors
+from shardwise._comm import errors, signals
 from shardwise._comm.communicator import Communicator
 from shardwise._comm.errors import BackwardError
 from shardwise._comm.votes import Vote
@@ -49,6 +50,7 @@ class Pass:
     """The output of each weight's `GradSink`."""
     calls: set[int] = field(default_factory=set)
     """The keys of the calls since the schedule last began. One that repeats starts a loop's lap."""
+    opened_at: float = field(default_factory=time.monotonic)
 
 
 class Passes:
@@ -247,6 +249,9 @@ class Passes:
                 watchdog.broken = (
                     watchdog.broken or f"{type(error).__name__} during {current.phase}."
                 )
+            if error is not None and self.comm.ranks > 1 and signals.since(current.opened_at):
+                # A handler may have raised between any two lines, so the schedule cannot go on.
+                watchdog.broken = watchdog.broken or f"A signal interrupted {current.phase}."
             if error is not None and watchdog.broken:
                 return
             with _private.hidden():

@@ -23,12 +23,16 @@ from shardwise._optim import bnb_steps
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import LINEAGE, ShardTensor, describe, lineages_of, marked
-from shardwise._weights.unit import ShardedWeight, shard_of, units_of, weights_of_all
+from shardwise._weights.unit import ShardedWeight, Unit, shard_of, units_of, weights_of_all
 
 _STEP = "optimizer.step()"
 _REPLACED = frozenset(("shardwise_replacement", "shardwise_successor"))
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 _states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+half_stepped: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+"""The units whose last step was interrupted. They are not saved until they step or load."""
 
 
 def _shard_state(state: dict[str, Any], weight: ShardedWeight) -> None:
@@ -121,6 +125,10 @@ def around_step(step: Callable[..., Any]) -> Callable[..., Any]:
         except RuntimeError as error:
             out_of_memory.explain(error, "the optimizer's step")
             raise
+        except (KeyboardInterrupt, SystemExit):
+            if lineage_checks.step.is_running:
+                half_stepped.update(weight.unit for weight in _parameters(optimizer)[0])
+            raise
         finally:
             _private.set_compiler(compiler)
             lineage_checks.step.end(optimizer)
@@ -211,6 +219,7 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
     torch.autograd.graph.increment_version(changed)
     for unit in units_of(weights):
         runtime_of(unit).invalidate(unit)
+        half_stepped.discard(unit)
     for runtime in _runtimes(weights):
         runtime.pause(False)
         runtime.lone.after_step()

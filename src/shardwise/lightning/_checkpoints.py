@@ -1,7 +1,6 @@
 """Lightning's checkpoints as shardwise's: a folder that resumes on any number of ranks."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from shardwise._checkpoint import randomness
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.snapshot import devices_of
-from shardwise._files import trees
+from shardwise._files import storage, trees
 from shardwise._modules import module_state
 
 _TRAINER = "lightning"
@@ -23,7 +22,7 @@ _TRAINER = "lightning"
 
 def is_lightnings_own(path: Any) -> bool:
     """Other strategies write one file."""
-    return os.path.isfile(path)
+    return storage.read_path(path, "load_checkpoint()").is_file()
 
 
 def check_hyperparameters(hparams: Mapping[str, Any]) -> None:
@@ -91,6 +90,7 @@ def load_trainer(
     path: Any, model: nn.Module, optimizers: Sequence[Optimizer], *, strict: bool
 ) -> dict[str, Any]:
     """Restore the model and the optimizers in place, and return what Lightning restores itself."""
+    path = storage.read_path(path, "load_checkpoint()")
     extra = {_TRAINER: None, **_further(optimizers)}
     with _same_generators(model):
         load(path, model, next(iter(optimizers), None), extra=extra, strict=strict)
@@ -135,7 +135,7 @@ def save_fabric(path: Any, state: Mapping[str, Any], filters: Mapping[str, Any])
 
 def load_fabric(path: Any, state: dict[str, Any], *, strict: bool) -> dict[str, Any]:
     """Restore `state` in place, and return the plain values that it did not ask for."""
-    key = _model_key(state)
+    key, path = _model_key(state), storage.read_path(path, "fabric.load()")
     extra = {**state, _marker(key): False}
     model = extra.pop(key)
     with _same_generators(model):
