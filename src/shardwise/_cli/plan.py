@@ -12,6 +12,7 @@ import torch
 from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.paths import refuse_url
 from shardwise._cli import models
+from shardwise._files.urls import without_credentials
 from shardwise._options import Precision, read_precision
 from shardwise._planner import page, report
 from shardwise._planner.choice import AXES, MAX_RANKS, read_size
@@ -180,7 +181,7 @@ def run(given: argparse.Namespace) -> int:
     example = models.example_of(path, shape, given.dtype, code if given.trust_remote_code else None)
     found, inputs, problem = _planned(example, _options(given))
     facts = found.to_dict()
-    facts["model"] = f"{given.model} ({facts['model']})"
+    facts["model"] = f"{without_credentials(given.model)} ({facts['model']})"
     facts["left_out"] = problem or facts["left_out"]
     facts["assumptions"] += [*example.assumptions, f"on each rank, {_shapes(inputs)}"]
     if html:

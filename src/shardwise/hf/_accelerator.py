@@ -295,7 +295,8 @@ class Accelerator(_Stock):
             return _model_files.save_model(model, save_directory, max_shard_size)
         with _local_copies.for_writing(save_directory, "save_model()") as folder:
             super().save_model(model, folder, max_shard_size, safe_serialization)
-        return None if is_alone else self.wait_for_everyone()
+        if not is_alone:
+            self.wait_for_everyone()
 
     def save_state(
         self, output_dir: Any = None, safe_serialization: bool = True, **save_model_func_kwargs: Any

@@ -30,7 +30,7 @@ class InStore(_Stock):
     _resumed: tuple[str, Url, str | None] | None = None
     """The local folder that stands in for a checkpoint, its URL, and the best one that it names."""
 
-    @functools.wraps(_Stock.__init__, assigned=())
+    @functools.wraps(_Stock.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kind = transformers.TrainingArguments
         given = next((e for e in (*args, *kwargs.values()) if isinstance(e, kind)), None)
