@@ -29,6 +29,8 @@ def test_trainer(lora, store, bucket, tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     best |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 8}
 
+    torch.set_default_device(None)  # As users do, these tests build on the host.
+
     def trainer():
         launched(**FSDP)
         return resumable(url, lora=lora, save_total_limit=3, **best)
@@ -66,6 +68,7 @@ def test_accelerator(store, bucket, tmp_path):
     from tests.harness.published import tiny
 
     store.connect()
+    torch.set_default_device(None)
     launched(**FSDP)
     project = ProjectConfiguration(bucket, automatic_checkpoint_naming=True, total_limit=1)
     accelerator, read = Accelerator(project_config=project), []
