@@ -135,6 +135,16 @@ def test_checkpoints_with_the_scales_of_whole_weights(tmp_path):
 
 
 @two_ranks
+def test_moments_that_are_truly_zero_keep_their_steps(tmp_path):
+    saved, loaded = (start(build=aligned, optimizer=bnb("AdamW32bit")) for _ in range(2))
+    saved[0](torch.ones(3, 6)).sum().mul(0).backward()
+    saved[1].step()
+    sw.save(tmp_path, *saved)
+    sw.load(tmp_path, *loaded)
+    assert {each.get("step") for each in loaded[1].state.values()} == {1}
+
+
+@two_ranks
 @pytest.mark.needs("torchao")
 def test_torchao_steps_on_shards():
     import torchao.optim

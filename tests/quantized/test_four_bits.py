@@ -86,6 +86,11 @@ def test_every_way_of_loading_gives_the_same_bits(family, changes, tmp_path):
     for each in ("exported", "written"):
         assert_equal(jobs.weights_in(tmp_path / each), jobs.weights_in(saved))
     assert assert_same_bits(models[0], stock(tmp_path / "exported"))
+    with torch.no_grad():
+        for each in models[2].parameters():
+            each.zero_()
+    sw.load(tmp_path / "exported", models[2])
+    assert assert_same_bits(models[2], expected) >= 7
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
@@ -202,7 +207,31 @@ def test_resumes_on_other_ranks(tmp_path):
     step(*second)
     assert_same(second[0].state_dict(), full(first[0].state_dict()))
     with pytest.raises(ValueError, match="bitsandbytes_fp4"):
-        sw.load(tmp_path / "run", *start(four_bits(quant_type="fp4")))
+        sw.load(tmp_path / "run", *start(four_bits(quant_type="fp4")), strict=False)
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_checkpoints_in_bitsandbytes_own_format(storage, tmp_path):
+    """The first release saved the state dict as the library gives it."""
+    library = bitsandbytes().nn
+
+    def build(seed, kind="nf4"):
+        torch.manual_seed(seed)
+        linear = library.Linear4bit(64, 9, quant_type=kind, quant_storage=storage).to("cpu")
+        stack = nn.Module()
+        stack.weight = nn.Parameter(torch.randn(3, 8, 64))
+        library.parametrize.replace_parameter_4bit(stack, "weight", True)
+        return nn.Sequential(linear, stack)
+
+    expected, model = build(0), sw.shard(build(1))
+    sw.save(tmp_path, expected)
+    sw.load(tmp_path, model)
+    assert assert_same_bits(model, expected) == 2
+    with pytest.raises(ValueError, match="bitsandbytes_fp4"):
+        sw.load(tmp_path, sw.shard(build(1, "fp4")), strict=False)
+    with pytest.raises(TypeError, match=r"casts it to weight\.dtype"):
+        model[0](torch.ones(2, 64).to(model[0].weight.dtype))
 
 
 @pytest.mark.ranks(2, **ONE_TRANSPORT)

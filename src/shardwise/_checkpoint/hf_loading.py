@@ -30,6 +30,8 @@ from shardwise._files.checks import BadFileError, MismatchError
 from shardwise._files.deferred import Deferred
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
+from shardwise._quantized import has_quantized
+from shardwise._quantized.saving import from_saved
 
 _FREE_ELEMENTS = 1 << 26
 _NO_HEAD = r"\.\d+\..*\.|\b(embed_tokens|word_embeddings|wte)\.|^(model\.)?norm\."
@@ -175,11 +177,17 @@ def under_own_names(
         return _adapter(model, adapter, tensors, state)
     if is_diffusers:
         return diffusers_private.under_current_names(model, tensors), False
+    tensors = from_saved(model, tensors, source.label)
     absent = hf_private.not_saved(model, {name: id(each) for name, each in state.items()})
     # Equal names may still hide a conversion, if this is a model's folder.
     may_differ = source.has_config and hf_private.converts(model, values_only=True)
     if tensors.keys() <= state.keys() and not may_differ:
         return tensors, state.keys() - tensors.keys() <= absent
+    if has_quantized(model):
+        raise MismatchError(
+            f"The names in {source.label} are not the model's, and cannot be converted for a "
+            "model that is quantized already. Load it with shardwise.from_pretrained."
+        )
 
     with hf_private.quiet(reports=False), randomness.undisturbed():
         config = copy.deepcopy(model.config)

@@ -31,6 +31,7 @@ from shardwise._files.pickles import Record
 from shardwise._files.stored import Read, Stored
 from shardwise._files.trees import StateOf
 from shardwise._optim import bnb_state, bnb_steps
+from shardwise._quantized.saving import from_saved
 from shardwise._transforms.precision import master_weights
 
 _PHASE = "load()"
@@ -117,6 +118,7 @@ class Plan:
             raise MismatchError(f"{self._label} has no state dict for {what}.")
         state = parts.state_of(module)
         saved = matched_names(saved, [parts.plain_name(name) for name in state])
+        saved = from_saved(module, saved, self._label)
         values, sources = collections.OrderedDict[str, Any](), dict[int, Stored]()
         for name, target in state.items():
             if (key := parts.plain_name(name)) not in saved:

@@ -25,7 +25,7 @@ State = dict[str, Any]
 MOMENTS = ("state1", "state2")
 _SCALES = {"absmax1": "shard_absmax1", "absmax2": "shard_absmax2"}
 _DIMS = "shard_dims"
-"""The key of `Cuts.dims`."""
+"""The key of `Cuts.dims`. It also tells `load` that moments of zero are not lost ones."""
 
 
 def at_rest(local: State, shard: DTensor) -> State:
@@ -36,7 +36,8 @@ def at_rest(local: State, shard: DTensor) -> State:
     for key, own_key in _SCALES.items():
         if key in local:
             state[own_key] = marked(block_scales.sharded(local[key], shard))
-            state[_DIMS] = list(Cuts.of(shard).dims)
+    if state.keys() & MOMENTS:
+        state[_DIMS] = list(Cuts.of(shard).dims)
     return state
 
 

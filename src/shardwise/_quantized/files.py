@@ -1,5 +1,6 @@
 """4-bit weights that are still in their files, of which any range of bytes can be read."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -134,31 +135,53 @@ class Dequantizing(Derived):
         out.copy_(boxes.view(self.packed.scheme.dequantize(self.packed.get()), self.box, box))
 
 
+class _Restacked(_Bytes):
+    """Stacked experts that were saved as one row. Whoever reads any reads all."""
+
+    def __init__(self, scheme: FourBit, row: _Bytes) -> None:
+        super().__init__(scheme, [row])
+        self._row = row
+
+    def _read(self, box: Box, out: Tensor) -> None:
+        codes, state = self._row.scheme.for_library(self._row.get())
+        packed = self.scheme.pack({"codes": codes, **self.scheme.scales(state)})
+        out.copy_(boxes.view(packed, self.box, box))
+
+
 def as_matrices(tensors: dict[str, Any]) -> dict[str, Any]:
     """With one `Dequantizing` in place of the tensors that bitsandbytes saves for each weight."""
     tensors = dict(tensors)
     for key in [each for each in tensors if STATE in each]:
-        name, stored = key.partition(STATE)[0], tensors.pop(key)
-        with checks.parsing(f"{key} in {stored.label}"):
-            state = json.loads(bytes(bytes_of(stored.get())))
-            is_double, shape = "nested_offset" in state, tuple(map(int, state["shape"]))
-            dtype, size = checks.DTYPES[state["dtype"]], int(state["blocksize"])
-            scheme = FourBit(shape, dtype, state["quant_type"], size, is_double)
-            offset = torch.tensor(
-                [state.get("nested_offset", 0)], dtype=torch.float32, device="cpu"
+        packed = take(tensors, key)
+        if len(packed.scheme.shape) != 2:
+            raise BadFileError(
+                f"{packed.label} has the shape {list(packed.scheme.shape)} in {key}, and only "
+                "matrices can be read from 4-bit files. Use the unquantized weights."
             )
-            nested = state.get("nested_blocksize", NESTED_BLOCK)
-            if len(shape) != 2 or nested != NESTED_BLOCK or size < 2:
-                raise ValueError(f"only matrices in the usual blocks can be read, not {state}")
-        known = {"codes": tensors.get(name), "nested_offset": InMemoryTensor(offset)}
-        origins = []
-        for field in scheme.fields:
-            own = known.get(field.name) or tensors.pop(f"{name}.{field.name}", None)
-            if not isinstance(own, Stored) or own.nbytes != field.nbytes:
-                raise BadFileError(
-                    f"{stored.label} has no {field.name} of the right size for the 4-bit weight "
-                    f"{name}. Copy or download it again."
-                )
-            origins.append(own)
-        tensors[name] = Dequantizing(_Copying(scheme, origins))
+        tensors[key.partition(STATE)[0]] = Dequantizing(packed)
     return tensors
+
+
+def take(tensors: dict[str, Any], key: str) -> _Bytes:
+    """Remove the tensors of the weight whose state is at `key`, and return them as its bytes."""
+    name, stored = key.partition(STATE)[0], tensors.pop(key)
+    with checks.parsing(f"{key} in {stored.label}"):
+        state = json.loads(bytes(bytes_of(stored.get())))
+        is_double, shape = "nested_offset" in state, tuple(map(int, state["shape"]))
+        dtype, size = checks.DTYPES[state["dtype"]], int(state["blocksize"])
+        scheme = FourBit(shape, dtype, state["quant_type"], size, is_double)
+        offset = torch.tensor([state.get("nested_offset", 0)], dtype=torch.float32, device="cpu")
+        if state.get("nested_blocksize", NESTED_BLOCK) != NESTED_BLOCK or size < 2:
+            raise ValueError(f"only weights in the usual blocks can be read, not {state}")
+    row = dataclasses.replace(scheme, shape=(math.prod(shape),)) if scheme.stack else scheme
+    known = {"codes": tensors.pop(name, None), "nested_offset": InMemoryTensor(offset)}
+    origins = []
+    for field in row.fields:
+        own = known.get(field.name) or tensors.pop(f"{name}.{field.name}", None)
+        if not isinstance(own, Stored) or own.nbytes != field.nbytes:
+            raise BadFileError(
+                f"{stored.label} has no {field.name} of the right size for the 4-bit weight "
+                f"{name}. Copy or download it again."
+            )
+        origins.append(own)
+    return _Restacked(scheme, _Copying(row, origins)) if scheme.stack else _Copying(row, origins)

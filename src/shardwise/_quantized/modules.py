@@ -81,6 +81,11 @@ def _product(x: Tensor, packed: Tensor, bias: Tensor | None, scheme: FourBit) ->
 
 
 def _forward(self: Any, x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise TypeError(
+            f"A sharded {type(self).__name__} got an input of {x.dtype}. If the model casts it to "
+            "weight.dtype, which is uint8, leave this layer unquantized or list it in `ignore`."
+        )
     if not self.compute_type_is_set:
         self.set_compute_type(x)
         self.compute_type_is_set = True

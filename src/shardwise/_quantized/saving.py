@@ -1,7 +1,9 @@
-"""4-bit weights as bitsandbytes saves them, so that transformers can load an export."""
+"""4-bit weights as bitsandbytes saves them, as exports and older checkpoints have them."""
 
 import contextlib
 import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +12,10 @@ from torch import Tensor, nn
 from shardwise import _patching, _private
 from shardwise._files import checks
 from shardwise._files.boxes import Box
+from shardwise._files.checks import MismatchError
 from shardwise._files.deferred import Derived
 from shardwise._files.stored import InMemoryTensor, Stored
-from shardwise._quantized import modules, packing
-from shardwise._quantized.files import STATE
+from shardwise._quantized import files, modules, packing
 from shardwise._quantized.schemes import NESTED_BLOCK, FourBit
 
 
@@ -47,23 +49,48 @@ def _linear_as_saved(
         state |= {"nested_blocksize": NESTED_BLOCK, "nested_dtype": "float32"}
         state["nested_offset"] = found.pop(f"{name}.nested_offset").get().item()
     text = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu")
-    return found | {f"{name}{STATE}{scheme.quant_type}": InMemoryTensor(text)}
+    return found | {f"{name}{files.STATE}{scheme.quant_type}": InMemoryTensor(text)}
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, Any, str, Any]]:
+    """Of each quantized weight, its module's prefix, that module, its name and its scheme."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}.".replace(f"{_private.COMPILED}.", "") if path else ""
+        for name, scheme in modules.schemes_of(module).items():
+            yield prefix, module, name, scheme
 
 
 def as_saved(model: nn.Module, tensors: dict[str, Stored]) -> dict[str, Stored]:
     """With bitsandbytes' own tensors in place of each weight's bytes."""
     tensors = dict(tensors)
-    for path, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{path}.".replace(f"{_private.COMPILED}.", "") if path else ""
-        for name, scheme in modules.schemes_of(module).items():
-            if not packing.is_a(module, "bitsandbytes.", "Linear4bit"):
-                raise ValueError(
-                    f"{prefix}{name} is quantized as {scheme.label}, which cannot be exported. "
-                    "Export a PEFT adapter, or use shardwise.save."
-                )
-            del tensors[prefix + modules.marker(name, scheme)]
-            storage: Any = module.quant_storage
-            tensors |= _linear_as_saved(prefix + name, tensors[prefix + name], scheme, storage)
+    for prefix, module, name, scheme in _weights(model):
+        own = prefix + name
+        if not packing.is_a(module, "bitsandbytes.", "Linear4bit"):
+            raise ValueError(
+                f"{own} is quantized as {scheme.label}, which cannot be exported. "
+                "Export a PEFT adapter, or use shardwise.save."
+            )
+        del tensors[prefix + modules.marker(name, scheme)]
+        tensors |= _linear_as_saved(own, tensors[own], scheme, module.quant_storage)
+    return tensors
+
+
+def from_saved(model: nn.Module, tensors: dict[str, Any], label: str) -> dict[str, Any]:
+    """Undo `as_saved`. Another scheme's bytes are refused, even where names need not match."""
+    tensors = dict(tensors)
+    states = {key.partition(files.STATE)[0]: key for key in tensors if files.STATE in key}
+    for prefix, _, name, scheme in _weights(model):
+        own, marker = prefix + name, prefix + modules.marker(name, scheme)
+        theirs = re.sub(r"parametrizations\.(\w+)\.original$", r"\1", own)
+        if theirs in states:
+            packed = tensors[own] = files.take(tensors, states[theirs])
+            if (packed.scheme.label, packed.scheme.shape) == (scheme.label, scheme.shape):
+                tensors[marker] = InMemoryTensor(torch.zeros(1, dtype=torch.uint8, device="cpu"))
+        if own in tensors and marker not in tensors:
+            raise MismatchError(
+                f"{label} does not have {own} as the model does, in {scheme.label} with the shape "
+                f"{list(scheme.shape)}. Build and quantize the model as it was when saved."
+            )
     return tensors
 
 
