@@ -185,3 +185,17 @@ def test_galore_resumes(projection, tmp_path):
         pytest.raises(OSError, match="is no projector"),
     ):
         sw.load(tmp_path, model, optimizer)
+
+
+@two_ranks
+@pytest.mark.needs("galore_torch")
+def test_galore_in_eight_bits_is_refused_before_it_changes_a_weight():
+    def make(model):
+        low = {"rank": 1, "update_proj_gap": 3, "scale": 0.25, "proj_type": "std"}
+        return library("galore_torch").GaLoreAdamW8bit([{"params": [model[1].weight], **low}])
+
+    model, optimizer = start(build=ragged, optimizer=make)
+    before = state(model)
+    with pytest.raises(ValueError, match="GaLore in 8 bits"):
+        train(model, optimizer)
+    assert_equal(state(model), before)

@@ -126,6 +126,7 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
     if not weights:
         return
     unaveraged.check_optimizer(weights, others)
+    bnb_steps.refuse_projecting(optimizer)
     memory_usage.optimizers.add(optimizer)
     if any(weight.mesh.offloader is not None for weight in weights):
         _bring_scale_to_host(optimizer)

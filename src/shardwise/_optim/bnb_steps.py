@@ -37,6 +37,18 @@ def _needs_whole(config: Any) -> bool:
     return takes_norms or not config.get("block_wise", True)
 
 
+def refuse_projecting(optimizer: Optimizer) -> None:
+    """GaLore's 8-bit AdamW gives each weight another shape for a while, which would replace it."""
+    if not any(each.__module__.startswith("bitsandbytes.") for each in type(optimizer).__mro__):
+        return
+    projected = (each for each in optimizer.param_groups if "update_proj_gap" in each)
+    if not is_elementwise(optimizer) and any(weight_of(p) for g in projected for p in g["params"]):
+        raise ValueError(
+            "GaLore in 8 bits reshapes each weight during its step, which a sharded weight does "
+            "not allow. Use GaLoreAdamW or GaLoreAdafactor."
+        )
+
+
 def install(optimizer: Optimizer) -> None:
     if "update_step" not in vars(optimizer):
         reference = weakref.ref(optimizer)
