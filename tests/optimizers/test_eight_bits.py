@@ -135,6 +135,16 @@ def test_checkpoints_with_the_scales_of_whole_weights(tmp_path):
 
 
 @two_ranks
+def test_moments_that_are_truly_zero_keep_their_steps(tmp_path):
+    saved, loaded = (start(build=aligned, optimizer=bnb("AdamW32bit")) for _ in range(2))
+    saved[0](torch.ones(3, 6)).sum().mul(0).backward()
+    saved[1].step()
+    sw.save(tmp_path, *saved)
+    sw.load(tmp_path, *loaded)
+    assert {each.get("step") for each in loaded[1].state.values()} == {1}
+
+
+@two_ranks
 @pytest.mark.needs("torchao")
 def test_torchao_steps_on_shards():
     import torchao.optim
@@ -175,3 +185,17 @@ def test_galore_resumes(projection, tmp_path):
         pytest.raises(OSError, match="is no projector"),
     ):
         sw.load(tmp_path, model, optimizer)
+
+
+@two_ranks
+@pytest.mark.needs("galore_torch")
+def test_galore_in_eight_bits_is_refused_before_it_changes_a_weight():
+    def make(model):
+        low = {"rank": 1, "update_proj_gap": 3, "scale": 0.25, "proj_type": "std"}
+        return library("galore_torch").GaLoreAdamW8bit([{"params": [model[1].weight], **low}])
+
+    model, optimizer = start(build=ragged, optimizer=make)
+    before = state(model)
+    with pytest.raises(ValueError, match="GaLore in 8 bits"):
+        train(model, optimizer)
+    assert_equal(state(model), before)
