@@ -42,8 +42,8 @@ class Example(NamedTuple):
     assumptions: list[str]
     too_long: str | None = None
     """Why the model may refuse the sequence."""
-
-
+    quantization: Any = None
+    """The config's `quantization_config`, which the model is built without."""
 def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
     path = Path(name).expanduser()
     places = [subfolder] if subfolder else ["", *_PIPELINE]
@@ -120,11 +120,10 @@ def example_of(
         example = _example_for(model, shape)
     if shape.text and "encoder_hidden_states" not in example.inputs[0]:
         raise ValueError(f"--text-tokens is for a diffusion model with a prompt, unlike {path}.")
-    if "quantization_config" in config:
-        example.assumptions.append("no quantization, though the config has one")
     for each in example.model.parameters():
         each.data = each.data.to(dtype) if each.is_floating_point() else each.data
-    return example._replace(inputs=[Cast(dtype)(each) for each in example.inputs])
+    inputs = [Cast(dtype)(each) for each in example.inputs]
+    return example._replace(inputs=inputs, quantization=config.get("quantization_config"))
 
 
 def _example_for(model: Any, shape: Shape) -> Example:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwise._checkpoint.export import read_dtype
-from shardwise._cli import models
+from shardwise._cli import adapters, models
 from shardwise._options import Precision, read_precision
 from shardwise._planner import page, report
 from shardwise._planner.choice import AXES, MAX_RANKS, read_size
@@ -20,8 +20,7 @@ from shardwise._planner.trace import BadInputsError
 
 MAX_TOKENS = 1 << 24
 """The limit on the tokens in one microbatch."""
-
-
+MAX_LORA_RANK = 1 << 16
 def checked(read: Any) -> Any:
     def parse(text: str) -> Any:
         try:
@@ -108,6 +107,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fused-loss", action="store_true")
     add("--expert-parallel", type=ranks, default=1, metavar="N", help="ranks that divide experts")
 
+    add = parser.add_argument_group("LoRA and QLoRA").add_argument
+    targets = checked(adapters.read_targets)
+    add("--lora", type=_count(MAX_LORA_RANK), metavar="RANK", help="train only adapters")
+    add("--lora-targets", type=targets, metavar="NAMES", help="q_proj,v_proj; default: all-linear")
+    add("--quantize", type=str.lower, choices=("nf4", "fp4"), help="store the base in 4 bits")
+    add("--no-double-quant", action="store_true", help="keep the scales in fp32")
+    add("--quantize-experts", action="store_true", help="as in shardwise.from_pretrained")
+
     add = parser.add_argument_group("for the time estimate; rates are for one rank").add_argument
     add("--cluster", type=str.lower, choices=PRESETS, help="default: h100, or cpu")
     for name in SPEEDS:
@@ -166,6 +173,7 @@ def _shapes(inputs: dict[str, Any]) -> str:
 def run(given: argparse.Namespace) -> int:
     if given.batch * max(given.sequence or models.SEQUENCE, given.text_tokens or 0) > MAX_TOKENS:
         raise ValueError(f"--batch times --sequence is more than the limit of {MAX_TOKENS:,}.")
+    adapters.check(given)
     html = given.html and given.html.expanduser()
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise ValueError(f"--html {html} cannot be written. Name a file in a folder that exists.")
@@ -175,6 +183,7 @@ def run(given: argparse.Namespace) -> int:
     code |= {"revision": given.revision} if given.revision else {}
     shape = models.Shape(given.batch, given.sequence, given.text_tokens)
     example = models.example_of(path, shape, given.dtype, code if given.trust_remote_code else None)
+    example = adapters.adapted(example, given)
     found, inputs, problem = _planned(example, _options(given))
     facts = found.to_dict()
     facts["model"] = f"{given.model} ({facts['model']})"

@@ -11,6 +11,7 @@ from shardwise._planner.outline import Outline
 from shardwise._planner.planner import Outcome, Planner
 from shardwise._planner.replay import Step
 from shardwise._planner.trace import Trace
+from shardwise._quantized import has_quantized
 from shardwise._spec.units import read_units
 from shardwise._text import size
 
@@ -42,7 +43,8 @@ def advice(
             f"Gathered weights stay until backward, and take {size(parts.gathered_weights)}. "
             "reshard_after_forward=True frees them, for one more gather."
         )
-    if outline.precision.param_dtype is None and all(w.dtype.itemsize > 2 for w in outline.weights):
+    floats = (each.dtype for each in outline.weights if each.dtype.is_floating_point)
+    if outline.precision.param_dtype is None and all(each.itemsize > 2 for each in floats):
         yield 'The model computes in fp32. precision="bf16" halves most of what is not a shard.'
     frozen = sum(
         weight.split.piece * (weight.shard_dtype.itemsize - weight.dtype.itemsize)
@@ -92,7 +94,12 @@ def _of_units(
         )
         yield f"{text} Make smaller units, by class{f' or with units={count:_}' * bool(count)}."
     elif is_odd:
-        cures = ["a tensor axis splits it"] * (choice.tensor == 1)
+        can_split = choice.tensor == 1 and not has_quantized(outline.model)
+        cures = ["a tensor axis splits it"] * can_split
+        if not weight.parameter.requires_grad:
+            if cures:
+                yield f"{text} That is mostly {weight.name}: {cures[0]}."
+            return
         if weight.dtype != weight.reduce_dtype and not unit.transport.owner_sums(choice.sharding):
             cures.append(f"Precision({weight.dtype}, torch.bfloat16) halves that buffer")
         cures.append("freezing it drops the last two")

@@ -12,6 +12,7 @@ from shardwise._planner.advice import advice
 from shardwise._planner.bucket_sizes import BucketSizes
 from shardwise._planner.choice import Choice
 from shardwise._planner.fit import Fit
+from shardwise._planner.four_bits import sizes_in
 from shardwise._planner.longest import Longest
 from shardwise._planner.planner import Outcome, Planner
 from shardwise._planner.replay import LANES
@@ -20,6 +21,7 @@ from shardwise._planner.replay import LANES
 def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict[str, Any]:
     choice, trace, units, step, nccl = outcome
     outline = planner.outline_for(choice.expert_parallel)
+    sizes = sizes_in(outline.model)
     time = {
         "cluster": dataclasses.asdict(planner.cluster),
         "step_seconds": step.seconds,
@@ -33,7 +35,7 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
     }
     return {
         "model": type(outline.model).__name__,
-        "parameters": sum(each.numel() for each in outline.model.parameters()),
+        "parameters": sum(sizes.values()),
         "device": planner.device,
         "ranks": choice.ranks,
         "settings": dataclasses.asdict(choice),
@@ -43,7 +45,7 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
         "parts": step.peak.parts._asdict(),
         "host_bytes": step.host_bytes,
         "communicators": communicators if planner.device == "cuda" else None,
-        "units": [_unit(each) for each in units],
+        "units": [_unit(each, sizes) for each in units],
         "wire_bytes": {lane: step.sent[lane] for lane in LANES if step.sent[lane]},
         "time_estimate": None if trace.problem else time,
         "left_out": trace.problem
@@ -52,11 +54,11 @@ def facts_of(planner: Planner, outcome: Outcome, assumptions: list[str]) -> dict
     }
 
 
-def _unit(unit: BucketSizes) -> dict[str, Any]:
+def _unit(unit: BucketSizes, sizes: dict[torch.Tensor, int]) -> dict[str, Any]:
     padded = sum(w.split.piece * w.split.ranks * w.dtype.itemsize for w in unit.weights)
     return {
         "name": unit.name.removeprefix("unit "),
-        "parameters": unit.numel,
+        "parameters": sum(sizes[each.parameter] for each in unit.weights),
         "shard_bytes": unit.shard_bytes,
         "gathered_bytes": unit.unsharded_bytes,
         "padding_bytes": padded - unit.unsharded_bytes,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import _private
+from shardwise import _private, _quantized
 from shardwise._api import experts
 from shardwise._api.shard import read_ignore
 from shardwise._modules import module_state
@@ -63,6 +63,10 @@ class Outline:
             raise ValueError(
                 "plan() takes a model that is not sharded: build another under "
                 "torch.device('meta'). shardwise.memory(model) measures one that runs."
+            )
+        if tensor_ranks > 1 and _quantized.has_quantized(model):
+            raise ValueError(
+                "Tensor parallelism cannot split quantized weights. Leave the tensor axis out."
             )
         self.model, self.precision, self.tensor_ranks = model, precision, tensor_ranks
         ignored = read_ignore(ignore, model)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _options
-from shardwise._planner import advice, answer, page, report
+from shardwise._api.shard import read_ignore
+from shardwise._planner import advice, answer, four_bits, page, report
 from shardwise._planner import longest as lengths
 from shardwise._planner.choice import MAX_RANKS, Choice, read_count, read_mesh, read_size
 from shardwise._planner.clusters import read_cluster
@@ -123,6 +124,9 @@ def plan(
         if function is not None and not callable(function):
             raise ValueError(f"{name}={function!r:.60} is not a function.")
     dtypes = _options.read_precision(precision)
+    ignored = read_ignore(ignore, model)
+    if (packed := four_bits.as_sharded(model, ignored)) is not model:
+        model, ignore = packed, [each for each in model.parameters() if id(each) in ignored]
     planner = Planner(
         Outline(model, dtypes, units, ignore, tensor_plan, tensor_ranks=choice.tensor, ranks=ranks),
         inputs,
@@ -172,10 +176,13 @@ def _assumptions(planner: Planner, optimizer: Any, loss: Any, *, compiles: bool)
         own = sorted({str(each).removeprefix("torch.") for each in dtypes})
         return " and ".join(short.get(each, each) for each in own)
 
-    weights = planner.outline.weights
+    schemes = four_bits.schemes_in(planner.outline.model)
+    weights = [each for each in planner.outline.weights if each.parameter not in schemes]
+    kinds = {e.quant_type + " with double quantization" * e.is_double for e in schemes.values()}
     stored, computed = names(e.shard_dtype for e in weights), names(e.dtype for e in weights)
     return [
-        f"{stored} shards",
+        *(f"frozen weights in {each}" for each in sorted(kinds)),
+        f"{stored} shards" + " otherwise" * bool(kinds),
         f"compute in {computed}",
         "fused AdamW" if optimizer is None else "the given optimizer",
         "the model's own loss, or else a mean square" if loss is None else "the given loss",

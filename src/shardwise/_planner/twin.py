@@ -17,6 +17,7 @@ from shardwise._planner import tensor_axis
 from shardwise._planner.choice import Computation
 from shardwise._planner.context_axis import PlannedAxis
 from shardwise._planner.expert_axis import PlannedExperts
+from shardwise._planner.four_bits import PlannedFourBit, schemes_in
 from shardwise._planner.host_inputs import HostInputs
 from shardwise._planner.ledger import Block, Ledger
 from shardwise._planner.outline import Outline, PlannedUnit
@@ -36,7 +37,8 @@ class Event(NamedTuple):
 
 
 def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: str) -> nn.Module:
-    memo: dict[int, Any] = {}
+    schemes = schemes_in(outline.model).values()
+    memo: dict[int, Any] = {id(each): PlannedFourBit(**vars(each)) for each in schemes}
     for unit in outline.units:
         for weight in unit.weights:
             owner = unit if unit.experts is None else None  # An exchange gathers for itself.

@@ -56,12 +56,9 @@ class _Product(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, bias: Any, scheme: FourBit) -> Tensor:
-        from bitsandbytes import matmul_4bit
-
-        codes, state = scheme.for_library(packed)
         ctx.save_for_backward(packed)
         ctx.scheme = scheme
-        return matmul_4bit(x, codes, bias=bias, quant_state=state)
+        return scheme.product(x, packed, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

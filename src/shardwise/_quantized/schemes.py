@@ -178,6 +178,11 @@ class FourBit(Scheme):
 
         return dequantize_4bit(*self.for_library(packed))
 
+    def product(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        codes, state = self.for_library(packed)
+        return matmul_4bit(x, codes, bias=bias, quant_state=state)
     @property
     def SCB(self) -> NoReturn:
         """The first thing that PEFT reads of a weight's `quant_state` when it merges."""
