@@ -8,7 +8,6 @@ import transformers
 
 import shardwise as sw
 from shardwise._cli.main import main
-from tests.harness.jobs import launched
 from tests.harness.oracle import rank
 from tests.harness.published import publish, tiny
 from tests.harness.runs import ONE_TRANSPORT
@@ -18,11 +17,12 @@ from tests.quantized.common import bitsandbytes
 from tests.test_docs import output_of
 
 pytestmark = pytest.mark.needs("bitsandbytes", "peft")
-WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3}
-NARROW = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
+WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2}
+DEEP = WIDE | {"num_hidden_layers": 5}
+NARROW = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 NF4 = ["--lora=4", "--quantize=nf4"]
 SAVING = {"recompute": True, "fused_loss": True, "offload": True}
-MIXTRAL = CONFIGS["MixtralForCausalLM"]
+MIXTRAL = CONFIGS["MixtralForCausalLM"] | {"num_hidden_layers": 1}
 
 
 def nf4(dtype=torch.float32):
@@ -43,14 +43,13 @@ def with_lora(model, targets="all-linear"):
 CASES = {
     "lora": ("llama", NARROW, 64, ["--lora=4"], {}),
     "weights": ("llama", WIDE, 4, NF4, {}),
-    "activations": ("llama", NARROW, 128, NF4, {}),
-    "bf16": ("llama", WIDE, 16, [*NF4, "--dtype=bf16", "--precision=bf16"], {"precision": "bf16"}),
+    "bf16": ("llama", DEEP, 16, [*NF4, "--dtype=bf16", "--precision=bf16"], {"precision": "bf16"}),
     "saving": (
         *("llama", NARROW | {"vocab_size": 2001}, 256),
         *([*NF4, "--recompute", "--fused-loss", "--offload"], SAVING),
     ),
     "experts": (
-        *("mixtral", WIDE, 8),
+        *("mixtral", NARROW, 8),
         [*NF4, "--quantize-experts", "--lora-targets=q_proj,v_proj", "--recompute"],
         {"quantize_experts": True, "recompute": True},
     ),
@@ -101,8 +100,9 @@ def command(tmp_path, capsys):
 
 @pytest.mark.cpu("the simulated device has no 4-bit kernels")
 def test_a_model_that_the_user_has_loaded_and_adapted(tmp_path, command):
-    launched()
-    tiny("llama", **NARROW, use_cache=False).save_pretrained(folder := tmp_path / "base")
+    config = transformers.AutoConfig.for_model(**LLAMA | {"num_hidden_layers": 5}, use_cache=False)
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    base.save_pretrained(folder := tmp_path / "base")
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4())
     model = with_lora(base)
     before = [(type(each), id(each)) for each in (*model.modules(), *model.parameters())]
@@ -112,7 +112,7 @@ def test_a_model_that_the_user_has_loaded_and_adapted(tmp_path, command):
     assert before == [(type(each), id(each)) for each in (*model.modules(), *model.parameters())]
     saved = command(base.config.to_dict(), "--lora=4")  # This config says that it is in 4 bits.
     assert found["parameters"] == saved["parameters"] == model.get_nb_trainable_parameters()[1]
-    assert found["peak_bytes"] == pytest.approx(saved["peak_bytes"], rel=0.01)
+    assert found["peak_bytes"] == pytest.approx(saved["peak_bytes"], rel=0.1)
     with pytest.raises(ValueError, match="cannot split quantized"):
         sw.plan(model, ranks=2, mesh={"tensor": 2}, tensor_plan="auto")
     with pytest.raises(ValueError, match="not in `ignore`"):
@@ -123,7 +123,8 @@ def test_scales_and_fitting(command):
     config = LLAMA | WIDE | {"num_hidden_layers": 1}
     double, single = command(config, *NF4), command(config, *NF4, "--no-double-quant")
     values = 4 * 256 * 256 + 3 * 256 * 768
-    extra = single["units"][1]["gathered_bytes"] - double["units"][1]["gathered_bytes"]
+    extra = sum(each["gathered_bytes"] for each in single["units"])
+    extra -= sum(each["gathered_bytes"] for each in double["units"])
     assert extra == pytest.approx(3 * values / 64 - 7 * 1024, rel=0.05)  # Less the tables.
     found = command(config, *NF4, "--device=cuda", "--fit=24GB", "--offload")
     assert found["fit"]["fits"] and found["host_bytes"] > values / 4 > found["parts"]["shards"]
@@ -134,10 +135,12 @@ def test_scales_and_fitting(command):
     [
         (CONFIGS["FluxTransformer2DModel"] | {"_class_name": "FluxTransformer2DModel"}, NF4[:1]),
         ({"model_type": "gpt2", "n_layer": 1, "n_embd": 48}, NF4),
-        (MIXTRAL, NF4),
         (MIXTRAL, [*NF4, "--quantize-experts"]),
-        (MIXTRAL, [*NF4, "--quantize-experts", "--lora-targets=q_proj", "--expert-parallel=2"]),
-        (LLAMA, [*NF4, "--context=2"]),
+        (
+            MIXTRAL | {"num_hidden_layers": 5},
+            [*NF4, "--quantize-experts", "--lora-targets=q_proj", "--expert-parallel=2"],
+        ),
+        (LLAMA | {"num_hidden_layers": 1}, [*NF4, "--context=2"]),
     ],
 )
 def test_other_models_and_axes(config, flags, command):

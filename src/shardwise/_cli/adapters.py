@@ -11,6 +11,7 @@ from shardwise import _hf_conventions
 from shardwise._checkpoint import hf_quantized, hf_saving
 from shardwise._cli.models import Example
 from shardwise._planner.four_bits import hollow
+from shardwise._planner.outline import note_sharded_here
 from shardwise._quantized import modules, packing
 from shardwise._quantized.schemes import FourBit
 
@@ -46,6 +47,7 @@ def adapted(example: Example, given: argparse.Namespace) -> Example:
         words.append("no quantization, though the config has one")
     if given.lora:
         targets = given.lora_targets or [ALL]
+        note_sharded_here(model, given.units)
         _add_lora(model, given.lora, targets)
         trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         words.append(

@@ -22,6 +22,12 @@ from shardwise._spec.param_spec import ParamSpec
 from shardwise._spec.plan import ShardingPlan, make_plan
 from shardwise._spec.units import read_units
 from shardwise._transforms import blocks
+_BEFORE = "_shardwise_planned_before"
+
+
+def note_sharded_here(model: nn.Module, units: Any) -> None:
+    """Plan as if `shard` ran now. What the model gains later then gets units of its own."""
+    vars(model)[_BEFORE] = set(model.modules()), read_units(units, model)(model) | {model}
 
 
 class PlannedWeight:
@@ -71,7 +77,15 @@ class Outline:
         self.model, self.precision, self.tensor_ranks = model, precision, tensor_ranks
         ignored = read_ignore(ignore, model)
         self.ignored = [each for each in model.parameters() if id(each) in ignored]
-        self._found = found = survey([model], read_units(units, model), ignored)
+        chosen = read_units(units, model)(model)
+        early, first = vars(model).get(_BEFORE) or (set(model.modules()), chosen | {model})
+        self._found = found = survey([model], lambda _: first | (chosen - early), ignored)
+        self._late: dict[Place, Any] = {}
+        for entry in found.entries:
+            if entry.places[0][0] in early:
+                entry.heads = [each for each in entry.heads if each in first]
+            else:
+                self._late[entry.places[0]] = "late"
         self._splits, self.styles = tensor_axis.split(model, tensor_plan, tensor_ranks, ranks)
         self.expert_ranks, self.experts = 1, list(experts_in(model))
         self._layer_of: dict[Place, nn.Module] = {}
@@ -80,7 +94,7 @@ class Outline:
         if not self.units:
             raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
         self.weights = [weight for unit in self.units for weight in unit.weights]
-        heads = [m for m in found.modules if m in found.heads and any(True for _ in m.parameters())]
+        heads = [m for m in found.modules if m in first and any(True for _ in m.parameters())]
         self.blocks = blocks.innermost(blocks.candidates(heads, [model]), list(found.modules))
         self.buffers = {id(e.tensor): dtype for e, dtype in self._plan(1).buffer_dtypes.items()}
         """By id, the dtype of each buffer that does not keep its own."""
@@ -120,7 +134,7 @@ class Outline:
             self.precision,
             model_splits=self._splits,
             other_dims=dict.fromkeys(self._layer_of, dims.with_experts(self.expert_ranks)),
-            apart=self._layer_of,
+            apart=self._late | self._layer_of,
         )
 
     def _units_on(self, shard: int) -> list[PlannedUnit]:
