@@ -77,7 +77,6 @@ def test_the_command_gives_the_peak_of_a_real_step(case, tmp_path):
     held = sum(each.to_local().nbytes for each in (*model.parameters(), *states))
     peak = held + allocated_at_most(lambda: step(model, optimizer, batch))
     ratio = planned["peak_bytes"] / peak
-    print("RATIO", case, ratio, peak, held, planned["parts"], planned["left_out"])
     assert ratio > 0.9 and (rank() or ratio < 1.1), (peak, planned["parts"])
 
 

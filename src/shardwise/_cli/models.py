@@ -44,6 +44,8 @@ class Example(NamedTuple):
     """Why the model may refuse the sequence."""
     quantization: Any = None
     """The config's `quantization_config`, which the model is built without."""
+
+
 def find_config(name: str, subfolder: str | None, revision: str | None) -> Path:
     path = Path(name).expanduser()
     places = [subfolder] if subfolder else ["", *_PIPELINE]

@@ -21,6 +21,8 @@ from shardwise._planner.trace import BadInputsError
 MAX_TOKENS = 1 << 24
 """The limit on the tokens in one microbatch."""
 MAX_LORA_RANK = 1 << 16
+
+
 def checked(read: Any) -> Any:
     def parse(text: str) -> Any:
         try:

@@ -18,6 +18,7 @@ class PlannedAxis(ContextAxis):
         self.rank, self.ranks, self._sent = 0, ranks, sent
         self.dependencies = self.sizes_read = self.losses = self._sequences = 0
         self.before_late_gather = None
+
     def own_random_numbers(self) -> Any:
         return contextlib.nullcontext()
 

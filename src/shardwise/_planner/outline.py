@@ -22,6 +22,7 @@ from shardwise._spec.param_spec import ParamSpec
 from shardwise._spec.plan import ShardingPlan, make_plan
 from shardwise._spec.units import read_units
 from shardwise._transforms import blocks
+
 _BEFORE = "_shardwise_planned_before"
 
 
@@ -142,7 +143,9 @@ class Outline:
         return [
             PlannedUnit(
                 id,
-                name,
+                f"{name.partition(', with ')[0]}, adapters"
+                if entries[0].places[0] in self._late
+                else name,
                 head,
                 [PlannedWeight(plan.params[e], e.tensor) for e in entries],
                 self._layer_of.get(entries[0].places[0]),

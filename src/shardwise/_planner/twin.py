@@ -75,7 +75,8 @@ def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: 
             _wrap(module, functools.partial(_with_inputs, module, outline.precision))
         elif outline.precision.casts_late and any(True for _ in module.parameters()):
             _wrap(module, functools.partial(_as_layer, outline.precision))
-    for unit in (each for each in outline.units if each.experts is None):
+    # Of a head's units, the first is entered first, and so is wrapped last.
+    for unit in (each for each in outline.units[::-1] if each.experts is None):
         _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
     host = HostInputs(lambda n: ledger.log.append(Event(COPY, None, n)), is_apart=device != "cpu")
     for index, block in enumerate(outline.blocks):

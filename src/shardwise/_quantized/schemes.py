@@ -183,6 +183,7 @@ class FourBit(Scheme):
 
         codes, state = self.for_library(packed)
         return matmul_4bit(x, codes, bias=bias, quant_state=state)
+
     @property
     def SCB(self) -> NoReturn:
         """The first thing that PEFT reads of a weight's `quant_state` when it merges."""
