@@ -68,11 +68,11 @@ def as_sharded(model: nn.Module, ignored: Collection[int]) -> nn.Module:
     states = (vars(each).get("quant_state") for each in model.modules())
     memo |= {id(each): each for each in states} | weights
     new = copy.deepcopy(model, memo)
-    for module, name, weight, scheme in found:
-        if name is None:
+    for module, key, weight, scheme in found:
+        if key is None:
             modules.as_linear(memo[id(module)], weights[id(weight)], scheme)
         else:
-            modules.as_parametrized(memo[id(module)], name, weights[id(weight)], scheme)
+            modules.as_parametrized(memo[id(module)], key, weights[id(weight)], scheme)
     return new
 
 
