@@ -77,7 +77,7 @@ def test_the_answer_and_its_flags(command):
     flags = ["--replicate=2", "--tensor=2", "--units=LlamaMLP", "--offload", "--recompute=0.5"]
     flags += ["--reshard-after-forward=false", "--cluster=A100", "--link-gbps=7", "--dtype=bf16"]
     found = command(LLAMA, "--json", *flags)
-    assert list(found["settings"].values()) == [2, 1, 2, False, 0.5, True, 1, False, False]
+    assert list(found["settings"].values()) == [2, 1, 2, False, 0.5, True, 1, False, False, 1]
     assert (
         found["units"][1]["name"] == "model.layers.0.mlp" and "bf16 shards" in found["assumptions"]
     )
