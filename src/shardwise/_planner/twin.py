@@ -17,6 +17,7 @@ from shardwise._planner import tensor_axis
 from shardwise._planner.choice import Computation
 from shardwise._planner.context_axis import PlannedAxis
 from shardwise._planner.expert_axis import PlannedExperts
+from shardwise._planner.four_bits import PlannedFourBit, schemes_in
 from shardwise._planner.host_inputs import HostInputs
 from shardwise._planner.ledger import Block, Ledger
 from shardwise._planner.outline import Outline, PlannedUnit
@@ -36,7 +37,8 @@ class Event(NamedTuple):
 
 
 def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: str) -> nn.Module:
-    memo: dict[int, Any] = {}
+    schemes = schemes_in(outline.model).values()
+    memo: dict[int, Any] = {id(each): PlannedFourBit(**vars(each)) for each in schemes}
     for unit in outline.units:
         for weight in unit.weights:
             owner = unit if unit.experts is None else None  # An exchange gathers for itself.
@@ -73,7 +75,8 @@ def twin_of(outline: Outline, ledger: Ledger, computation: Computation, device: 
             _wrap(module, functools.partial(_with_inputs, module, outline.precision))
         elif outline.precision.casts_late and any(True for _ in module.parameters()):
             _wrap(module, functools.partial(_as_layer, outline.precision))
-    for unit in (each for each in outline.units if each.experts is None):
+    # Of a head's units, the first is entered first, and so is wrapped last.
+    for unit in (each for each in outline.units[::-1] if each.experts is None):
         _wrap(memo[id(unit.head)], functools.partial(_as_head, unit, ledger))
     host = HostInputs(lambda n: ledger.log.append(Event(COPY, None, n)), is_apart=device != "cpu")
     for index, block in enumerate(outline.blocks):
