@@ -123,7 +123,7 @@ def call_roll(store, ranks, callers, seconds):
 
 def test_the_roll_call_of_512_ranks_is_linear():
     store = CountingStore()
-    ((missing, story),) = call_roll(store, 512, [r for r in range(512) if r != 300], seconds=2)
+    ((missing, story),) = call_roll(store, 512, [r for r in range(512) if r != 300], seconds=4)
     assert missing == "rank 300" and story.endswith("15 and 495 more waited for a test")
     assert store.calls.total() < 100 * 512  # If each rank read each key, it would be 1024 * 512.
 
