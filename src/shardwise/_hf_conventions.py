@@ -71,8 +71,12 @@ def fills_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
 
 
+def is_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length")
+
+
 def holds_cache(values: Iterable[Any]) -> bool:
-    return any(hasattr(each, "get_seq_length") for each in values)
+    return any(map(is_cache, values))
 
 
 def has_cache(args: Any, kwargs: Any) -> bool:

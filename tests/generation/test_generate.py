@@ -1,7 +1,9 @@
 """`generate` keeps units between tokens, and still gives what one process does."""
 
 import copy
+import itertools
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -108,6 +110,64 @@ def test_mixed_precision_and_offload_change_no_bit():
     if rank() == 0:
         assert torch.equal(logits(model), expected)
     torch.distributed.barrier()
+
+
+@pytest.mark.parametrize(("precision", "most"), [(None, 30), ("bf16", 60)])
+def test_a_kept_layer_runs_little_of_the_engine(precision, most):
+    def calls(layers, tokens):
+        model, _ = pair(lambda: llama(num_hidden_layers=layers), precision=precision)
+        logits(model, tokens)
+        files, before = [], sys.getprofile()
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+        try:
+            logits(model, tokens)
+        finally:
+            sys.setprofile(before)
+        folder = os.path.dirname(sw.__file__)
+        return sum(code.co_filename.startswith(folder) for code in files)
+
+    with memory():
+        deep, shallow = (calls(layers, 13) - calls(layers, 3) for layers in (3, 1))
+    assert (deep - shallow) / (2 * 10) < most
+
+
+@pytest.mark.parametrize("units", ["auto", [torch.nn.Linear]], ids=["blocks", "linear"])
+def test_hooks_that_widen_activations_change_no_bit(units):
+    model, _ = pair(precision="bf16", units=units)
+    first, second = model.model.layers[:2]
+    for each in (first, first.mlp.act_fn, second.self_attn):
+        each.register_forward_hook(lambda _, __, out: widened(out))
+    with limit(0):
+        expected = logits(model)
+    with memory():
+        assert torch.equal(logits(model), expected)
+
+
+def widened(output):
+    return output.float() * 1.001 if torch.is_tensor(output) else (widened(output[0]), *output[1:])
+
+
+def test_edits_in_hooks_and_an_error_on_one_rank():
+    model, plain = pair()
+    calls = itertools.count()
+
+    def edit(module, _):
+        module.weight.mul_(1.1)
+
+    def fail(*_):
+        if next(calls) == 2 and rank() == 1:
+            raise ValueError("Bad token.")
+
+    with memory():
+        with (
+            model.model.norm.register_forward_hook(fail),
+            pytest.raises(Exception, match="Bad token"),
+        ):
+            logits(model)
+        for each in (model, plain):
+            each.model.layers[0].mlp.up_proj.register_forward_pre_hook(edit)
+        for _ in range(2):
+            assert_same(logits(model), logits(plain))
 
 
 @pytest.mark.parametrize("axis", ["tensor", "context", "expert"])

@@ -71,6 +71,15 @@ def test_as_the_models_own_files(case, tmp_path):
     assert {each.dtype for _, each in sw.iter_weights(model, "bf16")} == {torch.bfloat16}
 
 
+@pytest.mark.needs("peft")
+def test_a_disabled_adapter_is_left_out_even_if_merged(tmp_path):
+    model = sw.shard(built(lambda: adapted(llama())))
+    model.merge_adapter()
+    next(sw.iter_weights(model))  # A loop that all ranks leave does no harm.
+    with model.disable_adapter():
+        assert_weights(list(sw.iter_weights(model)), files_of(built(llama), tmp_path))
+
+
 def test_refusals():
     model = sw.shard(torch.nn.Sequential(torch.nn.Linear(4, 4)))
     with pytest.raises(RuntimeError, match="different ways"):

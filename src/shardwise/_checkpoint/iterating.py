@@ -2,15 +2,17 @@
 
 import copy
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
-from shardwise import _options, _private
+from shardwise import _options, _private, _quantized
 from shardwise._api.lookup import runtimes_of, sharded_units
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.export import read_dtype
@@ -22,6 +24,7 @@ from shardwise._files.boxes import Box
 from shardwise._files.stored import Stored
 from shardwise._modules import module_state
 from shardwise._modules.weak_methods import WeakMethod
+from shardwise._quantized import modules as quantized_modules
 from shardwise._setup.same_model import same_weights
 from shardwise._transforms.compiling import is_entry
 from shardwise._weights.unit import weight_of
@@ -37,11 +40,13 @@ def iter_weights(
         for name, tensor in shardwise.iter_weights(model, torch.bfloat16):
             engine.load_weights([(name, tensor)])
 
-    The tensors are plain copies on the rank's device, with PEFT's active adapters merged in. One
-    weight, or one adapted layer, is all-gathered at a time. The model is unchanged.
+    The tensors are plain copies on the rank's device, with PEFT's active adapters merged in.
+    Quantized weights are dequantized. One weight, or one adapted layer, is all-gathered at a time.
+    The model is unchanged.
 
     Args:
-        dtype: For floating-point parameters. The default is the dtype of the shards.
+        dtype: For floating-point parameters. The default is the dtype of the shards, and for a
+            quantized weight the one that it was quantized from.
     """
     units, wanted = sharded_units(model, "iter_weights"), read_dtype(dtype)
     if any(runtime.computing for runtime in runtimes_of(units)):
@@ -55,8 +60,12 @@ def iter_weights(
                 "A learnt prompt cannot be merged into weights. Save it with shardwise.export."
             )
         base = base.get_base_model()
-    for name, parameter in base.named_parameters():
-        _refuse_quantized(name, parameter)
+    for path, module in base.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name not in _quantized.schemes_of(module):
+                _refuse_unknown_scheme(f"{path}.{name}".lstrip("."), parameter)
+        if _is_adapted(module):
+            _merging_class(module)  # It may refuse, which must come before the first tensor.
     device = units[0].mesh.comm.device if units else torch.device("cpu")
     reader = _Reader(device)
     tensors = _sources(base, reader, wanted)
@@ -71,7 +80,7 @@ def iter_weights(
     return reader.each({name: tensors[name] for name in sorted(tensors, key=position)})
 
 
-def _refuse_quantized(name: str, parameter: Tensor) -> None:
+def _refuse_unknown_scheme(name: str, parameter: Tensor) -> None:
     local = _private.local_or_self(parameter)
     is_narrow = parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool
     if _options.is_packed(parameter) or _private.is_wrapper_subclass(local) or is_narrow:
@@ -82,12 +91,46 @@ def _refuse_quantized(name: str, parameter: Tensor) -> None:
 
 
 def _full(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain copy of all its values. Every value is read here, so this is where to dequantize."""
+    """A plain copy of all its values."""
     if (weight := weight_of(tensor)) is not None:
         same_weights(runtime_of(weight), _PHASE, [weight])
         return user_holds.full_weight(weight).to(device)
     tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to(device, copy=True)
+
+
+class _Packed(NamedTuple):
+    """A quantized weight, which stands for its values."""
+
+    tensor: Tensor
+    scheme: Any
+    is_transposed: bool = False
+    """Transformers quantizes the transpose of a `Conv1D`'s weight."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.scheme.shape)[:: -1 if self.is_transposed else 1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scheme.dtype
+
+    def full(self, device: torch.device) -> Tensor:
+        return self.scheme.dequantize(_full(self.tensor, device))
+
+
+def _state_of(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with the names that it had before it was quantized."""
+    state: dict[str, Any] = parts.state_of(model)
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        is_transposed = getattr(vars(module).get("source_cls"), "__name__", "") == "Conv1D"
+        for name, scheme in _quantized.schemes_of(module).items():
+            state.pop(prefix + quantized_modules.marker(name, scheme), None)
+            if prefix + name in state:
+                own = re.sub(r"parametrizations\.(\w+)\.original$", r"\1", prefix + name)
+                state[own] = _Packed(state.pop(prefix + name), scheme, is_transposed)
+    return state
 
 
 class _Reader:
@@ -126,10 +169,18 @@ class _Source(Stored):
     """A tensor under the model's own name, which transformers may rename, split or join."""
 
     def __init__(
-        self, name: str, like: Tensor, dtype: torch.dtype | None, full: Callable[[], Tensor]
+        self,
+        name: str,
+        like: Tensor | _Packed,
+        dtype: torch.dtype | None,
+        load: Callable[[], Tensor],
     ) -> None:
-        self.label, self.full = name, full
+        self.label, self._load = name, load
+        self._is_transposed = isinstance(like, _Packed) and like.is_transposed
         self.shape, self.dtype = tuple(like.shape), _options.computed_in(like.dtype, dtype)
+
+    def full(self) -> Tensor:
+        return self._load().T if self._is_transposed else self._load()
 
     def cast(self, values: Tensor) -> Tensor:
         result = values.to(self.dtype)
@@ -150,12 +201,13 @@ def _sources(model: nn.Module, reader: _Reader, dtype: torch.dtype | None) -> di
     buffers = {id(each) for each in model.buffers()}
     known: dict[object, Stored] = {}
     sources = {}
-    for name, (tensor, load, key) in entries.items():
+    for name, (value, load, key) in entries.items():
+        tensor = value.tensor if isinstance(value, _Packed) else value
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is a {type(tensor).__name__}, and {_PHASE} yields tensors.")
         parts.check_values(tensor, name, _PHASE)
         own_dtype = None if name in kept or id(tensor) in buffers else dtype
-        source = _Source(name, tensor, own_dtype, functools.partial(reader.get, load, key))
+        source = _Source(name, value, own_dtype, functools.partial(reader.get, load, key))
         # Tied weights are one source, unless an adapter makes them differ.
         sources[name] = known.setdefault(name if key else id(tensor), source)
     return sources
@@ -164,15 +216,15 @@ def _sources(model: nn.Module, reader: _Reader, dtype: torch.dtype | None) -> di
 def _entries(model: nn.Module, device: torch.device) -> dict[str, tuple[Any, Any, str]]:
     """For each name that the model has without PEFT: its tensor, what loads it, and its key."""
 
-    def load(tensor: Any) -> dict[str, Tensor]:
-        return {"": _full(tensor, device)}
+    def load(value: Any) -> dict[str, Tensor]:
+        return {"": value.full(device) if isinstance(value, _Packed) else _full(value, device)}
 
     if _is_adapted(model):
         merged = functools.partial(_merged, model, device)
-        return {k: (v, merged, k) for k, v in parts.state_of(model.get_base_layer()).items()}  # type: ignore[operator]
+        return {k: (v, merged, k) for k, v in _state_of(model.get_base_layer()).items()}  # type: ignore[operator]
     if (chosen := _chosen_copy(model)) is not None:
         return _entries(chosen, device)
-    entries = {k: (v, functools.partial(load, v), "") for k, v in parts.state_of(model).items()}
+    entries = {k: (v, functools.partial(load, v), "") for k, v in _state_of(model).items()}
     for prefix, layer in _peft_layers(model, ""):
         entries = {k: v for k, v in entries.items() if not k.startswith(prefix)}
         entries |= {prefix + k: v for k, v in _entries(layer, device).items()}
@@ -212,23 +264,66 @@ def _merged(layer: nn.Module, device: torch.device) -> dict[str, Tensor]:
     plain: Any = _plain_copy(layer, device)
     while _is_adapted(plain):
         names = [each for each in plain.active_adapters if each not in plain.merged_adapters]
-        if names and not plain.disable_adapters:
+        if plain.disable_adapters and plain.merged:
+            plain.unmerge()  # As its next forward will.
+        elif names and not plain.disable_adapters:
             plain.merge(adapter_names=names)
         plain = plain.base_layer
     return plain.state_dict()
 
 
+def _merging_class(layer: nn.Module) -> type:
+    """PEFT's layers for quantized weights would quantize the sum, and lose most of the update."""
+    kind = type(layer)
+    if not kind.__module__.endswith((".bnb", ".torchao")):
+        return kind
+    if not kind.__module__.startswith("peft.tuners.lora."):
+        raise ValueError(
+            f"{_PHASE} merges only LoRA and DoRA into quantized weights, and this model has a "
+            f"{kind.__module__}.{kind.__name__}. Export the adapter with shardwise.export."
+        )
+    return sys.modules["peft.tuners.lora"].Linear
+
+
+def _plain_class(module: nn.Module) -> type:
+    if _is_adapted(module):
+        return _merging_class(module)
+    if _quantized_lists(module):
+        return parametrize.type_before_parametrizations(module)
+    if _quantized.schemes_of(module):  # Its class has been extended to read the bytes.
+        return nn.Linear if isinstance(module, nn.Linear) else type(module).__mro__[1]
+    return type(module)
+
+
+def _quantized_lists(module: Any) -> dict[str, Any]:
+    """Its parametrizations, if all of them only dequantize, as those of stacked experts do."""
+    lists = dict(module.parametrizations) if parametrize.is_parametrized(module) else {}
+    return lists if all(map(_quantized.schemes_of, lists.values())) else {}
+
+
 def _plain_copy(module: nn.Module, device: torch.device) -> nn.Module:
-    new, state = object.__new__(type(module)), module_state.find(module)
+    """A copy that is neither sharded nor quantized."""
+    new: Any = object.__new__(_plain_class(module))
+    state, schemes = module_state.find(module), dict(_quantized.schemes_of(module))
     for name, value in vars(module).items():
         is_ours = type(value) is WeakMethod or is_entry(value) or (state and value is state)
         if not is_ours:
             vars(new)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
-    own = {
-        name: None if each is None else nn.Parameter(_full(each, device), requires_grad=False)
-        for name, each in _private.parameters_of(module).items()
-    }
+    own: dict[str, Any] = dict(_private.parameters_of(module).items())
+    for name, each in (lists := _quantized_lists(module)).items():
+        own[name], schemes[name] = each.original, _quantized.schemes_of(each)["original"]
+    for name, each in own.items():
+        if each is not None:
+            full = (
+                _Packed(each, schemes[name]).full(device)
+                if name in schemes
+                else _full(each, device)
+            )
+            own[name] = nn.Parameter(full, requires_grad=False)
     _private.set_parameters_of(new, own)
     for name, child in _private.children_of(module).items():
-        setattr(new, name, None if child is None else _plain_copy(child, device))
+        if lists and name == "parametrizations":
+            delattr(new, name)
+        else:
+            setattr(new, name, None if child is None else _plain_copy(child, device))
     return new

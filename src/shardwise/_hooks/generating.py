@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise import _hf_conventions, _options, _private
+from shardwise import _hf_conventions, _options
 from shardwise._comm import free_memory
 from shardwise._engine.generation import Generation
 from shardwise._hooks import out_of_memory
+from shardwise._hooks.shortcuts import Shortcuts
 from shardwise._modules import module_state
-from shardwise._transforms import compiling
 
 _LEFT_FREE = 0.1
 """Of the device's memory. Under half of that, the kept units are given up."""
@@ -39,7 +39,7 @@ def run(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs:
         free, total = free_memory.free_and_total(device)
         return free < _LEFT_FREE / 2 * total
 
-    generation = Generation(runtime.passes, state.units, room, is_short, _Wrappers(model).on_lap)
+    generation = Generation(runtime.passes, state.units, room, is_short, Shortcuts(model).on_lap)
     # Transformers makes the ranks of FSDP's models meet for each token, so none can start again.
     may_repeat = not generation.has_axes and not state.units[0].as_fsdp
     may_repeat = may_repeat and _hf_conventions.can_generate_again(args, kwargs)
@@ -74,47 +74,3 @@ def _random_state(device: torch.device) -> Callable[[], None]:
             module.set_rng_state(own, device)
 
     return rewind
-
-
-class _Wrappers:
-    """Takes the wrappers off the innermost modules while they have nothing to all-gather or free.
-
-    `module.weight` still comes from the engine, so edits are kept as in any other forward.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._removed: list[tuple[dict[str, Any], str, Any, Any]] | None = None
-
-    def on_lap(self, is_local: bool) -> None:
-        if not is_local or torch.is_grad_enabled() or compiling.outer.callback is not None:
-            self._restore()
-        elif self._removed is None:
-            self._remove()
-
-    def _remove(self) -> None:
-        self._removed = []
-        for module in self._model.modules():
-            state, own = module_state.find(module), vars(module)
-            for name in _idle_wrappers(state) if state is not None else ():
-                if compiling.is_entry(own.get(name)):
-                    earlier = module_state.of(module).calls.own_methods.get(name)
-                    self._removed.append((own, name, own.pop(name), earlier))
-                    if earlier is not None:
-                        own[name] = earlier
-
-    def _restore(self) -> None:
-        removed, self._removed = self._removed or [], None
-        for own, name, wrapper, earlier in removed:
-            if own.get(name) is earlier:  # Otherwise the user has replaced it meanwhile.
-                own[name] = wrapper
-
-
-def _idle_wrappers(state: module_state.ModuleState) -> tuple[str, ...]:
-    """Modules with inner units count the laps. Under mixed precision, most wrappers also cast."""
-    is_compiled = state.block.compiled is not None or state.block.is_compiled_by_user
-    if len(state.units) > len(state.covered) or is_compiled or state.calls.around_forward:
-        return ()
-    if state.precision.param_dtype or state.precision.output_dtype:
-        return () if state.is_head else (_private.CALL,)
-    return (_private.CALL, "forward")

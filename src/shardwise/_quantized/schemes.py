@@ -193,6 +193,7 @@ class Subclass(Scheme):
 
     kind: Any
     shape: torch.Size
+    dtype: torch.dtype
     strides: tuple[int, ...]
     inner: dict[str, tuple[torch.dtype, torch.Size]]
     context: Any
@@ -201,7 +202,7 @@ class Subclass(Scheme):
     def of(cls, tensor: Any) -> "Subclass":
         names, context = tensor.__tensor_flatten__()
         inner = {name: (getattr(tensor, name).dtype, getattr(tensor, name).shape) for name in names}
-        return cls(type(tensor), tensor.shape, tensor.stride(), inner, context)
+        return cls(type(tensor), tensor.shape, tensor.dtype, tensor.stride(), inner, context)
 
     @property
     def label(self) -> str:
