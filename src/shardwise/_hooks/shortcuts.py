@@ -62,8 +62,8 @@ class Shortcuts:
     def _shorten(self, module: nn.Module, state: module_state.ModuleState) -> None:
         own = vars(module)
         for name in (_private.CALL, "forward") if _is_idle(module, state) else ():
-            if compiling.is_entry(wrapper := own.get(name)):
-                method = _in_place_of(wrapper, module, name)
+            if compiling.is_entry(own.get(name)):
+                method = _in_place_of(own[name], module, name)
                 self._replaced.append((own, name, own.pop(name), method))
                 if method is not None:
                     own[name] = method
