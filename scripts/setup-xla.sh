@@ -12,4 +12,4 @@ else
     .venv-xla/bin/python -m pip install --quiet torch==2.9.1
 fi
 .venv-xla/bin/python -m pip install --quiet --no-compile torch-xla==2.9.0 'transformers>=5,<6' \
-    hypothesis pytest pytest-timeout
+    hypothesis psutil pytest pytest-timeout

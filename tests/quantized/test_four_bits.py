@@ -241,13 +241,21 @@ def test_checkpoints_in_bitsandbytes_own_format(storage, tmp_path):
 def test_stacked_experts(width, ranks_of_experts, is_loaded, tmp_path):
     sizes = WIDE | {"intermediate_size": width}
     folder, config = shared_tiny(tmp_path, "mixtral", **sizes), four_bits()
-    lora = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    down = "model.layers.0.mlp.experts.down_proj"
+    lora = {"target_modules": ["q_proj"], "target_parameters": [down]}
 
     def plain():
         model = stock(folder, quantization_config=config)
         for name in ("gate_up_proj", "down_proj"):
             experts = model.model.layers[0].mlp.experts
             bitsandbytes().nn.parametrize.replace_parameter_4bit(experts, name, True)
+        return model
+
+    def rounded():
+        """In one process, PEFT cannot train an adapter on bitsandbytes' parametrization."""
+        model, quantized = stock(folder, quantization_config=config), plain().model.layers[0].mlp
+        for name, each in model.model.layers[0].mlp.experts.named_parameters():
+            each.detach().copy_(getattr(quantized.experts, name))
         return model
 
     def sharded():
@@ -259,9 +267,7 @@ def test_stacked_experts(width, ranks_of_experts, is_loaded, tmp_path):
         )
 
     assert assert_same_bits(sharded(), plain()) == 6
-    assert_trains_alike(lambda: with_lora(sharded(), **lora), lambda: with_lora(plain(), **lora))
-
-
+    assert_trains_alike(lambda: with_lora(sharded(), **lora), lambda: with_lora(rounded(), **lora))
 @pytest.mark.needs("trl")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_as_the_guides_of_peft_and_trl_write_it(tmp_path):
