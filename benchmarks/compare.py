@@ -33,7 +33,7 @@ def read_settings():
     parser.add_argument("--hidden", type=int, help="a multiple of 192")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--replicate", type=int, default=1, help="ranks along that axis")
-    parser.add_argument("--tensor", type=int, default=1, help="ranks along that axis")
+    parser.add_argument("--tensor", type=int, help="ranks along that axis")
     parser.add_argument("--recompute", action="store_true", help="each block, in backward")
     parser.add_argument("--compile", action="store_true", help="each block, with Inductor")
     parser.add_argument("--steps", type=int, default=6, help="timed, after two to warm up")
@@ -131,10 +131,11 @@ def main():
     settings = read_settings()
     given = {name: value for name, value in vars(settings).items() if value is not None}
     options = Options(**{name: given[name] for name in vars(Options()) if name in given})
-    names = contenders(settings.only, options)
     for title in settings.workloads:
         changes = {name: given[name] for name in vars(WORKLOADS[title]) if name in given}
         workload = dataclasses.replace(WORKLOADS[title], **changes)
+        options = dataclasses.replace(options, tensor=workload.tensor)
+        names = contenders(settings.only, options)
         results = {name: [] for name in names}
         for name in names * settings.rounds:
             results[name].append(measure(name, workload, options, settings.steps, settings.matmul))

@@ -66,7 +66,8 @@ def count(contender, workload):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", nargs="?", default="small batch", choices=WORKLOADS)
+    names = [name for name, each in WORKLOADS.items() if each.tensor == 1]
+    parser.add_argument("workload", nargs="?", default="small batch", choices=names)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8, 512])
     for name in ("hidden", "layers", "tokens"):
         parser.add_argument(f"--{name}", type=int)

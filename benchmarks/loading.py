@@ -21,6 +21,7 @@ def read_settings():
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 4)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each route")
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
+    parser.add_argument("--no-scale", action="store_true", help="skip the narrow models")
     return parser.parse_args()
 
 
@@ -95,4 +96,5 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     chosen = read_settings()
     compare(chosen)
-    scale(chosen)
+    if not chosen.no_scale:
+        scale(chosen)

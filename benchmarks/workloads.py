@@ -15,6 +15,8 @@ class Workload:
     tokens: int = 128
     """For each rank, in each microbatch."""
     ranks: int = 2
+    tensor: int = 1
+    """How many of the ranks split each layer by tensor parallelism."""
     microbatches: int = 1
     experts: int = 0
     lora: int = 0
@@ -29,6 +31,7 @@ WORKLOADS = {
     "accumulation": Workload(microbatches=4),
     "experts": Workload(hidden=384, experts=8),
     "4 ranks": Workload(ranks=4),
+    "2 x 2": Workload(ranks=4, tensor=2),
     "a tenth of the parameters": Workload(hidden=192),
 }
 

@@ -15,15 +15,28 @@ from benchmarks.launches import counting
 ROOT = Path(__file__).parents[1]
 
 
-def test_no_count_is_above_fsdp2s():
-    command = [sys.executable, ROOT / "benchmarks" / "counts.py", "--json", "--ranks", "2", "512"]
+def counts_of(*arguments):
+    command = [sys.executable, ROOT / "benchmarks" / "counts.py", "--json", *arguments]
     variables = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "CUDA_VISIBLE_DEVICES": ""}
-    sizes = ["--hidden", "192", "--layers", "4", "--tokens", "2"]
-    run = subprocess.run(
-        [*command, *sizes], env=variables, capture_output=True, text=True, timeout=300
-    )
+    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
-    two, many = map(json.loads, run.stdout.splitlines())
+    return list(map(json.loads, run.stdout.splitlines()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "workload", ["small batch", pytest.param("LoRA", marks=pytest.mark.needs("peft"))]
+)
+def test_launches_and_copies_are_below_fsdp2s(workload):
+    eight, many = counts_of(workload, "--ranks", "8", "512", "--tokens", "2")
+    for counts in (eight, many):
+        for name in ("kernel launches", "bytes copied"):
+            assert counts["shardwise"][name] < counts["FSDP2"][name], (name, counts)
+
+
+def test_no_count_is_above_fsdp2s():
+    sizes = ["--hidden", "192", "--layers", "4", "--tokens", "2"]
+    two, many = counts_of("--ranks", "2", "512", *sizes)
     for counts in (two, many):
         assert len(counts["shardwise"]) == 7
         for name, ours in counts["shardwise"].items():

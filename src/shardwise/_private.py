@@ -191,6 +191,8 @@ all_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hoo
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 counted_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 """`version`, for a tensor that is known not to be from inference mode."""
+
+
 def dtensor(part: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
     """As `DTensor.from_local`, which would move an offloaded part to the mesh's device."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

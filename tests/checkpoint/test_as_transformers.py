@@ -1,8 +1,10 @@
 """`from_pretrained` takes the keywords that transformers takes, and opens the same folders."""
 
 import json
+import re
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -185,3 +187,12 @@ def test_distributed_safetensors(tmp_path, family):
     publish(tiny(family, initializer_range=0.1), folder)
     with pytest.raises(OSError, match="from different saves"):
         sw.from_pretrained(folder)
+
+
+@two_ranks
+def test_conversions_apply_without_compiling_a_pattern_for_each_tensor(tmp_path):
+    folder = publish(tiny("mixtral"), tmp_path / "model")
+    with mock.patch.object(re, "compile", wraps=re.compile) as compiled:
+        model = sw.from_pretrained(folder)
+    assert not [each for each in compiled.call_args_list if "q_proj.weight" in str(each)]
+    assert_as_transformers(model, AUTO.from_pretrained(folder))

@@ -16,6 +16,8 @@ from benchmarks.launches import counting
 from shardwise._comm import packing
 from shardwise._comm.all_gather_buffers import AllGatherBuffers
 from shardwise._comm.pool import Pool
+from shardwise._comm.reduce_scatter_buffers import ReduceScatterBuffers
+from shardwise._comm.transport import CollectiveTransport
 from shardwise._spec import pieces
 from shardwise._spec.bucket_layouts import (
     Gradient,
@@ -81,6 +83,51 @@ def test_each_row_has_its_ranks_shards_and_zeros(weights, ranks, wire, limit):
         assert torch.equal(buffer.block[rank], expected)
 
 
+def shared_bucket(cuts, units, grads):
+    """The filled input of a reduce-scatter, to which `units` equal units add their gradients."""
+    (layout,) = reduce_scatter_layouts(
+        tuple(Gradient(cut, BF16, FP32, FP32) for cut in cuts), owner_sums=False
+    )
+    transport = mock.Mock(CollectiveTransport, ranks=cuts[0].ranks, inbox_rows=lambda *_, **__: 1)
+    transport.pool = Pool(torch.device("cpu"), garbage)
+    transport.reduce_scatter = lambda block, inbox: ([block], [])
+    buffers = ReduceScatterBuffers(layout, transport, is_staged=True, zero_padding=False)
+    for unit in range(units):
+        buffers.add([g if i * units // len(cuts) == unit else None for i, g in enumerate(grads)])
+    buffers.close()
+    return layout, buffers.start()
+
+
+@given(
+    st.lists(st.tuples(shapes, dims), min_size=1, max_size=4),
+    st.integers(2, 4),
+    st.integers(2, 9),
+    st.sampled_from([1, 64, 2**21]),
+    st.sets(st.integers(0, 30), max_size=2),
+)
+def test_units_that_share_a_bucket(weights, units, ranks, launch_bytes, missing):
+    cuts = [split(shape, ranks, dim) for shape, dim in weights] * units
+    grads = [None if i in missing else values(cut.shape, BF16, i) for i, cut in enumerate(cuts)]
+    with mock.patch.object(packing, "LAUNCH_BYTES", launch_bytes):
+        layout, blocks = shared_bucket(cuts, units, grads)
+    assert len(blocks) == bool(layout.row)
+    for rank, row in enumerate(blocks[0] if blocks else ()):
+        for grad, cut, start in zip(grads, cuts, layout.starts, strict=True):
+            full = torch.zeros(cut.shape) if grad is None else grad.float()
+            own = pieces.own_part(full, cut, rank).flatten()
+            assert torch.equal(row[start : start + len(own)], own)
+
+
+def test_the_last_units_large_gradients_are_copied_once(monkeypatch):
+    monkeypatch.setattr(packing, "CPU_CHUNK_CAT_BYTES", 2**40)
+    cuts = [split((1024, 1024), 512, 0)] * 6
+    grads = [torch.ones(1024, 1024, dtype=BF16)] * 6
+    with counting() as mode:
+        shared_bucket(cuts, 2, grads)
+    # The first unit waits in bf16, and both are then written in fp32.
+    assert mode.counts["bytes copied"] == 1024 * 1024 * (3 * 2 + 6 * 4)
+
+
 class OneRank:
     """The buffers of one rank's all-gather."""
 
@@ -107,8 +154,10 @@ class OneRank:
     ),
     st.integers(1, 9),
     st.sampled_from([0, 64, 2**17]),
+    st.integers(1, 3),
 )
-def test_a_gather_gives_every_rank_the_full_weights(weights, ranks, pack_below):
+def test_a_gather_gives_every_rank_the_full_weights(weights, ranks, pack_below, units):
+    weights = weights * units
     cuts, dtypes = [split(shape, ranks, dim) for shape, dim, _ in weights], [w[2] for w in weights]
     fulls = [values(cut.shape, FP32, seed).clamp(-99, 99) for seed, cut in enumerate(cuts)]
     everyone = [OneRank(fulls, cuts, dtypes, rank, pack_below) for rank in range(ranks)]
@@ -148,6 +197,18 @@ def test_launches_do_not_grow_with_the_weights(ranks, count, monkeypatch):
     assert to_fill([None if index % 2 else each for index, each in enumerate(grads)]) == 3
     assert to_fill([None] * count) == 1
     assert to_fill([grads[0].mT.contiguous().mT, *grads[1:]]) == 4
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_equal_weights_along_another_dim_take_one_copy(count):
+    cuts = [split((3, 16), 8, 1), split((5, 2, 8), 8, 2)] * count
+    fulls = [torch.ones(cut.shape, dtype=BF16) for cut in cuts]
+    own = OneRank(fulls, cuts, [BF16] * len(cuts), 0, 2**17)
+    own.copy_in()
+    assert launches_of(own.copy_out) == 2
+    with counting() as mode:
+        shared_bucket(cuts, 2, fulls)
+    assert mode.counts["launches that copy"] == 4  # One for each unit, and one for each shape.
 
 
 class Biases(torch.nn.Module):

@@ -1,7 +1,9 @@
 """Small units that travel together, and the shortcuts around them."""
 
 import gc
+import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -93,3 +95,27 @@ def test_unreduced_gradients_of_a_model_that_only_one_rank_has_yet_to_collect():
         del old
         gc.collect()
     check(Net)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Parameter(torch.randn(6, 600) / 30, requires_grad=False)
+        self.adapter = nn.Linear(6, 6)
+
+    def forward(self, x):
+        return x @ self.frozen @ self.frozen.T + self.adapter(x)
+
+
+@pytest.mark.ranks(2, transports=("collective",))
+def test_adapters_share_a_reduce_scatter_though_their_units_are_large():
+    os.environ["SHARDWISE_PACK_BELOW"] = "1024"  # A bucket holds 8 KiB.
+    check(lambda: Net(block=Adapted), units=Adapted)
+    model = sw.shard(nn.Sequential(*(Adapted() for _ in range(3))), units=Adapted)
+    send = CollectiveTransport.reduce_scatter
+    for _ in range(2):
+        with mock.patch.object(
+            CollectiveTransport, "reduce_scatter", autospec=True, side_effect=send
+        ) as sent:
+            model(torch.ones(2, 6)).sum().backward()
+    assert sent.call_count == 1

@@ -76,6 +76,7 @@ def build(
     with (
         _bounded(elements // 2 + _FREE_ELEMENTS, label, cure),
         on_the_host(),
+        hf_private.without_unused_work(),
         hf_private.without_conversions() if is_converted else contextlib.nullcontext(),
     ):
         try:

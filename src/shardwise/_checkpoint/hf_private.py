@@ -1,8 +1,10 @@
 """Every private API of transformers that loading and saving use."""
 
 import contextlib
+import copy
 import logging
 import re
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,12 +36,49 @@ def not_saved(model: Any, identities: Mapping[str, int]) -> set[str]:
     return dropped
 
 
+class _LazyPattern:
+    """A regular expression that is compiled when it is first used. Its copies are ordinary ones."""
+
+    def __init__(self, pattern: Any, flags: int = 0) -> None:
+        self._arguments = (pattern, flags)
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(re.compile(*self._arguments), name)
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, self._arguments
+
+
+def without_unused_work() -> contextlib.AbstractContextManager[None]:
+    """Spare transformers two things that take most of its time for deferred tensors.
+
+    It compiles a pattern for each conversion of every model that it knows, and for each tensor
+    that it loads, though a model uses only a few. It also copies a converter for each tensor of
+    each expert, and keeps only the first copy for each weight.
+    """
+    from transformers import core_model_loading
+
+    copies: dict[int, tuple[Any, Any]] = {}  # Keeps the originals, so their ids stay unique.
+
+    def deepcopy(original: Any, memo: Any = None) -> Any:
+        _, last = copies.get(id(original), (None, None))
+        if getattr(last, "layer_targets", True):  # A copy that is kept is given a target at once.
+            last = copy.deepcopy(original, memo)
+            copies[id(original)] = original, last
+        return last
+
+    lazy = types.SimpleNamespace(**{**vars(re), "compile": _LazyPattern})
+    return _patching.attributes(core_model_loading, re=lazy, deepcopy=deepcopy)
+
+
 def converts(model: Any, *, values_only: bool = False) -> bool:
     """Whether the files of such a model differ from its state dict, in names or in values."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
-    mapping = get_model_conversion_mapping(model, add_legacy=False)
+    with without_unused_work():
+        mapping = get_model_conversion_mapping(model, add_legacy=False)
     return any(isinstance(each, WeightConverter) or not values_only for each in mapping)
 
 

@@ -40,14 +40,15 @@ def _outputs(data: Tensor, layout: AllGatherLayout, rank: int) -> list[Any]:
 
 def _output_views(data: Tensor, layout: AllGatherLayout, rank: int) -> _Views:
     views, outputs, blocks = _Views([], {}, [], [], {}), _outputs(data, layout, rank), {}
-    for index, (split, dtype, is_sent, is_kept) in enumerate(layout.regions):
-        output, start = outputs[index], layout.output_starts[index]
+    for run in layout.runs:
+        (split, dtype, *_), first = layout.regions[run[0]], outputs[run[0]]
+        parts = [first] if split.is_replicated else pieces.tensor_parts(first, split)
+        starts = [layout.output_starts[index] // dtype.itemsize for index in run]
+        views.strided.extend(pieces.repeated(parts, starts))
+    for index, (split, dtype, is_sent, _) in enumerate(layout.regions):
         if index in layout.strided:
-            if is_kept:
-                views.strided.extend(
-                    [output] if split.is_replicated else pieces.tensor_parts(output, split)
-                )
             continue
+        start = layout.output_starts[index]
         block = data[start:][: split.ranks * split.piece * dtype.itemsize].view(split.ranks, -1)
         blocks[index] = block
         if not is_sent:
@@ -74,19 +75,20 @@ def _staging_views(data: Tensor, layout: AllGatherLayout, rank: int) -> _Views:
         split, dtype, *_ = layout.regions[index]
         piece = fused[rank, start : start + split.piece * dtype.itemsize].view(dtype)
         views.own[index] = pieces.shard_in(piece, split, rank)
+    kept: dict[int, Tensor] = {}
     for index, start in layout.strided.items():
         split, dtype, _, is_kept = layout.regions[index]
         if not split.numel:
             views.own[index] = data.new_empty(split.shape, dtype=dtype)
-            views.strided.append(views.own[index])
             continue
         rows = strided[:, start : start + split.piece * dtype.itemsize].view(dtype)
         views.own[index] = pieces.shard_in(rows[rank], split, rank)
-        if is_kept:
-            parts = pieces.row_parts(rows, split)
-            views.strided.extend([parts[0][0]] if split.dim is None else parts)
-        else:
-            views.rows[index] = rows
+        (kept if is_kept else views.rows)[index] = rows
+    for run in layout.runs:
+        split, dtype, *_ = layout.regions[run[0]]
+        parts = pieces.row_parts(kept[run[0]], split)
+        starts = [layout.strided[index] // dtype.itemsize for index in run]
+        views.strided.extend(pieces.repeated([parts[0][0]] if split.dim is None else parts, starts))
     return views
 
 

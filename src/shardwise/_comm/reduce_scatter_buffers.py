@@ -28,7 +28,8 @@ class ReduceScatterBuffers:
 
     One fused copy fills the input, so it needs all gradients at once. Those of a single unit come
     together, and go straight there. Several units finish at different times, so their gradients
-    first wait in the staging buffer, which takes one launch for each unit.
+    first wait in the staging buffer, which takes one launch for each unit. The last unit's
+    large gradients have nothing to wait for, and skip it.
     """
 
     def __init__(
@@ -40,31 +41,37 @@ class ReduceScatterBuffers:
         zero_padding: bool,
     ) -> None:
         self._layout, self._transport, self._zero_padding = layout, transport, zero_padding
-        self._staged: list[Tensor | None] = [None] * len(layout.splits)
+        self._staged: dict[int, Tensor] = {}
         self._staging = transport.pool.take(layout.staging_bytes) if is_staged else None
         self._is_filled = False
 
     def add(self, grads: Sequence[Tensor | None]) -> None:
         """One unit's gradients, at their places in the layout."""
         given = {index: grad for index, grad in enumerate(grads) if grad is not None}
-        if given and self._staging is None:
-            self._fill(grads)
-        elif given and self._staging is not None:
-            layout = self._layout
-            views = self._staging.views(
-                (_staging_views, layout), lambda d: _staging_views(d, layout)
-            )
-            self._staging.follow()
-            packing.copy_to_contiguous([views[index] for index in given], list(given.values()))
-            for index in given:
-                self._staged[index] = views[index]
-
-    def _fill(self, grads: Sequence[Tensor | None]) -> None:
+        if not given:
+            return
         assert not self._is_filled
+        if self._staging is None:
+            self._fill(given)
+            return
+        layout, large = self._layout, {}
+        if len(given.keys() | self._staged.keys()) == len(grads):
+            large = {i: grad for i, grad in given.items() if grad.nbytes >= packing.LAUNCH_BYTES}
+        views = self._staging.views((_staging_views, layout), lambda d: _staging_views(d, layout))
+        small = {index: views[index] for index in given if index not in large}
+        self._staging.follow()
+        packing.copy_to_contiguous(list(small.values()), [given[index] for index in small])
+        self._staged |= small
+        if large:
+            self._fill(large)
+
+    def _fill(self, unstaged: dict[int, Tensor]) -> None:
         layout, transport = self._layout, self._transport
         self._input = transport.pool.take(transport.ranks * layout.row_bytes)
         buffer = self._input.views(layout, lambda data: packing.ReduceScatterInput(data, layout))
-        buffer.fill(grads, zero_padding=self._zero_padding)
+        grads = list(map((self._staged | unstaged).get, range(len(layout.splits))))
+        staged = self._staged.keys() - unstaged.keys()
+        buffer.fill(grads, zero_padding=self._zero_padding, staged=staged)
         self._block, self._is_filled = buffer.block, True
 
     def close(self) -> None:
@@ -72,7 +79,7 @@ class ReduceScatterBuffers:
         if self._staging is not None:
             self._staging.follow()
         if not self._is_filled:
-            self._fill(self._staged)
+            self._fill({})
         self._staging = None
         self._input.follow()
         layout, transport, rows = self._layout, self._transport, 0

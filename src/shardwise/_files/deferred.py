@@ -187,6 +187,8 @@ class Deferred(Tensor):
             return Deferred(Cast(args[0].stored, kwargs.get("dtype") or args[0].dtype))
         if func is _aten.equal.default:
             return _equal(*map(stored_of, args))
+        if func is _aten.stack.default and (stacked := _stack_of_equals(*args, **kwargs)):
+            return Deferred(stacked)
         if _private.mutates(func):
             result = _call(func, (args, kwargs), Deferred, Deferred.pin)
             return args[0] if torch.Tag.inplace_view not in func.tags and args else result
@@ -215,6 +217,15 @@ def _as_meta(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+def _stack_of_equals(tensors: Sequence[Tensor], dim: int = 0) -> Stored | None:
+    """A shortcut for a layer's hundreds of experts, since torch's meta kernel is slow for each."""
+    parts = list(map(stored_of, tensors))
+    if len({(each.shape, each.dtype) for each in parts}) > 1 or 0 in parts[0].shape:
+        return None
+    like = _as_meta(tensors[0]).expand(len(parts), *parts[0].shape).movedim(0, dim)
+    return _Joined(like, parts, dim)
 
 
 def _call(func: Any, given: Any, kind: type, value_of: Callable[[Any], Tensor]) -> Any:

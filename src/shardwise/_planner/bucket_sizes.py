@@ -16,12 +16,14 @@ class BucketSizes:
         self.name, self.weights, self.transport = name, weights, transport
         self.ranks = weights[0].split.ranks
         self.expert_ranks = weights[0].spec.dims[EXPERT].size
-        self.numel = sum(each.parameter.numel() for each in weights)
+        self.numels = tuple(each.parameter.numel() for each in weights)
+        self.numel = sum(self.numels)
         self.shard_bytes = sum(each.split.piece * each.shard_dtype.itemsize for each in weights)
         regions = (r for w in weights for r in w.spec.codec.regions(w.split, w.shard_dtype))
         self.all_gather = bucket_layouts.all_gather_layout(tuple(regions), pack_below)
         self.unsharded_bytes = self.all_gather.weight_bytes
         self.trainable = [each for each in weights if each.parameter.requires_grad]
+        self.mask = sum(each.parameter.requires_grad << at for at, each in enumerate(weights))
         self.reduce_scatters = bucket_layouts.reduce_scatter_layouts(
             tuple(
                 Gradient(w.split, w.dtype, w.reduce_dtype, w.shard_dtype) for w in self.trainable

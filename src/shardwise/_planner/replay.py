@@ -138,7 +138,7 @@ class Replay(Executor[list[Lease]]):
         is_alone = self._near or unit.expert_ranks > 1
         first, route = unit.weights[0], None if is_alone else "the same for all"
         return buckets.rule_for(
-            first.spec, unit.numel * first.dtype.itemsize, self._pack_below, route
+            first.spec, unit.numels, first.dtype.itemsize, self._pack_below, route
         )
 
     def play(self, trace: Trace, microbatches: int) -> Step:
@@ -244,7 +244,7 @@ class Replay(Executor[list[Lease]]):
             self._place = self._running[-1].name if self._running else unit.name
         elif kind == GRADIENT:
             self._cache.finish_backward_of(unit)
-            self.run(self.schedule.need(Op(REDUCE_SCATTER, unit.id)))
+            self.run(self.schedule.need(Op(REDUCE_SCATTER, unit.id, self.units[unit.id].mask)))
             self._exchanging = []
         is_saved = self._cache.is_backward and not self._running
         if kind == READ or (kind == ENTER and unit.id in self._innermost):

@@ -4,6 +4,7 @@ The engine fills buffers by these layouts, and the planner takes their sizes fro
 """
 
 import functools
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,13 +20,26 @@ PIECE_ALIGNMENT = 16
 """In bytes. Enough to view a shard as any dtype, and for vectorised copies."""
 
 
-def _offsets(sizes: list[int], alignment: int) -> tuple[tuple[int, ...], int]:
+Run = tuple[int, ...]
+"""The indices of tensors of one shape that lie side by side, so that one copy moves them all."""
+
+
+def _offsets(
+    sizes: list[int], alignment: int, order: Iterable[int] | None = None
+) -> tuple[tuple[int, ...], int]:
     """Aligned starts for things of these sizes laid end to end, and the aligned total."""
-    starts, end = [], 0
-    for size in sizes:
-        starts.append(end)
-        end += -(-size // alignment) * alignment
+    starts, end = [0] * len(sizes), 0
+    for index in range(len(sizes)) if order is None else order:
+        starts[index] = end
+        end += -(-sizes[index] // alignment) * alignment
     return tuple(starts), end
+
+
+def _runs(keys: Mapping[int, Hashable]) -> tuple[Run, ...]:
+    runs: dict[Hashable, list[int]] = {}
+    for index, key in keys.items():
+        runs.setdefault(key, []).append(index)
+    return tuple(map(tuple, runs.values()))
 
 
 class Region(NamedTuple):
@@ -49,8 +63,8 @@ class AllGatherLayout:
 
     - Small regions that are sharded along dim 0 are `fused`: one `split_with_sizes_copy` copies
       them all. It has to copy every column of its input, so they have a block to themselves.
-    - Scalars and regions that are sharded along another dim are `strided`, and take a copy each.
-      Regions that are not kept lie in the same block.
+    - Scalars and regions that are sharded along another dim are `strided`, and take a copy for each
+      shape. Regions that are not kept lie in the same block.
     """
 
     regions: tuple[Region, ...]
@@ -64,6 +78,8 @@ class AllGatherLayout:
     strided: dict[int, int]
     """For the index of each such region, its start in a row of the second block."""
     strided_row: int
+    runs: tuple[Run, ...]
+    """The strided regions that have values to copy out."""
     weight_bytes: int
     """The size of the unsharded weights, without padding."""
     sent_bytes: int
@@ -95,7 +111,10 @@ def all_gather_layout(regions: tuple[Region, ...], pack_below: int) -> AllGather
             fused.append(index)
         else:
             in_place += pieces[index]
-    output_starts, output_bytes = _offsets(sizes, WEIGHT_ALIGNMENT)
+    runs = _runs({index: regions[index] for index in strided})
+    strided = [index for run in runs for index in run]
+    order = [*sorted(set(range(len(regions))) - set(strided)), *strided]
+    output_starts, output_bytes = _offsets(sizes, WEIGHT_ALIGNMENT, order)
 
     # With the widest dtypes first, each piece is aligned for its own dtype without any gap.
     fused.sort(key=lambda index: -regions[index].dtype.itemsize)
@@ -111,6 +130,7 @@ def all_gather_layout(regions: tuple[Region, ...], pack_below: int) -> AllGather
         tail=tail,
         strided=dict(zip(strided, strided_starts, strict=True)),
         strided_row=strided_row,
+        runs=tuple(run for run in runs if sizes[run[0]]),
         weight_bytes=sum(e.split.numel * e.dtype.itemsize for e in regions if e.is_kept),
         sent_bytes=in_place + used + tail + strided_row,
     )
@@ -151,6 +171,8 @@ class ReduceScatterLayout:
     staging_starts: tuple[int, ...]
     """Where the unsharded gradients lie while they wait for the other units of their bucket."""
     staging_bytes: int
+    runs: tuple[Run, ...]
+    """All gradients, in their order in a row and in the staging buffer."""
 
     @property
     def row_bytes(self) -> int:
@@ -175,13 +197,17 @@ def reduce_scatter_layouts(
     for (wire, is_narrow, stored), indices in groups.items():
         splits = tuple(gradients[index].split for index in indices)
         pieces = [each.piece for each in splits]
-        starts, row = _offsets(pieces, alignment)
+        # Where `chunk_cat` can take them all, they keep the order of the model's parameters.
+        is_strided = any(each.dim != 0 for each in splits)
+        runs = _runs({at: each if is_strided else at for at, each in enumerate(splits)})
+        order = [at for run in runs for at in run]
+        starts, row = _offsets(pieces, alignment, order)
         dtype = chunk_cat_dtype({gradients[index].given for index in indices}, wire)
-        staging_starts, staged = _offsets([each.numel for each in splits], alignment)
+        staging_starts, staged = _offsets([each.numel for each in splits], alignment, order)
         layouts.append(
             ReduceScatterLayout(
                 *(tuple(indices), splits, wire, is_narrow, stored, tuple(pieces), starts, row),
-                *(dtype, staging_starts, staged * dtype.itemsize),
+                *(dtype, staging_starts, staged * dtype.itemsize, runs),
             )
         )
     return tuple(layouts)

@@ -1,5 +1,6 @@
 """Which collectives of a pass share a bucket, and the order in which buckets are sent."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,15 +43,29 @@ class BucketRule(NamedTuple):
     """Only units with equal routes share a bucket."""
     lead: int = 1
     """How many later all-gathers start before the unit's reduce-scatter."""
+    numels: tuple[int, ...] = ()
+    """Of its weights. A reduce-scatter counts only those that it carries, such as adapters."""
 
 
-def rule_for(first: ParamSpec, nbytes: int, pack_below: int, route: Hashable | None) -> BucketRule:
-    """For a unit of `nbytes` in all, with this first weight. Without a route it is sent alone."""
-    nbytes //= first.dims.model_parallel_size
-    limit = _BUCKET_PIECES * pack_below * min(first.split.ranks, _BUCKET_RANKS)
-    if route is None or nbytes >= limit:
+def rule_for(
+    first: ParamSpec,
+    numels: tuple[int, ...],
+    itemsize: int,
+    pack_below: int,
+    route: Hashable | None,
+) -> BucketRule:
+    """For a unit with this first weight, and these full sizes. Without a route it is sent alone."""
+    nbytes = sum(numels) * itemsize // first.dims.model_parallel_size
+    if route is None:
         return BucketRule(nbytes)
-    return BucketRule(nbytes, limit, route)
+    limit = _BUCKET_PIECES * pack_below * min(first.split.ranks, _BUCKET_RANKS)
+    return BucketRule(nbytes, limit, route, numels=numels)
+
+
+@functools.lru_cache(maxsize=4096)
+def _carried_bytes(nbytes: int, numels: tuple[int, ...], mask: int) -> int:
+    carried = sum(numel for index, numel in enumerate(numels) if mask >> index & 1)
+    return nbytes * carried // sum(numels) if carried else nbytes
 
 
 def digest(rules: Mapping[int, BucketRule]) -> int:
@@ -59,7 +74,7 @@ def digest(rules: Mapping[int, BucketRule]) -> int:
     return hash(
         tuple(
             [
-                (id, r.nbytes, r.limit, r.lead, first.setdefault(r.route, id))
+                (id, r.nbytes, r.limit, r.lead, r.numels, first.setdefault(r.route, id))
                 for id, r in rules.items()
             ]
         )
@@ -75,17 +90,20 @@ def form(ops: Sequence[Op], rules: Mapping[int, BucketRule]) -> list[list[int]]:
     filling: dict[Hashable, tuple[list[int], set[int], int]] = {}
     for index, op in enumerate(ops):
         rule = rules[op.unit]
-        if rule.nbytes >= rule.limit:
+        nbytes = rule.nbytes
+        if op.kind == REDUCE_SCATTER:
+            nbytes = _carried_bytes(nbytes, rule.numels, op.mask)
+        if nbytes >= rule.limit:
             buckets.append([index])
             continue
         key = (op.kind, op.includes_accumulated, rule.route)
         bucket, units, room = filling.get(key) or ([], set(), -1)
-        if rule.nbytes > room or op.unit in units:
+        if nbytes > room or op.unit in units:
             bucket, units, room = [], set(), rule.limit
             buckets.append(bucket)
         bucket.append(index)
         units.add(op.unit)
-        filling[key] = (bucket, units, room - rule.nbytes)
+        filling[key] = (bucket, units, room - nbytes)
     buckets.sort(key=lambda each: each[0 if ops[each[0]].kind == ALL_GATHER else -1])
     return _all_gathers_first(ops, buckets, rules)
 

@@ -4,6 +4,7 @@ A *piece* is a shard that is padded to the size of the largest, as collectives n
 """
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -49,3 +50,14 @@ def tensor_parts(tensor: Tensor, split: Split) -> list[Tensor]:
     if rest:
         parts.append(tensor.narrow(dim, count * chunk, rest))
     return parts
+
+
+def repeated(views: list[Tensor], starts: Sequence[int]) -> list[Tensor]:
+    """Extend views of one tensor, by a new dim 0, over equal tensors in the same buffer.
+
+    `starts` are those of all the tensors, in elements, and are evenly spaced.
+    """
+    if len(starts) == 1:
+        return views
+    step = starts[1] - starts[0]
+    return [each.as_strided((len(starts), *each.shape), (step, *each.stride())) for each in views]

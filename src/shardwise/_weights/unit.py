@@ -244,7 +244,8 @@ class Unit(UnitState):
         super().__init__(registry.add(self), name, reshard)
         self.mesh, self.precision, self.parallelism = mesh, precision, parallelism
         self.transports, self.grad_policy = transports, GradientPolicy()
-        self.numel, self._registry = 0, registry
+        self._registry = registry
+        self.numels: tuple[int, ...] = ()
         self.as_fsdp: object = None
         """If it is from `fully_shard`, the mixed precision policy that it was given."""
 
@@ -253,7 +254,7 @@ class Unit(UnitState):
         weight.id = hash((self.id, weight.index))
         marked(weight.shard, Lineage(weight.id))
         self.weights.append(weight)
-        self.numel += weight.shape.numel()
+        self.numels += (weight.shape.numel(),)
 
     @_private.opaque
     def __del__(self, known: Any = _by_shard) -> None:
@@ -278,8 +279,8 @@ class Unit(UnitState):
                 *(transports.pack_below, self.mesh.offloader, self.grad_divisor),
                 *(policy.all_reduce, policy.max_in_flight, policy.zero_unused),
             )
-        nbytes = self.numel * first.dtype.itemsize
-        rule = buckets.rule_for(first.spec, nbytes, transports.pack_below, route)
+        itemsize = first.dtype.itemsize
+        rule = buckets.rule_for(first.spec, self.numels, itemsize, transports.pack_below, route)
         return rule._replace(lead=max(self.reshard.backward_prefetch, 1))
 
     def trainable(self) -> list[ShardedWeight]:
