@@ -148,8 +148,11 @@ bucket_rule = st.builds(
     st.just(5),
     st.sampled_from("aab"),
     st.integers(1, 3),
+    st.sampled_from([(1, 39), (20, 20)]),
 )
-experts_rule = st.builds(BucketRule, st.sampled_from([1, 40]), lead=st.integers(1, 3))
+experts_rule = st.builds(
+    BucketRule, st.sampled_from([1, 40]), lead=st.integers(1, 3), numels=st.just((20, 20))
+)
 rules = st.tuples(*[bucket_rule] * 5, *[experts_rule] * 2)
 
 
@@ -158,6 +161,11 @@ def jobs(draw):
     ranks = draw(st.integers(1, 4))
     programs = st.lists(st.lists(actions, max_size=8), min_size=ranks, max_size=ranks)
     return draw(st.lists(st.tuples(st.integers(0, 1), programs), min_size=1, max_size=5))
+
+
+def bytes_of(op, rule):
+    """Each reduce-scatter here carries one of two weights."""
+    return rule.nbytes if op.kind == ALL_GATHER else rule.nbytes * rule.numels[op.mask - 1] // 40
 
 
 @given(jobs(), depths, rules)
@@ -176,7 +184,7 @@ def test_ranks_issue_the_same_buckets_and_lose_no_gradient(passes, depth, rules)
     for bucket in (each for each in ranks[0].log if len(each) > 1):
         assert len({op.unit for op in bucket}) == len(bucket)
         assert len({(op.kind, rules[op.unit].route) for op in bucket}) == 1
-        assert sum(rules[op.unit].nbytes for op in bucket) <= 5
+        assert sum(bytes_of(op, rules[op.unit]) for op in bucket) <= 5
 
 
 @given(st.lists(ops, max_size=12), st.lists(ops, max_size=12), depths, rules)
