@@ -150,8 +150,9 @@ bucket_rule = st.builds(
     st.integers(1, 3),
     st.sampled_from([(1, 39), (20, 20)]),
 )
+# Experts are sent alone. Hypothesis would make up any field that is left out.
 experts_rule = st.builds(
-    BucketRule, st.sampled_from([1, 40]), lead=st.integers(1, 3), numels=st.just((20, 20))
+    BucketRule, st.sampled_from([1, 40]), st.just(0), st.none(), st.integers(1, 3), st.just(())
 )
 rules = st.tuples(*[bucket_rule] * 5, *[experts_rule] * 2)
 
