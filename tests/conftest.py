@@ -105,6 +105,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "device: launches a job, which also runs on a device")
     config.addinivalue_line("markers", "cpu(reason): left out on a device")
     config.addinivalue_line("markers", "needs(*libraries): on a device, skipped without them")
+    config.addinivalue_line("markers", "slow: left out of the quick suite")
 
 
 def pytest_generate_tests(metafunc):
