@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -137,8 +138,20 @@ def as_parametrized(module: Any, name: str, packed: Any, scheme: FourBit) -> Non
         if len(module.parametrizations) == 1:
             module.register_forward_pre_hook(_start_caching)
             module.register_forward_hook(_stop_caching, always_call=True)
+    if not has_quantized(module):
+        module.register_forward_hook(_let_peft_remove_its_adapter, always_call=True)
     module.parametrizations[name].original = packed
     _note(module.parametrizations[name], "original", scheme)
+
+
+def _let_peft_remove_its_adapter(module: Any, *_: Any) -> None:
+    """PEFT 0.22 adds an adapter as a parametrization of one class, and then looks for another.
+
+    It would stay, so each forward would add the adapter once more.
+    """
+    for each in module.parametrizations.modules():
+        if type(each).__name__ == "_LoraFactorsProxy":
+            each.__class__ = vars(sys.modules[type(each).__module__])["_LoraParameterProxy"]
 
 
 def _start_caching(module: nn.Module, *_: Any) -> None:
