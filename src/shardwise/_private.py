@@ -50,7 +50,7 @@ RunningStatsNorm = _NormBase
 Convolution = _ConvNd
 
 
-PARAMETERS = "_parameters"
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -186,7 +186,6 @@ def is_view(tensor: Tensor) -> bool:
 local: Callable[[Any], Tensor] = operator.attrgetter("_local_tensor")
 """This rank's part of a DTensor, outside autograd."""
 local_of_shard: Callable[[Any], Tensor] = operator.attrgetter("shard._local_tensor")
-spec_of: Callable[[Any], Any] = operator.attrgetter("_spec")
 all_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 counted_version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -212,10 +211,6 @@ def like(template: Any, part: Tensor) -> DTensor:
     if part.dtype != spec.tensor_meta.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
     return DTensor(part, spec, requires_grad=False)
-
-
-def is_laid_out_as(tensor: Any, template: Any) -> bool:
-    return are_laid_out_as([tensor], [template])
 
 
 def are_laid_out_as(tensors: Sequence[Any], templates: Sequence[Any]) -> bool:
@@ -409,6 +404,11 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 def node_of(tensor: Tensor) -> Any:
     """`grad_fn`, whatever a subclass says."""
     return _C.TensorBase.grad_fn.__get__(tensor)
+
+
+def is_node_of(node: Node, function: Any) -> bool:
+    """Whether a call of this custom autograd Function made the node."""
+    return isinstance(node, function._backward_cls)
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")

@@ -35,6 +35,7 @@ USED_IN_FUNCTIONS = {
     "torch.autograd": """
         _unsafe_preserve_version_counter _engine_run_backward graph._engine_run_backward
         Variable._execution_engine.queue_callback profiler._is_profiler_enabled
+        Function._backward_cls
     """,
     "torch.distributed.distributed_c10d": """
         _coalescing_manager _get_default_store _new_process_group_helper _world.pg_group_ranks
@@ -48,7 +49,7 @@ USED_IN_FUNCTIONS = {
 }
 """The private names, by module. Importing `_private` checks those that it uses at top level."""
 
-_ON_A_MODULE = "_parameters _buffers _modules _forward_pre_hooks _forward_hooks"
+_ON_A_MODULE = "_parameters _buffers _modules _forward_pre_hooks _forward_hooks _state_dict_hooks"
 
 
 def _look_up_names() -> None:

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`."""
+"""`linear_cross_entropy`: the fused loss, for a model of the user's own."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""`stats`."""
+"""`stats`: the speed, the waits and the peak memory of this rank's last steps."""
 
 import weakref
 from collections.abc import Iterator, Mapping

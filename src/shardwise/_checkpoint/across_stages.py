@@ -18,6 +18,9 @@ from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._files import checks, trees
 from shardwise._files.stored import bytes_of
 
+_OF_PARAMETERS = {"params", "param_names"}
+"""The keys of an optimizer's group that have an entry for each parameter."""
+
 
 class Elsewhere(Tensor):
     """A meta tensor that stands for another stage's."""
@@ -145,9 +148,6 @@ def _merged(states: Sequence[Any], fingerprints: Sequence[list[str]]) -> Any:
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in group.items() if key not in _OF_PARAMETERS}
-
-
-_OF_PARAMETERS = {"params", "param_names"}
 
 
 def names_elsewhere(group: CheckpointGroup, model: nn.Module) -> set[str]:

@@ -14,9 +14,8 @@ from shardwise._api.stages import LocalStages
 from shardwise._checkpoint import across_stages, diffusers_saving, hf_saving, parts
 from shardwise._checkpoint.fetching import Fetcher
 from shardwise._checkpoint.group import group_of, unwrapped
-from shardwise._checkpoint.paths import read_path
 from shardwise._files import checks, deferred, sources, weight_files
-from shardwise._files.storage import Location
+from shardwise._files.storage import Location, read_path
 from shardwise._files.stored import Stored
 from shardwise._files.urls import Url
 from shardwise._modules import module_state

@@ -19,7 +19,6 @@ from shardwise._checkpoint import (
     randomness,
 )
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
-from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import Plan, has_shards
 from shardwise._checkpoint.snapshot import devices_of, read_extra
 from shardwise._checkpoint.streaming import SharedFolder
@@ -28,7 +27,7 @@ from shardwise._files import checks, dcp, rereading, sources, stored
 from shardwise._files.checks import MismatchError
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
-from shardwise._files.storage import Location
+from shardwise._files.storage import Location, read_path
 from shardwise._files.trees import StateOf
 from shardwise._files.urls import Url
 from shardwise._hooks.optimizers import half_stepped

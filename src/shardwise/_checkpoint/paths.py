@@ -1,4 +1,4 @@
-"""Checking a path that a user gave, before anything is read or created there."""
+"""Checking a path that a user gave, where another library's code will read or write it."""
 
 import os
 from typing import Any

@@ -9,8 +9,8 @@ from torch import nn
 
 from shardwise._checkpoint import background, hf_saving, snapshot
 from shardwise._checkpoint.group import group_of, unwrapped
-from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.store_commit import commit_to
+from shardwise._files.storage import read_path
 from shardwise._files.urls import Url
 
 _PHASE = "save()"

@@ -134,10 +134,10 @@ def _refuse_without_all_reduce(unit: Unit) -> None:
 
 
 class OneWeight(Function):
-    """In place of the other two nodes, for a zero-bubble pipeline whose gradient sync is off.
+    """One weight's own node, for a zero-bubble pipeline whose gradient sync is off.
 
-    That asks `autograd.grad` for each weight's gradient apart. Behind a shared node, each request
-    would run the rest of the stage's backward again, and reduce what it got.
+    Such a schedule asks `autograd.grad` for each weight's gradient separately. Behind a shared
+    `UnshardFunction`, each request would run the rest of the stage's backward again, and reduce.
     """
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""Every change that shardwise makes to torch, or to Python, for the whole process.
+"""The changes that shardwise makes to torch, or to Python, for the whole process.
 
 `import shardwise` makes none. Each group is installed once, by the first call that needs it, and
-stays. `hf/_patches.py` has the changes to transformers, and `docs/architecture.md` lists them all.
+stays. `docs/architecture.md` lists them, together with those to signals and to transformers.
 """
 
 import functools
@@ -66,7 +66,9 @@ def for_sharding() -> None:
     register_module_parameter_registration_hook(late_parameters.on_registration)
     register_module_module_registration_hook(late_parameters.on_registration)
 
+    # DDP around a sharded model is refused.
     register_module_module_registration_hook(unaveraged.refuse_ddp)
+
     # `del model` frees its memory at once, although its wrapped methods refer to it.
     if not hasattr(nn.Module, "__del__"):
         nn.Module.__del__ = weak_methods.finalize  # type: ignore[attr-defined]

@@ -78,7 +78,7 @@ def _read(stored: Stored, box: Box, out: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _stand_in(optimizer: Any, weight: ShardedWeight) -> Iterator[Tensor]:
+def _own_part(optimizer: Any, weight: ShardedWeight) -> Iterator[Tensor]:
     """This rank's part of a weight, for which the optimizer has its part of the state."""
     with _private.hidden():
         part = weight.local.detach()
@@ -97,7 +97,7 @@ def _init(reference: Any, group: Any, parameter: Tensor, *position: int) -> None
     config = optimizer.get_config(*position, group)
     # The whole weight's size decides between 8 and 32 bits, as in one process.
     config["min_8bit_size"] = math.inf if parameter.numel() < config["min_8bit_size"] else 0
-    with _stand_in(optimizer, weight) as part, attributes(optimizer, get_config=lambda *_: config):
+    with _own_part(optimizer, weight) as part, attributes(optimizer, get_config=lambda *_: config):
         init_state(optimizer, group, part, *position)
         optimizer.state[parameter].update(bnb_state.at_rest(optimizer.state[part], weight.shard))
     return None
@@ -123,7 +123,7 @@ def _update(reference: Any, group: Any, parameter: Tensor, *position: int) -> No
         raise RuntimeError(
             f"The gradient of {weight.name} is not sharded as the weight is. Edit it in place."
         )
-    with _stand_in(optimizer, weight) as part:
+    with _own_part(optimizer, weight) as part:
         local = optimizer.state[part]
         if not part.numel():
             local["step"] += 1

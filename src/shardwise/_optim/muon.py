@@ -1,4 +1,4 @@
-"""`shardwise.Muon`."""
+"""`shardwise.Muon`: momentum on the shards, and each matrix orthogonalised on one rank."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from shardwise._weights.shard_tensor import digest
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 _STEP = Operator("Muon's step", Kind.OTHER, digest("Muon"))
+_SETTINGS = ("lr", "weight_decay", "momentum", "adjust_lr_fn")
+"""Those that the constructor of torch's Muon checks."""
 
 
 class _Update(NamedTuple):
@@ -140,9 +142,6 @@ class Muon(Optimizer):
         if comm not in plans or plans[comm][0] != key:
             plans[comm] = key, WholeMatrices(weights, comm.axis(comm.members))
         return plans[comm][1]
-
-
-_SETTINGS = ("lr", "weight_decay", "momentum", "adjust_lr_fn")
 
 
 def _part(tensor: Any, weight: ShardedWeight) -> Tensor:

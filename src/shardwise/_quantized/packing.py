@@ -12,7 +12,7 @@ from shardwise._quantized import modules
 from shardwise._quantized.schemes import FourBit, Subclass
 
 _TORCHAO = ("NF4Tensor", "Int8Tensor")
-SUPPORTED = "Use bitsandbytes' 4 bits, or torchao's NF4 or int8 weights."
+_CURE = "Use bitsandbytes' 4 bits, or torchao's NF4 or int8 weights."
 
 
 def method_of(config: Any) -> str:
@@ -84,7 +84,7 @@ def _check_method(path: str, module: nn.Module) -> None:
     is_quantized = config is not None and getattr(module, "is_quantized", False)
     if is_quantized and not is_four_bit(config) and method_of(config) != "torchao":
         raise ValueError(
-            f"{path} is quantized with {method_of(config)}, which cannot be sharded. {SUPPORTED}"
+            f"{path} is quantized with {method_of(config)}, which cannot be sharded. {_CURE}"
         )
 
 

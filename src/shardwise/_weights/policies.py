@@ -52,6 +52,7 @@ class GradientPolicy:
     is_last_backward: bool = True
     """A pipeline's schedule clears this before it switches off `reduce_scatter`."""
     each_microbatch: bool = False
+    """Whether to reduce for each microbatch, although a pipeline's schedule says not to."""
     splits_backward: bool = False
     """Whether a zero-bubble schedule asks for each weight's gradient apart, after the inputs'."""
 

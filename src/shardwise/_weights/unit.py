@@ -96,7 +96,7 @@ class ShardedWeight:
         """The last backward's gradient, while a hook on another rank may be reading it."""
         self.last_gradient: tuple[Any, Any, Any] = (None, None, None)
         self.last_encoding: tuple[Any, Any, Any] = (None, None, None)
-        """What the last reduce-scatter and all-gather worked out, after what it depends on."""
+        """Caches for the reduce-scatter and the all-gather: two keys, and then the result."""
         self.cleared_at = 0
         """How many backwards had run when the user last cleared its gradient."""
         self.drift: str | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._eager.operators import Kind, Operator, operands, operator_of
-from shardwise._parallel.context import attention, rules  # noqa: F401  (it adds a rule)
+from shardwise._parallel.context import attention, rules  # noqa: F401  (attention adds a rule)
 from shardwise._parallel.context.part import SequencePart
 
 _SIZES = ("shape__get__", "size", "numel", "nelement", "__len__")

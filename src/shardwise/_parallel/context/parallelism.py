@@ -47,12 +47,10 @@ class ContextParallelism(Parallelism):
     def attach(self, modules: Collection[nn.Module]) -> None:
         super().attach(modules)
         _patch_transformers()
-        if (
-            CONTEXT not in self._context.axis.groups
-        ):  # NCCL takes its memory before the activations.
-            self._context.all_to_all(
-                torch.zeros(self._context.ranks, device=self._mesh.comm.device)
-            )
+        context = self._context
+        # Connect now, so that NCCL takes its memory before the activations do.
+        if CONTEXT not in context.axis.groups:
+            context.all_to_all(torch.zeros(context.ranks, device=self._mesh.comm.device))
         for module in filter(_has_own_kernel, modules):
             run_on_own_tokens(module)
 
@@ -137,7 +135,7 @@ class ContextParallelism(Parallelism):
                 "shape [batch, tokens, width] to split. Name its blocks with units=, or use a mesh "
                 "with context=1."
             )
-        axis.before_late_gather = _Meeting(axis)
+        axis.before_late_gather = _ReadBarrier(axis)
         parts = [e for e in tensors_in(output, objects=False) if isinstance(e, SequencePart)]
         logits = max(parts, key=Tensor.numel) if parts and axis.losses > losses else None
         if logits is not None:
@@ -190,6 +188,8 @@ def _without_cache(module: nn.Module, function: Forward, /, *args: Any, **kwargs
 
 
 class _Inputs(Cast):
+    """Averages the gradients of the model's inputs along the axis."""
+
     def __init__(self, axis: ContextAxis) -> None:
         super().__init__(None)
         self._axis = axis
@@ -213,7 +213,7 @@ class _Outputs(Cast):
         return value if value is self._kept else entire_of(value)
 
 
-class _Meeting:
+class _ReadBarrier:
     """Before an output is gathered. A rank that reads it alone gets an error, and does not hang."""
 
     def __init__(self, axis: ContextAxis) -> None:

@@ -125,11 +125,7 @@ class SequencePart(Part):
                 )
             edited[0].write_back()
         node = _private.node_of(self)
-        if (
-            node is not None
-            and not isinstance(node, _Wrap._backward_cls)
-            and torch.is_grad_enabled()
-        ):  # type: ignore[attr-defined]
+        if node is not None and not _private.is_node_of(node, _Wrap) and torch.is_grad_enabled():
             return _Unwrap.apply(self)  # A custom Function has returned its input.
         return self._local
 
@@ -145,13 +141,12 @@ class SequencePart(Part):
             lacks_graph = local.requires_grad and not self._viewed.entire.requires_grad
             if not (lacks_graph and torch.is_grad_enabled()):
                 return self._viewed.entire
+        axis = self.tokens.axis
         if self.before_gathering is not None:
             self.before_gathering()
             keeps = True
-        elif (
-            check := self.tokens.axis.before_late_gather
-        ) and not self.tokens.axis.comm.thread.is_held:
-            check()
+        elif axis.before_late_gather is not None and not axis.comm.thread.is_held:
+            axis.before_late_gather()
         entire = self.tokens.gathered(local)
         if keeps:
             entire = counting_copy(entire) if entire.is_inference() else entire

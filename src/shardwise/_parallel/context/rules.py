@@ -17,7 +17,10 @@ from shardwise._parallel.context.part import SequencePart, Tokens, entire_of, lo
 
 Rule = Callable[[Any, Any, Any, SequencePart], Any]
 RULES: dict[str, Rule] = {}
-_MARK = 7
+_TOKEN_STRIDE = 7
+"""An arbitrary stride, by which `_view` finds the dim of the tokens in a view."""
+
+_CUTS = ("narrow", "chunk", "split", "split_with_sizes", "tensor_split")
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -140,12 +143,12 @@ def _view(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
     is_advanced = name == "__getitem__" and any(isinstance(e, (list, bool)) for e in indices)
     if not args or args[0] is not part or operands(args[1:]) or is_advanced:
         return NotImplemented
-    strides = [_MARK * (dim == old.dim) for dim in range(part.dim())]
+    strides = [_TOKEN_STRIDE * (dim == old.dim) for dim in range(part.dim())]
     views = func(torch.empty_strided(part.shape, strides, device="meta"), *args[1:], **kwargs)
     found = []
     for view in operands([views]):
         pairs = enumerate(zip(view.shape, view.stride(), strict=True))
-        dims = [dim for dim, pair in pairs if pair == (old.size, _MARK)]
+        dims = [dim for dim, pair in pairs if pair == (old.size, _TOKEN_STRIDE)]
         if len(dims) != 1:
             return NotImplemented
         found.append(old.at(dims[0]))
@@ -168,8 +171,6 @@ def _set_item(func: Any, args: Any, kwargs: Any, part: SequencePart) -> Any:
     view.local[...] = own_tokens(value, view.tokens, view.dim())
     return None
 
-
-_CUTS = ("narrow", "chunk", "split", "split_with_sizes", "tensor_split")
 
 # Operations along other dims
 

@@ -199,14 +199,17 @@ class ExchangeFunction(Function):
         sources: Tensor,
         experts: Tensor,
         weights: Any,
-        *tokens: Tensor,
+        *anchors: Tensor,
     ) -> Tensor:
-        """`start` makes an `Exchange`. `sources` has the token of each row."""
+        """`start` makes an `Exchange`, and `sources` has the token of each row.
+
+        `anchors` are the outputs of the `GradSink`s, which tie the experts' shards to autograd.
+        """
         # Autograd frees the call with this tensor, and a recomputation replaces it with its own.
         ticket = torch.empty(1, dtype=torch.uint8, device="cpu")
         ticket.untyped_storage().shardwise_call = call  # type: ignore[attr-defined]
         ctx.save_for_backward(hidden, sources, experts, ticket)
-        ctx.start, ctx.weights, ctx.sinks = start, weights, [each.grad_fn for each in tokens]
+        ctx.start, ctx.weights, ctx.sinks = start, weights, [each.grad_fn for each in anchors]
         ctx.versions = [_private.version(each.shard) for each in weights]
         with _private.no_torch_function():
             return start(FORWARD, _Own(call, hidden[sources], experts)).forward()

@@ -54,7 +54,8 @@ def run(
             name: each.narrow(0, *span) if each is not None and each.shape[:1] == (count,) else each
             for name, each in _private.buffers_of(module).items()
         }
-        stack.enter_context(_patching.attributes(module, num_experts=span[1], _buffers=buffers))
+        of_this_rank = {"num_experts": span[1], _private.BUFFERS: buffers}
+        stack.enter_context(_patching.attributes(module, **of_this_rank))
         dtype = getattr(torch, settings.autocast, None)
         stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
         ones = torch.ones(len(tokens), 1, dtype=tokens.dtype, device=tokens.device)

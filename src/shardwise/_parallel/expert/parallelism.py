@@ -127,7 +127,7 @@ class ExpertParallelism(Parallelism):
         weights, layer = self.exchanged_weights(), self.layer
         module: Any = self.module()
         runtime = module_state.of(module).runtime
-        tokens = runtime.open_for(list(dict.fromkeys(weight.unit for weight in weights)))
+        anchors = runtime.open_for(list(dict.fromkeys(weight.unit for weight in weights)))
         if (
             hidden.dim() != 2
             or index.shape != factors.shape
@@ -154,11 +154,11 @@ class ExpertParallelism(Parallelism):
             "" if autocast is None else checks.dtype_name(autocast),
             tuple(map(local.active_adapters, self._chain()[:-1])),
         )
-        with_grad = torch.is_grad_enabled() and (hidden.requires_grad or bool(tokens))
+        with_grad = torch.is_grad_enabled() and (hidden.requires_grad or bool(anchors))
         call = Call(settings, [b - a for a, b in itertools.pairwise(starts)], with_grad)
         sources = order // max(index.shape[1], 1)
         start = functools.partial(_start, module)
-        rows = ExchangeFunction.apply(start, call, hidden, sources, experts, weights, *tokens)
+        rows = ExchangeFunction.apply(start, call, hidden, sources, experts, weights, *anchors)
 
         def finish() -> Tensor:
             with _private.hidden():
