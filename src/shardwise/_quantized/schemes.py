@@ -199,6 +199,7 @@ class Subclass(Scheme):
 
     kind: Any
     shape: torch.Size
+    dtype: torch.dtype
     strides: tuple[int, ...]
     inner: dict[str, tuple[torch.dtype, torch.Size]]
     context: Any
@@ -207,7 +208,7 @@ class Subclass(Scheme):
     def of(cls, tensor: Any) -> "Subclass":
         names, context = tensor.__tensor_flatten__()
         inner = {name: (getattr(tensor, name).dtype, getattr(tensor, name).shape) for name in names}
-        return cls(type(tensor), tensor.shape, tensor.stride(), inner, context)
+        return cls(type(tensor), tensor.shape, tensor.dtype, tensor.stride(), inner, context)
 
     @property
     def label(self) -> str:
