@@ -11,10 +11,11 @@ from torch.distributed import distributed_c10d
 from shardwise import _private, _torch_check
 from tests.harness.commands import ROOT, run
 
-# Optional names, ours, and those of objects that exist only once a job runs.
+# Optional names, ours, Python's, and those of objects that exist only once a job runs.
 NOT_CHECKED = """
     _C _dynamo _inductor _run _replace _is_param _torchdynamo_disable _timeout _set_default_timeout
     _flat_weights _unsharded_param _new_buffer _dynamo_marked_constant _coordinate_on_dim
+    _register_atexit
 """
 
 

@@ -268,6 +268,8 @@ def test_stacked_experts(width, ranks_of_experts, is_loaded, tmp_path):
 
     assert assert_same_bits(sharded(), plain()) == 6
     assert_trains_alike(lambda: with_lora(sharded(), **lora), lambda: with_lora(rounded(), **lora))
+
+
 @pytest.mark.needs("trl")
 @pytest.mark.ranks(2, **ONE_TRANSPORT)
 def test_as_the_guides_of_peft_and_trl_write_it(tmp_path):
