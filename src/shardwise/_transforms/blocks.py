@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from shardwise import _hf_conventions, _private
 from shardwise._modules import module_state
@@ -17,6 +18,8 @@ from shardwise._transforms.precision import inputs
 
 def candidates(heads: Sequence[nn.Module], roots: Sequence[nn.Module]) -> set[nn.Module]:
     """The heads of units that have submodules, or else all. Blocks are the innermost of these."""
+    # A parametrization may have other steps by the time of backward, as under PEFT.
+    heads = [each for each in heads if not isinstance(each, ParametrizationList)]
     inner = [each for each in heads if each not in roots] or heads
     return set([each for each in inner if next(each.children(), None) is not None] or inner)
 
