@@ -52,7 +52,7 @@ def with_experts(options: ShardOptions, model: nn.Module, size: int) -> ShardOpt
 def _place(
     mesh: ParallelMesh, axis: ExpertAxis, options: ShardOptions, model: nn.Module
 ) -> ShardOptions:
-    meshes: dict[tuple[nn.Module, str], ParallelMesh] = {}
+    meshes: dict[tuple[nn.Module, str], OtherMesh] = {}
     splits = dict(options.model_splits)
     parents = {child: each for each in model.modules() for child in each.children()}
     for layer in experts_in(model):
