@@ -948,3 +948,15 @@ def remove_state_dict_hooks(module: nn.Module, package: str) -> None:
     for key, hook in list(module._state_dict_hooks.items()):
         if getattr(hook, "func", hook).__module__.startswith(package):
             del module._state_dict_hooks[key]
+
+
+# Python
+
+
+def before_thread_pools_close(action: Callable[[], None]) -> None:
+    """Run `action` when the program ends, while a store's client can still use its thread pools.
+
+    Python shuts those down before it waits for threads or runs `atexit`'s handlers, and has no
+    public hook that is earlier. The last action to be registered runs first.
+    """
+    threading._register_atexit(action)  # type: ignore[attr-defined]

@@ -39,3 +39,18 @@ def test_the_figures_of_recent_steps():
     assert 1 <= sw.stats(model)["expert_imbalance"] <= 2
     with pytest.raises(ValueError, match="needs a sharded model"):
         sw.stats(Net())
+
+
+@pytest.mark.ranks(2, alone=True, transports=("p2p",))
+def test_models_that_step_in_turn_each_count_their_own_steps():
+    *models, idle = (sw.shard(torch.nn.Linear(4, 4)) for _ in range(3))
+    optimizers = [sgd(each.parameters()) for each in models]
+    for _ in range(4):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            for _ in range(2):
+                model(torch.randn(5, 4)).sum().backward()
+            optimizer.step()
+    for found in map(sw.stats, models):
+        assert found["steps"] == 3  # The first has no turn of the other model before it.
+        assert found["tokens_per_second"] * found["step_seconds"] == pytest.approx(10)
+    assert sw.stats(idle)["steps"] == 0 and "step_seconds" not in sw.stats(idle)

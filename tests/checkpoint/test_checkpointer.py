@@ -396,3 +396,19 @@ def test_the_guide(tmp_path):
         again = run("guides/long-runs.md", lambda page: ends.append(weights_of(page.model)))
     assert again.printed.startswith("step 20:")
     assert_equal(ends[2], ends[0])
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_another_run_in_the_folder_and_a_checkpoint_past_the_end(tmp_path):
+    model, optimizer = job()
+    run_to(1, tmp_path / "other", model, optimizer)
+    steps = sw.Checkpointer(tmp_path, model, optimizer, every=2, keep=1).steps(4)
+    with first_rank_only() as is_first:
+        if is_first:
+            (tmp_path / "other/step-00000001").rename(tmp_path / "step-00000001")
+    with pytest.raises(FileExistsError, match="Another Checkpointer"):
+        list(steps)
+    assert saved(tmp_path) == [1]
+    with logged() as lines:
+        assert run_to(0, tmp_path, model, optimizer) == []
+    assert "past its end" in first_ranks(lines)[0]

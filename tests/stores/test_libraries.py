@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,48 @@ def test_trainer(lora, store, bucket, tmp_path):
     assert {weights, "trainer_state.json", "training_args.bin"} < set(names(url))
 
 
+def test_the_files_of_callbacks_and_a_failed_upload(store, bucket, tmp_path):
+    from transformers import TrainerCallback
+
+    from tests.harness.jobs import FSDP, launched
+    from tests.hf.test_trainer import resumable
+
+    def write(folder, name):
+        if rank() == 0:
+            os.makedirs(folder, exist_ok=True)
+            Path(folder, name).write_text(name)
+
+    class Writer(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            write(f"{args.output_dir}/checkpoint-{state.global_step}", "own")
+
+        def on_train_end(self, args, state, control, **_):
+            assert rank() or "own" in names(f"{bucket}/checkpoint-1")
+            write(args.output_dir, "last")
+
+    store.connect()
+    torch.set_default_device(None)
+    launched(**FSDP)
+    with inside(tmp_path):
+        write(bucket, "stale")
+        trainer = resumable(bucket, max_steps=1)
+        trainer.add_callback(Writer())
+        trainer.train()
+        assert names(bucket) == ["checkpoint-1", "last"]
+        with first_rank_only() as is_first:
+            is_first and store.fail(r"PUT .*/[abc]/.*(\.bin|config\.json)", 403)
+        for save in (
+            lambda: trainer.accelerator.save_model(trainer.model, f"{bucket}/a", "1GB", False),
+            lambda: trainer.model.save_pretrained(f"{bucket}/b", max_shard_size="1GB"),
+        ):
+            with pytest.raises((OSError, RuntimeError), match="Cannot write"):
+                save()
+        with first_rank_only() as is_first:
+            is_first and store.fail("PUT .*training_args", 403)
+        with pytest.raises((OSError, RuntimeError), match=r"Cannot write .*training_args"):
+            trainer.save_model(f"{bucket}/c")
+
+
 def test_accelerator(store, bucket, tmp_path):
     from accelerate.utils import ProjectConfiguration
 
@@ -98,19 +141,23 @@ def test_lightning(store, bucket, tmp_path):
 
     from tests.lightning import runs
 
-    store.connect()
+    s3 = store.connect()
 
-    def fit(epochs, resumes=None):
+    def fit(epochs, resumes, expected=None):
         saver = ModelCheckpoint(f"{bucket}/run", save_last=True)
         trainer = runs.trainer("shardwise", max_epochs=epochs, callbacks=[saver])
         trainer.fit(task := runs.Task(), runs.loader(), ckpt_path=resumes)
+        assert trainer.ckpt_path == expected
         return runs.weights(task)
 
     with inside(tmp_path):
-        fit(2)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*found no last checkpoint")
+            fit(2, "last")
         with first_rank_only():
             assert names(f"{bucket}/run") == ["epoch=1-step=6.ckpt", "last.ckpt"]
-        resumed = fit(3, f"{bucket}/run/last.ckpt")
+            s3.pipe_file(f"{bucket}/run/last-v9.ckpt/unfinished", b"")
+        resumed = fit(3, "last", expected=f"{bucket}/run/last.ckpt")
         runs.trainer("shardwise", max_epochs=3).fit(unbroken := runs.Task(), runs.loader())
         assert_equal(resumed, runs.weights(unbroken))
 

@@ -67,14 +67,16 @@ def stats(model: nn.Module, *, peak_flops: float | None = None) -> Stats:
     if peak_flops is not None and not (isinstance(peak_flops, (int, float)) and peak_flops > 0):
         raise ValueError(f"peak_flops={peak_flops!r} is not a positive number, such as 989e12.")
     comm = runtimes_of(units)[0].comm
-    steps = list(comm.timing.steps)
+    ids = {each.id for each in units}
+    steps = comm.timing.steps_of(ids)
     figures = {"steps": len(steps), "peak_memory_bytes": memory_usage.peak(comm.device)}
     if not steps:
         return Stats(figures)  # type: ignore[arg-type]
     dense = next((each for each in units if not each.parallelism.exchanges), units[0])
     sharing = dense.mesh.dims.model_parallel_size * dense.parallelism.context_size
-    ids, seconds = {each.id for each in units}, sum(each.seconds for each in steps)
-    batches = [batch[1:] for step in steps for batch in step.batches if batch[0] in ids]
+    records = [each for step in steps for each in step]
+    seconds = sum(each.seconds for each in records)
+    batches = [batch[1:] for each in records for batch in each.batches if batch[0] in ids]
     per_token, per_pair = _cost_of(model)
     flops = sum(n * (per_token + per_pair * length) for n, length in batches) / sharing / seconds
     found: dict[str, float] = {
@@ -84,9 +86,10 @@ def stats(model: nn.Module, *, peak_flops: float | None = None) -> Stats:
     }
     if (peak := peak_flops or _peak_flops(comm.device)) is not None:
         found["mfu"] = flops / peak
-    settled = [each for each in steps if each.settle()]
+    settled = [step for step in steps if all(each.settle() for each in step)]
     for kind in (timing.ALL_GATHERS, timing.REDUCTIONS, timing.RANKS) if settled else ():
-        found[f"seconds_waiting_for_{kind}"] = sum(e.waits[kind] for e in settled) / len(settled)
+        waited = sum(each.waits[kind] for step in settled for each in step)
+        found[f"seconds_waiting_for_{kind}"] = waited / len(settled)
     if comm.timing.slowest is not None:
         found["slowest_rank"] = comm.timing.slowest
     layers: list[Any] = [each.parallelism for each in units if each.parallelism.exchanges]

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from shardwise import _private
+
 
 class _Pending(Future[None]):
     def __init__(self, work: Callable[[], None], *, reports: bool) -> None:
@@ -52,11 +54,9 @@ def start(work: Callable[[], None], *, reports: bool) -> Future[None]:
     _pending.append(future := _Pending(work, reports=reports))
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-    # Python shuts its thread pools down before it waits for threads, and a store's client needs
-    # them. Only these handlers run earlier, the last one first.
     if not _is_awaited:
         _is_awaited.append(True)
-        threading._register_atexit(_wait)  # type: ignore[attr-defined]
+        _private.before_thread_pools_close(_wait)
     future.thread.start()
     return future
 

@@ -23,12 +23,11 @@ from shardwise._checkpoint.stop_request import StopRequest
 from shardwise._comm.votes import Vote
 from shardwise._engine.runtime import Runtime
 from shardwise._files import storage
-from shardwise._files.checks import BadFileError, MismatchError
+from shardwise._files.checks import BadFileError
 from shardwise._modules import module_state
 
 _PHASE = "Checkpointer"
 _END_OF_STEP = "the end of a step of Checkpointer.steps()"
-_OPTIMIZERS = "optimizers"
 _log = logging.getLogger("shardwise")
 
 
@@ -45,7 +44,7 @@ class Checkpointer:
     Args:
         path: A folder that all ranks share, or an fsspec URL.
         model: In a pipeline, this rank's stage or a list of its stages.
-        optimizer: One optimizer, or a list. A list is saved as `extra["optimizers"]`.
+        optimizer: One optimizer, or a list of them.
         extra: As for `save`. The dict is read at each save, and resuming replaces its plain values.
         every: The steps between checkpoints, or the time.
         keep: How many checkpoints to keep. `None` keeps all.
@@ -67,16 +66,7 @@ class Checkpointer:
             raise ValueError(f"keep={keep!r} must be 1 or more, or None to keep all checkpoints.")
         self._folder = RunFolder(storage.read_path(path, _PHASE), keep)
         self._model, self._every = unwrapped(model, _PHASE), every
-        is_list = isinstance(optimizer, (list, tuple))
-        self._optimizer = None if is_list else optimizer
-        self._optimizers = list(optimizer) if is_list else []
-        self._extra = read_extra(extra, self._optimizer)
-        for each in self._optimizers:
-            read_extra(None, each)
-        if is_list and _OPTIMIZERS in self._extra:
-            raise ValueError(
-                f'A list of optimizers is saved as extra["{_OPTIMIZERS}"]. Rename that entry.'
-            )
+        self._optimizer, self._extra = optimizer, read_extra(extra, optimizer)
         self._runtimes: list[Runtime] = []
         self._saving: Future[None] | None = None
         self._saved_step, self._saved_at = 0, 0.0
@@ -151,9 +141,6 @@ class Checkpointer:
 
     # Files
 
-    def _state(self) -> dict[str, Any]:
-        return {**self._extra, **({_OPTIMIZERS: [*self._optimizers]} if self._optimizers else {})}
-
     def _finish_saving(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:
@@ -167,11 +154,11 @@ class Checkpointer:
                 folder.claim(step)
         arguments = (folder.path_of(step), self._model, self._optimizer)
         if wait:
-            save(*arguments, extra=self._state())
+            save(*arguments, extra=self._extra)
             # No rank exits meanwhile, which would make the launcher end the first one.
             group.patiently(lambda: folder.remove_before(step) if group.is_first else None)
         else:
-            self._saving = save(*arguments, extra=self._state(), wait=False)
+            self._saving = save(*arguments, extra=self._extra, wait=False)
             if group.is_first:
                 # The base class's method does not mark a failure as seen, so it is still raised.
                 self._saving.add_done_callback(
@@ -196,6 +183,11 @@ class Checkpointer:
         for step in found:
             damage = self._load(group, step)
             if damage is None:
+                if step > count and group.is_first:
+                    _log.warning(
+                        f"The run has {count} steps, but it resumed from {folder.path_of(step)}, "
+                        "which is past its end. No step is left."
+                    )
                 return step
             folder.damaged.add(step)
             if group.is_first:
@@ -209,17 +201,12 @@ class Checkpointer:
 
     def _load(self, group: CheckpointGroup, step: int) -> str | None:
         """Returns what is damaged, if anything. `load` finds that before it changes the run."""
-        state, path = self._state(), self._folder.path_of(step)
+        state, path = dict(self._extra), self._folder.path_of(step)
         with group.together() as vote:
             try:
                 load(path, self._model, self._optimizer, extra=state)
             except BadFileError as error:
                 vote.lowest["damage"] = str(error)
-            if self._optimizers and len(state[_OPTIMIZERS]) != len(self._optimizers):
-                raise MismatchError(
-                    f"The checkpoint of step {step} has {len(state[_OPTIMIZERS])} optimizers, and "
-                    f"the run has {len(self._optimizers)}. Pass the same list as when it was saved."
-                )
         if "damage" not in vote.lowest and isinstance(self._extra, MutableMapping):
             self._extra.update({key: state[key] for key in self._extra})
         return vote.lowest.get("damage")

@@ -24,6 +24,8 @@ class RunFolder:
         self._path, self._keep = path.absolute(), keep
         self.damaged: set[int] = set()
         """The steps that did not load, which do not count among those to keep."""
+        self._known: set[int] = set()
+        """The steps that were there at the start, and those that this run has claimed since."""
 
     def path_of(self, step: int) -> Location:
         return self._path / f"step-{step:08d}"
@@ -38,7 +40,8 @@ class RunFolder:
         if isinstance(self._path, Path):
             durable.make_folder(self._path)  # A bad path fails now, and not at the first save.
         steps: list[int] = []
-        for step in self._steps():
+        self._known = set(found := self._steps())
+        for step in found:
             names = storage.names_in(folder := self.path_of(step))
             if MARK in names and dcp.METADATA in names:
                 steps.append(step)
@@ -49,6 +52,13 @@ class RunFolder:
 
     def claim(self, step: int) -> None:
         """Mark a step's folder, before a save to it."""
+        for other in (self.path_of(each) for each in self._steps() if each not in self._known):
+            if MARK in storage.names_in(other):
+                raise FileExistsError(
+                    f"Another Checkpointer has written {other} since this run began, and the two "
+                    "would replace and delete each other's checkpoints. Give each run a folder "
+                    "of its own."
+                )
         names = storage.names_in(folder := self.path_of(step))
         if MARK not in names and dcp.METADATA in names:
             raise FileExistsError(
@@ -58,6 +68,7 @@ class RunFolder:
         if isinstance(folder, Path):
             durable.make_folder(folder)
         (folder / MARK).write_bytes(_MARK_TEXT)
+        self._known.add(step)
         self.damaged.discard(step)
 
     def remove_before(self, committed: int) -> None:
@@ -66,7 +77,9 @@ class RunFolder:
             return
         kept = 1
         try:
-            for step in (each for each in self._steps() if each < committed):
+            for step in (
+                each for each in self._steps() if each < committed and each in self._known
+            ):
                 names = storage.names_in(folder := self.path_of(step))
                 if MARK not in names:
                     continue

@@ -43,7 +43,8 @@ class StoreCommit(Commit):
         if not self._path("tmp").exists():
             raise OSError(
                 f"{self._folder} is not the folder that the first rank saves to, {theirs}. "
-                "Pass the same URL on all ranks, and give them the same settings for the store."
+                "Pass the same URL on all ranks, and give them the same settings for the store. "
+                "A store inside one process, as memory:// is, cannot serve several ranks."
             )
 
     def _reports(self) -> list[bytes]:

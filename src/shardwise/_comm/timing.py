@@ -2,6 +2,7 @@
 
 import collections
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,8 @@ class Step:
     """Around the waits that the host has only queued on the device."""
     batches: list[tuple[int, int, int]] = field(default_factory=list)
     """For each forward with gradients: its model's first unit, its tokens, and a row's length."""
+    stepped: set[int] = field(default_factory=set)
+    """The units that the optimizers have updated at its end."""
 
     def settle(self) -> bool:
         """Add up the device's waits, if it has finished them."""
@@ -52,6 +55,24 @@ class Timing:
         if step is not None and step.batches:
             step.seconds, self.current = now - step.start, Step(now)
             self.steps.append(step)
+
+    def note_stepped(self, units: Iterable[int]) -> None:
+        if self.steps:
+            self.steps[-1].stepped.update(units)
+
+    def steps_of(self, units: set[int]) -> list[list[Step]]:
+        """The records of each step of one model, with those of other models' steps in between."""
+        found: list[list[Step]] = [[]]
+        records = list(self.steps)
+        for step in records:
+            is_own = not units.isdisjoint(step.stepped)
+            if is_own or found != [[]] or any(each[0] in units for each in step.batches):
+                found[-1].append(step)
+            if is_own:
+                found.append([])
+        found.pop()
+        # Where models take turns, the first step lacks the turns that came before the records.
+        return found[1:] if any(len(each) > 1 for each in found[1:]) else found
 
     def add(self, kind: str, since: float) -> None:
         if self.current is not None:

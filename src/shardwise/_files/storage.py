@@ -39,7 +39,11 @@ def read_path(path: Any, caller: str) -> Location:
         return path
     if is_url(path):
         scheme, _, rest = str(path).partition("://")
-        return Path(rest).expanduser() if scheme in ("file", "local") else Url(str(path))
+        if scheme.lower() not in ("file", "local"):
+            return Url(f"{scheme.lower()}://{rest}")
+        if not rest:
+            raise ValueError(f"{caller} got {path}, which names no folder.")
+        return Path(re.sub("^localhost/", "/", rest)).expanduser()
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ValueError(f"{caller} takes a path first, and got {path!r:.60}.")
     if any(_MANGLED.search(os.fsdecode(text)) for text in (str(path), path)):

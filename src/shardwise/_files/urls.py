@@ -28,7 +28,8 @@ PAUSES = (1.0, 2.0, 4.0, 8.0)
 PART_BYTES = 64 << 20
 """The usual size of an upload's parts. S3 takes from 5 MiB to 5 GiB, and 10,000 parts."""
 
-_LOGIN = re.compile(r"(?<=://)(?:[^/@\s]*|[^/@:\s]*:[^@\s]*)@")
+# A password may have "/" or "@" in it, so a login ends at the last "@".
+_LOGIN = re.compile(r"(?<=://)(?:[^/:\s]*:(?:(?!://)\S)*|[^/\s]*)@")
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 _SECRET_NAME = re.compile(r"secret|token|password|credential|(^|_)key($|_)", re.IGNORECASE)
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError)
@@ -38,6 +39,21 @@ _jitter = random.SystemRandom()  # The program's own generator is part of its ch
 def without_credentials(text: str) -> str:
     """Remove the logins and the queries, which may hold signatures, from the URLs in `text`."""
     return _QUERY.sub("", _LOGIN.sub("", text))
+
+
+def _check_s3(address: str) -> None:
+    """Refuse what s3fs would take for a part of the bucket's name, or of a key."""
+    if (found := re.match(r"s3a?://(.*)", address)) is None:
+        return
+    if _LOGIN.search(address):
+        cure = "Take the credentials out, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    elif "?" in found[1]:
+        cure = 'Leave out the "?" and what follows. Settings go in AWS_ENDPOINT_URL and its like.'
+    elif not re.match(r"[^/]+(/[^/]|/*$)", found[1]):
+        cure = "Write it as s3://bucket/folder, with one slash after the bucket."
+    else:
+        return
+    raise ValueError(f"Cannot open {without_credentials(address).partition('?')[0]}. {cure}")
 
 
 class _CallerError(Exception):
@@ -50,6 +66,7 @@ class Url:
     def __init__(self, address: str) -> None:
         import fsspec
 
+        _check_s3(address)
         self._given, self._parts = address, tuple[str, ...]()
         self._fs: Any = None
         try:
@@ -120,7 +137,8 @@ class Url:
         secrets = [
             *_secrets_in(os.environ),
             *_secrets_in(getattr(self._fs, "storage_options", {})),
-            *(each for login in _LOGIN.findall(self._given) for each in login[:-1].split(":")),
+            *(e for login in _LOGIN.findall(self._given) for e in re.split("[:/@?#]", login)),
+            *(e for login in _LOGIN.findall(self._given) for e in login[:-1].split(":")),
         ]
         text = without_credentials(f"{type(error).__name__}: {error}")
         for secret in sorted(secrets, key=len, reverse=True):

@@ -218,11 +218,13 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
             changed += _note_step(own, settings)
     # Fused optimizers leave a DTensor's version as it was.
     torch.autograd.graph.increment_version(changed)
-    for unit in units_of(weights):
+    units = list(units_of(weights))
+    for unit in units:
         runtime_of(unit).invalidate(unit)
         half_stepped.discard(unit)
     for runtime in _runtimes(weights):
         runtime.pause(False)
         runtime.lone.after_step()
+        runtime.comm.timing.note_stepped(unit.id for unit in units)
         runtime.comm.thread.is_in_step = False
         runtime.passes.collectives.observe("the optimizer's step")

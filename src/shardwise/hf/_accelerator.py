@@ -325,7 +325,12 @@ class Accelerator(_Stock):
         is_alone = is_called_alone(model, "save_model()", save_directory)
         if safe_serialization and not is_alone:
             return _model_files.save_model(model, save_directory, max_shard_size)
-        with _local_copies.for_writing(save_directory, "save_model()") as folder:
+        with (
+            contextlib.nullcontext()
+            if is_alone
+            else _local_copies.together(model, save_directory, "save_model()"),
+            _local_copies.for_writing(save_directory, "save_model()") as folder,
+        ):
             super().save_model(model, folder, max_shard_size, safe_serialization)
         if not is_alone:
             self.wait_for_everyone()

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.paths import refuse_mangled
 from shardwise._files import boxes, checks, storage, store_exports
 from shardwise._files.urls import Url
@@ -45,6 +48,13 @@ def for_writing(path: Any, caller: str, *, replaces: bool = False) -> Iterator[A
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         yield folder
         upload(Path(folder), url, replaces=replaces)
+
+
+def together(model: nn.Module, path: Any, caller: str) -> contextlib.AbstractContextManager[Any]:
+    """All ranks enter this. If `path` is a URL, one rank's failed upload is raised on all."""
+    if url_in(path, caller) is None:
+        return contextlib.nullcontext()
+    return group_of(unwrapped(model, caller), caller, writes=True, allows_gathered=True).together()
 
 
 def download(url: Url, folder: Path, is_wanted: Callable[[str], object]) -> None:

@@ -42,7 +42,13 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
             return export(given["save_directory"], model)
         state = full_state_dict(model)
         given |= {"state_dict": state, "is_main_process": bool(state)}
-    if state == {} and hf_saving.has_adapters(model):
+        with _local_copies.together(model, given["save_directory"], "save_pretrained()"):
+            return _save_as_stock(model, stock, given)
+    return _save_as_stock(model, stock, given)
+
+
+def _save_as_stock(model: Any, stock: Any, given: dict[str, Any]) -> Any:
+    if given.get("state_dict") == {} and hf_saving.has_adapters(model):
         return None  # The other ranks' share of `get_state_dict`, in which PEFT would look.
     with _local_copies.for_writing(given["save_directory"], "save_pretrained()") as folder:
         given["save_directory"] = folder

@@ -105,17 +105,23 @@ class _Sharded(InStore):
         place = self._place(given, "save_model()")
         target = place if isinstance(place, Url) else given
         is_alone = not self._is_checkpointing and is_called_alone(self.model, "Trainer", target)
-        with _local_copies.for_writing(target, "save_model()") as folder:
-            if is_alone:
+        if is_alone:
+            with _local_copies.for_writing(target, "save_model()") as folder:
                 super().save_model(folder, _internal_call=_internal_call)
-            else:
-                self._save_together(place, folder, _internal_call)
+            return
+        with (
+            _local_copies.together(self.model, target, "save_model()"),
+            _local_copies.for_writing(target, "save_model()") as folder,
+        ):
+            self._save_together(place, folder, _internal_call)
 
     def _save_together(self, place: Location, folder: str, _internal_call: bool) -> None:
         """The weights go to `place`, and transformers' own files to the local `folder`."""
         state = None
-        if self._is_checkpointing and self.args.should_save:
-            self._clear(place)
+        if self._is_checkpointing:
+            with _local_copies.together(self.model, place, "save_model()"):
+                if self.args.should_save:
+                    self._clear(place)
         if type(self)._save is not _Stock._save:  # A subclass's own writer, as under FSDP.
             state = self.accelerator.get_state_dict(self.model)
         elif self._needs_export():

@@ -16,6 +16,7 @@ from shardwise._files.storage import Location
 from shardwise._files.urls import Url
 from shardwise._patching import attributes
 from shardwise.hf import _local_copies, _states
+from shardwise.hf._stray_files import StrayFiles
 
 _Stock: Any = transformers.Trainer
 
@@ -26,6 +27,9 @@ STATE = "trainer_state.json"
 class InStore(_Stock):
     """While transformers writes or reads its own files, a local folder stands in for the URL."""
 
+    _has_published = False
+    _strays: StrayFiles | None = None
+    """On the first rank of each host."""
     _stand_in: tuple[Path, Url] | None = None
     _resumed: tuple[str, Url, str | None] | None = None
     """The local folder that stands in for a checkpoint, its URL, and the best one that it names."""
@@ -34,7 +38,7 @@ class InStore(_Stock):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kind = transformers.TrainingArguments
         given = next((e for e in (*args, *kwargs.values()) if isinstance(e, kind)), None)
-        if given is None or _local_copies.url_in(given.output_dir, "output_dir") is None:
+        if given is None or (url := _local_copies.url_in(given.output_dir, "output_dir")) is None:
             super().__init__(*args, **kwargs)
             return
         if given.push_to_hub:
@@ -42,6 +46,22 @@ class InStore(_Stock):
         with tempfile.TemporaryDirectory() as folder, attributes(given, output_dir=folder):
             super().__init__(*args, **kwargs)  # It makes the folder.
         self.args.output_dir = given.output_dir
+        if self.is_local_process_zero():
+            self._strays = StrayFiles(url)
+
+    def _upload_strays(self) -> None:
+        """Upload what callbacks have written to `output_dir`. All ranks call this."""
+        with _local_copies.together(self.model, self.args.output_dir, "Trainer"):
+            if self._strays is not None:
+                self._strays.upload()
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """The callbacks' `on_save` runs in here, after the checkpoint."""
+        self._has_published = False
+        result = super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._has_published:
+            self._upload_strays()
+        return result
 
     def _place(self, path: Any, caller: str) -> Location:
         """What a path from the user or from transformers stands for."""
@@ -89,6 +109,7 @@ class InStore(_Stock):
             url = self._place(local, "output_dir")
             assert isinstance(url, Url)
             self._publish(local, url)
+        self._has_published = True
 
     def _publish(self, local: Path, url: Url) -> None:
         """Upload every rank's files, then the one that completes the checkpoint, then rotate."""
@@ -125,6 +146,7 @@ class InStore(_Stock):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._local_checkpoint(resume_from_checkpoint) as checkpoint:
             result = super().train(checkpoint, *args, **kwargs)
+        self._upload_strays()
         run, best = self._place(self.args.output_dir, "Trainer"), self.state.best_model_checkpoint
         keeps_one = self.args.should_save and self.args.save_total_limit == 1
         if isinstance(run, Url) and keeps_one and best and self._best().parent == run:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins import TorchCheckpointIO
 
 from shardwise._files import storage
+from shardwise.lightning import _last
 from shardwise.lightning._fabric import ForFabric, SyncControl
 from shardwise.lightning._sharder import Sharder
 from shardwise.lightning._trainer import ForTrainer
@@ -91,3 +92,6 @@ class ShardwiseStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return self._sharder.sampler_options(self.global_rank, self.world_size)
+
+
+_last.install(ShardwiseStrategy)
