@@ -163,7 +163,7 @@ def _next_random(like):
 def test_different_batches_along_the_tensor_axis_are_refused():
     model = split()
     torch.manual_seed(rank())
-    with pytest.raises(ValueError, match=r"dist\.get_rank\(\) // 2"):
+    with pytest.raises(ValueError, match=r"dist\.get_rank\(\) // \(context"):
         model(torch.randn(3, 6))
 
 

@@ -51,7 +51,10 @@ def choose(
         each for each in modules if module_state.of(each).is_head and module_state.of(each).units
     ]
     found = candidates(heads, roots)
-    found.update(each for each in heads if module_state.of(each).block.is_transformed)
+    for block in (each for each in heads if module_state.of(each).block.is_transformed):
+        # It stays a block when it gains units, such as those of adapters.
+        found.difference_update(each for each in block.modules() if each in new)
+        found.add(block)
     inner = set(innermost(found, modules))
     for module in modules:
         state = module_state.of(module)

@@ -208,11 +208,14 @@ class Accelerator(_Stock):
         rebind(_states.inner(optimizer))
         return super().prepare_optimizer(optimizer, device_placement=False)
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
         """The ranks along the context and tensor axes get one batch."""
+        args = (device_placement, slice_fn_for_dispatch)
         copies, config = self._sharder.settings.copies, self.dataloader_config
         if copies == 1 or getattr(data_loader, "_is_accelerate_prepared", False):
-            return super().prepare_data_loader(data_loader, *args, **kwargs)
+            return super().prepare_data_loader(data_loader, *args)
         # Accelerate's dispatcher would give one batch to all ranks, or a slice of it to each.
         can_dispatch = copies == self.num_processes and not config.split_batches
         if config.dispatch_batches and not can_dispatch:
@@ -227,7 +230,7 @@ class Accelerator(_Stock):
         with attributes(
             config, dispatch_batches=config.dispatch_batches if can_dispatch else False
         ):
-            return super().prepare_data_loader(data_loader, *args, **kwargs)
+            return super().prepare_data_loader(data_loader, *args)
 
     # Training
 
