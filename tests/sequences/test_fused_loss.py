@@ -193,7 +193,8 @@ def test_the_head_is_gathered_and_reduced_once(is_wrapped):
 
         return mock.patch.object(kind, "__init__", counted)
 
-    step(model, rank(), 0)  # The first call also tries whether the head mixes tokens.
+    for _ in range(2):  # The first also tries whether the head mixes tokens.
+        step(model, rank(), 0)
     for _ in range(3):
         moved.clear()
         with counting(AllGather), counting(ReduceScatter):
