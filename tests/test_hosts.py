@@ -57,6 +57,7 @@ def kill(agent):
     agent.wait()
 
 
+@pytest.mark.slow
 def test_a_host_dies_and_the_other_resumes_alone(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -16,6 +16,7 @@ from tests.harness.runs import ONE_TRANSPORT
 from tests.hf.test_launch import EXAMPLES, launch
 
 
+@pytest.mark.slow
 def test_trainer_through_the_launcher(tmp_path):
     script, base = Path(__file__).with_name("short_of_memory.py"), save_tiny(tmp_path / "base")
     (tmp_path / "a.yaml").write_text((EXAMPLES / "fsdp.yaml").read_text().replace("bf16", "'no'"))

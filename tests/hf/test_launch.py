@@ -32,6 +32,7 @@ def base(tmp_path_factory):
 @pytest.mark.parametrize(
     "name", ["loop", "trainer", pytest.param("sft_lora", marks=pytest.mark.needs("trl"))]
 )
+@pytest.mark.slow
 def test_the_examples(name, base, tmp_path):
     output = launch(EXAMPLES / "fsdp.yaml", tmp_path, EXAMPLES / f"{name}.py", base)
     assert len(re.findall(r"shardwise: \w+ is .*sharded over", output)) == 1

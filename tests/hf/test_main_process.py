@@ -34,6 +34,7 @@ def under_ddp(base, tmp_path_factory):
         return saved_by(DDP, tmp_path_factory.mktemp("ddp"), SCRIPT, base)
 
 
+@pytest.mark.slow
 def test_unmodified(base, under_ddp, tmp_path):
     found = saved_by(FSDP, tmp_path, "-m", "shardwise.hf", SCRIPT, base)
     assert {"full/upload/model.safetensors", "embeddings/checkpoint-1/model.safetensors"} < {*found}

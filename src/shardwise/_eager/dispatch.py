@@ -91,6 +91,8 @@ def _torch_function(
             full = alone.read_to_host(args[0]) if on_host else alone.read(args[0])
             return func(full, *args[1:], **kwargs) if on_host else full
         targets = op.targets(args, kwargs) if op.kind is not Kind.UNSCALE else args[0]
+        for each in operands((*args, *kwargs.values())) if targets else ():
+            assignment.check_owner(each)  # Before this rank waits for the others.
         alone.before_writing([getattr(views.source_of(e), "tensor", e) for e in targets], op.name)
         return alone.recorded(_dispatch, op, func, args, kwargs, targets)
 

@@ -28,9 +28,9 @@ def before_load(
             continue
         if value.shape != weight.shape:
             continue  # Torch reports that.
+        assignment.check_owner(value)
         alone.before_writing([weight.shard], "load_state_dict")
         runtime_of(weight).invalidate(weight.unit)
-        assignment.check_owner(value)
         if isinstance(value, DTensor) and value.device_mesh.size() == 1:
             value = value.to_local()
         if isinstance(value, DTensor) and value.device_mesh != weight.shard.device_mesh:
