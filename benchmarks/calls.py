@@ -5,6 +5,7 @@ Run it under torchrun. `--by-file` lists the calls.
 
 import collections
 import cProfile
+import gc
 import pstats
 import sys
 import time
@@ -19,7 +20,11 @@ import shardwise
 
 def calls_by_file(step):
     package, profile = Path(shardwise.__file__).parent, cProfile.Profile()
-    profile.runcall(step)
+    gc.disable()  # A collection would add the finalizers of models that were dropped earlier.
+    try:
+        profile.runcall(step)
+    finally:
+        gc.enable()
     counts = collections.Counter()
     for (file, *_), (_, calls, *_) in pstats.Stats(profile).stats.items():
         if Path(file).is_relative_to(package):

@@ -3,13 +3,13 @@
 import copy
 import itertools
 import os
-import sys
 from unittest import mock
 
 import pytest
 import torch
 
 import shardwise as sw
+from benchmarks.calls import calls_by_file
 from shardwise._comm import free_memory
 from tests.harness.models import llama, runtime_of
 from tests.harness.oracle import assert_same, built, rank
@@ -117,18 +117,11 @@ def test_a_kept_layer_runs_little_of_the_engine(precision, most):
     def calls(layers, tokens):
         model, _ = pair(lambda: llama(num_hidden_layers=layers), precision=precision)
         logits(model, tokens)
-        files, before = [], sys.getprofile()
-        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
-        try:
-            logits(model, tokens)
-        finally:
-            sys.setprofile(before)
-        folder = os.path.dirname(sw.__file__)
-        return sum(code.co_filename.startswith(folder) for code in files)
+        return calls_by_file(lambda: logits(model, tokens)).total()
 
     with memory():
         deep, shallow = (calls(layers, 13) - calls(layers, 3) for layers in (3, 1))
-    assert (deep - shallow) / (2 * 10) < most
+    assert 0 < (deep - shallow) / (2 * 10) < most, (deep, shallow)
 
 
 @pytest.mark.parametrize("units", ["auto", [torch.nn.Linear]], ids=["blocks", "linear"])

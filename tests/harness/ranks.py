@@ -45,9 +45,12 @@ def _serve(rank, size, folder, pipe):
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
     )
     gc.freeze()
-    pieces = buckets._BUCKET_PIECES
+    pieces, last_module = buckets._BUCKET_PIECES, None
     while True:
         module, name, kwargs, variables = pipe.recv()
+        if module != last_module:
+            gc.collect()  # The order of files varies between runs, so none inherits garbage.
+            last_module = module
         before = dict(os.environ)
         os.environ.update(variables)
         # So that a few of the test models' blocks share a message on one transport, and not on all.
