@@ -4,16 +4,12 @@ import argparse
 import dataclasses
 import importlib.util
 import json
-import os
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import torch
+from launching import run_ranks
 from machine import default_matmul
 from peers import PEERS, Options
 from workloads import WORKLOADS
@@ -68,45 +64,26 @@ def contenders(only, options):
 
 
 def measure(contender, workload, options, steps, matmul, prefixes=None, address="127.0.0.1"):
-    """`prefixes` has, for each rank, the command to run it under."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        result = Path(folder, "result.json")
-        job = {"contender": contender, "steps": steps, "matmul": matmul, "result": str(result)}
-        job |= {"workload": vars(workload), "options": vars(options)}
-        command = [sys.executable, Path(__file__).with_name("contender.py"), json.dumps(job)]
-        shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
-        shared |= {"WORLD_SIZE": workload.ranks, "LOCAL_WORLD_SIZE": workload.ranks}
-        ranks = []
-        for rank, prefix in enumerate(prefixes or [[]] * workload.ranks):
-            own = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
-            variables = {name: str(value) for name, value in own.items()}
-            ranks.append(subprocess.Popen(prefix + command, env=variables, stdout=log, stderr=log))
-        try:
-            while None in (codes := [each.poll() for each in ranks]) and not any(codes):
-                time.sleep(0.5)
-        finally:
-            for each in ranks:
-                each.kill()
-        if not result.exists():
-            log.seek(0)
-            sys.exit(f"{contender} failed:\n{log.read()}")
-        return json.loads(result.read_text())
+    job = {"contender": contender, "steps": steps, "matmul": matmul}
+    job |= {"workload": vars(workload), "options": vars(options)}
+    script = Path(__file__).with_name("contender.py")
+    return run_ranks([script], job, workload.ranks, {"MASTER_ADDR": address}, prefixes)
 
 
 def summary(runs):
     seconds = min(min(run["seconds"]) for run in runs)
-    return {"seconds": seconds, "peak": statistics.median(run["peak"] for run in runs)}
+    memory = {key: statistics.median(run[key] for run in runs) for key in ("peak", "growth")}
+    return {"seconds": seconds, **memory}
 
 
 def report(figures):
-    base = figures["FSDP2"]
-    print(f"{'':22}{'step ms':>9}{'of FSDP2':>10}{'peak MiB':>10}{'of FSDP2':>10}")
+    base, columns = figures["FSDP2"], {"seconds": 1e-3, "peak": 2**20, "growth": 2**20}
+    titles = ("step ms", "peak MiB", "growth MiB")
+    print(" " * 22 + "".join(f"{title:>12}{'of FSDP2':>10}" for title in titles))
     for name, own in figures.items():
-        line = f"{name:22}{own['seconds'] * 1e3:9.1f}{own['seconds'] / base['seconds']:10.2f}"
-        memory = f"{own['peak'] / 2**20:10.0f}{own['peak'] / base['peak']:10.2f}"
-        print(line + ("" if name in _BOUNDS else memory))
+        shown = ["seconds"] if name in _BOUNDS else columns
+        cells = (f"{own[key] / columns[key]:12.0f}{own[key] / base[key]:10.2f}" for key in shown)
+        print(f"{name:22}" + "".join(cells))
     if set(_BOUNDS) <= set(figures):
         limit = sum(figures[name]["seconds"] for name in _BOUNDS)
         for name in (each for each in figures if each.startswith("shardwise")):

@@ -26,6 +26,10 @@ def main(contender, workload, options, steps, matmul, result):
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     _kernels = multiply_bf16_in_fp32() if matmul == "fp32" else None
 
+    with torch.device("meta"):
+        model_of(workload)  # Transformers and PEFT import most of their code on first use.
+    reset_peak(device)
+    imported = peak_bytes(device)
     model = model_of(workload)
     parameters = model.num_parameters()
     step = PEERS[contender](model, device, options)
@@ -39,11 +43,13 @@ def main(contender, workload, options, steps, matmul, result):
         seconds.append(clock(device) - start)
         losses.append(loss.item())
 
-    peak = torch.tensor(peak_bytes(device), device=device)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    peak = peak_bytes(device)
+    memory = torch.tensor([peak, peak - imported], device=device)
+    dist.all_reduce(memory, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        found = {"seconds": seconds[WARM_UP_STEPS:], "losses": losses, "peak": peak.item()}
-        Path(result).write_text(json.dumps({**found, "parameters": parameters}))
+        found = {"seconds": seconds[WARM_UP_STEPS:], "losses": losses, "parameters": parameters}
+        found["peak"], found["growth"] = memory.tolist()
+        Path(result).write_text(json.dumps(found))
     dist.destroy_process_group()
 
 

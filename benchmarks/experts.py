@@ -19,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from launching import FREES_AT_ONCE, free_port
+
 RANKS, TOKENS, VOCABULARY = 4, 256, 256
 CONTENDERS = ("FSDP2", "transformers", "shardwise")
 COLUMNS = {"wire": "wire MiB", "peak": "peak MiB", "seconds": "step s", "cpu": "CPU s"}
@@ -81,7 +83,7 @@ def one_rank(rank, port, contender, steps, folder):
     import torch
     import torch.distributed as dist
     import transformers
-    from machine import clock, peak_bytes, reset_peak
+    from machine import peak_bytes, reset_peak, timed_step
 
     import shardwise  # noqa: F401  So that every contender's baseline has it.
 
@@ -99,12 +101,7 @@ def one_rank(rank, port, contender, steps, folder):
 
     def step():
         tokens = torch.randint(VOCABULARY, (1, TOKENS), generator=generator)
-        start, cpu = clock(device), time.process_time()
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return clock(device) - start, time.process_time() - cpu, loss.item()
+        return timed_step(model, optimizer, tokens)
 
     for _ in range(2):  # The optimizer's state and the order of collectives settle.
         step()
@@ -139,8 +136,7 @@ def run(context, function, arguments):
 
 def measure(context, contender, steps, folder):
     """The mean of the ranks' figures, and the highest of their peaks."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     run(context, one_rank, [(rank, port, contender, steps, folder) for rank in range(RANKS)])
     ranks = [json.loads(each.read_text()) for each in Path(folder).glob(f"{contender}-*.result")]
     means = {key: statistics.mean(each[key] for each in ranks) for key in ranks[0]}
@@ -156,7 +152,7 @@ def main():
         WORLD_SIZE=str(RANKS),
         OMP_NUM_THREADS="1",
         CUDA_VISIBLE_DEVICES="",
-        MALLOC_MMAP_THRESHOLD_="65536",  # So that a freed tensor leaves resident memory.
+        **FREES_AT_ONCE,
     )
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([*PRELOADED, "shardwise"])

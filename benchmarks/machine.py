@@ -72,3 +72,13 @@ def clock(device):
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def timed_step(model, optimizer, tokens):
+    """One step of a language model: its seconds, this process's CPU seconds, and the loss."""
+    start, cpu = clock(tokens.device), time.process_time()
+    loss = model(input_ids=tokens, labels=tokens).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return clock(tokens.device) - start, time.process_time() - cpu, loss.item()

@@ -4,6 +4,7 @@ All compute in bf16, sum gradients in fp32, and step fp32 weights with fused Ada
 """
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +66,8 @@ def with_shardwise(model, device, options):
     return stepping(model, adamw(trainable(model)))
 
 
-def with_fsdp2(model, device, options):
+def with_fsdp2(model, device, options, *, only_layers=False):
+    """With `only_layers`, the root has the embedding and the head, as in torch's tutorial."""
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import Replicate
@@ -93,7 +95,8 @@ def with_fsdp2(model, device, options):
     data = mesh["replicate", "shard"] if options.replicate > 1 else mesh["shard"]
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     with_frozen_in_bf16(model)
-    for module in (model.model.embed_tokens, *layers, model.lm_head, model):
+    units = layers if only_layers else (model.model.embed_tokens, *layers, model.lm_head)
+    for module in (*units, model):
         fully_shard(module, mesh=data, mp_policy=policy)
     # Torch cannot fuse a step over parameters on different meshes, as the norms are.
     meshes = dict.fromkeys(each.device_mesh for each in trainable(model))
@@ -213,6 +216,7 @@ def with_wire(model, device, options):
 
 PEERS = {
     "FSDP2": with_fsdp2,
+    "FSDP2, by layer": functools.partial(with_fsdp2, only_layers=True),
     "FSDP1": with_fsdp1,
     "ZeRO-3": with_zero3,
     "shardwise, p2p": with_shardwise,

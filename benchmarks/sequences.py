@@ -5,14 +5,11 @@ The model is a Llama of hidden size 256, MLP size 1,024 and 4 layers, in fp32, o
 
 import argparse
 import json
-import os
-import socket
-import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from launching import FREES_AT_ONCE, run_ranks
 
 SHORT = 64
 CONTENDERS = ("FSDP2", "shardwise")
@@ -71,7 +68,7 @@ def sharded(contender, case):
 def one_rank(name, contender, steps, result):
     import torch
     import torch.distributed as dist
-    from machine import clock, peak_bytes, reset_peak
+    from machine import peak_bytes, reset_peak, timed_step
 
     case, device = CASES[name], torch.device("cpu")
     dist.init_process_group("gloo")
@@ -82,12 +79,7 @@ def one_rank(name, contender, steps, result):
         # All ranks have the same batch, so that the losses are comparable on any mesh.
         generator = torch.Generator().manual_seed(length)
         tokens = torch.randint(case.vocabulary, (1, length), generator=generator)
-        start, cpu = clock(device), time.process_time()
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return clock(device) - start, time.process_time() - cpu, loss.item()
+        return timed_step(model, optimizer, tokens)
 
     for _ in range(2):  # The optimizer's state and the order of collectives settle.
         step(SHORT)
@@ -109,35 +101,9 @@ def one_rank(name, contender, steps, result):
 
 
 def measure(name, contender, steps):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(CASES[name].ranks),
-        "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-        "MALLOC_MMAP_THRESHOLD_": "65536",  # So that a freed tensor leaves resident memory.
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        job = json.dumps([name, contender, steps, str(result)])
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, __file__, "--job", job],
-                env={**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-            )
-            for rank in range(CASES[name].ranks)
-        ]
-        try:
-            while None in (codes := [each.poll() for each in ranks]) and not any(codes):
-                time.sleep(0.5)
-        finally:
-            for each in ranks:
-                each.kill()
-        if not result.exists():
-            sys.exit(f"{contender} failed.")
-        return json.loads(result.read_text())
+    job = {"name": name, "contender": contender, "steps": steps}
+    variables = {"CUDA_VISIBLE_DEVICES": "", **FREES_AT_ONCE}
+    return run_ranks([__file__, "--job"], job, CASES[name].ranks, variables)
 
 
 def report(name, steps):
@@ -164,7 +130,7 @@ def main():
     parser.add_argument("--job", help=argparse.SUPPRESS)
     settings = parser.parse_args()
     if settings.job:
-        return one_rank(*json.loads(settings.job))
+        return one_rank(**json.loads(settings.job))
     if not set(settings.cases) <= set(CASES):
         parser.error(f"the cases are: {', '.join(CASES)}")
     for name in settings.cases:
