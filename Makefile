@@ -46,7 +46,7 @@ test-operators: $(ENV)
 	SHARDWISE_TEST_OPERATORS=all $(PYTHON) -m pytest -q tests/eager/test_operator_database.py $(ARGS)
 
 test-latest:
-	python3 -m venv .venv-latest
+	test -x .venv-latest/bin/python || python3 -m venv .venv-latest
 	.venv-latest/bin/python -m pip install --quiet --no-compile --upgrade --upgrade-strategy eager \
 		--editable '.[dev]'
 	.venv-latest/bin/python -m pip list | grep -E '^(torch|transformers|accelerate|peft|trl) '

@@ -159,6 +159,8 @@ def plan(shard=None, step=None, transport=None, pack_below=None, **options):
 
 
 def main():
+    if "--check" in sys.argv and not RECORD.exists():
+        sys.exit(f"There is no {RECORD}. Run `make record` before your change.")
     record = {}
     for name, options in CONFIGURATIONS.items():
         train(**options)

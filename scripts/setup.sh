@@ -5,7 +5,8 @@ set -eu
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 sees_gpu() { "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; }
 
-python3 -m venv .venv
+# Another python3 would pair its standard library with the interpreter that .venv already has.
+[ -x .venv/bin/python ] || python3 -m venv .venv
 if sees_gpu python3; then
     # That torch suits the driver, which a new one might not.
     python3 -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
