@@ -1,4 +1,4 @@
-"""Two stages, each sharded over half of the ranks: torchrun --nproc-per-node 4 pipeline.py"""
+"""Two stages, each on half of the ranks: torchrun --nproc-per-node 4 examples/pipeline.py"""
 
 import torch
 import torch.distributed as dist

@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["xla"]
 collect_ignore += ["device"] if DEVICE == "cpu" else []
 
-_SECONDS = 150
+_SECONDS, _SLOW_SECONDS = 150, 280
 _LONG_FILES = ("test_package.py", "test_launch.py", "test_llama.py", "test_hosts.py")
 _shared = {}
 
@@ -140,7 +140,8 @@ def pytest_pyfunc_call(pyfuncitem):
     variables = {"SHARDWISE_TRANSPORT": transport, "SHARDWISE_PACK_BELOW": "48"}
     failures = None
     try:
-        failures = job.run(pyfuncitem.obj, kwargs, variables, _SECONDS)
+        seconds = _SLOW_SECONDS if pyfuncitem.get_closest_marker("slow") else _SECONDS
+        failures = job.run(pyfuncitem.obj, kwargs, variables, seconds)
     finally:
         if alone or failures != {}:
             job.close()

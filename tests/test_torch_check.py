@@ -15,7 +15,7 @@ from tests.harness.commands import ROOT, run
 NOT_CHECKED = """
     _C _dynamo _inductor _run _replace _is_param _torchdynamo_disable _timeout _set_default_timeout
     _flat_weights _unsharded_param _new_buffer _dynamo_marked_constant _coordinate_on_dim
-    _register_atexit
+    _register_atexit _PipelineStageBase
 """
 
 

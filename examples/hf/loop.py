@@ -10,7 +10,7 @@ from shardwise.hf import Accelerator
 
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M"
 accelerator = Accelerator(gradient_accumulation_steps=2)
-tokens = AutoTokenizer.from_pretrained(name)(topics["specialnames"]).input_ids
+tokens = AutoTokenizer.from_pretrained(name)(topics["specialnames"], verbose=False).input_ids
 loader = torch.utils.data.DataLoader(torch.tensor(tokens[:2048]).view(-1, 64), shuffle=True)
 
 model = AutoModelForCausalLM.from_pretrained(name).train()

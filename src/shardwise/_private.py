@@ -220,7 +220,8 @@ def are_laid_out_as(tensors: Sequence[Any], templates: Sequence[Any]) -> bool:
         own: Any = tensor._spec
         other = template._spec
         if own is not other and not (
-            own.mesh is other.mesh
+            # DTensor's cache gives a result the first equal mesh that it has seen.
+            (own.mesh is other.mesh or own.mesh == other.mesh)
             and own.placements == other.placements
             and own.tensor_meta[:2] == other.tensor_meta[:2]
         ):
@@ -259,6 +260,13 @@ def as_parameter(tensor: DTensor, requires_grad: bool) -> DTensor:
 def replace_local(tensor: Any, values: Any) -> None:
     """What `tensor.data = values` should do to the inside of a DTensor, and does not."""
     tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
+
+
+def rebind(tensor: Any, values: Any) -> None:
+    """Give a DTensor the memory, the dtype and the placements of another."""
+    with hidden():
+        _C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
+        replace_local(tensor, values)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -333,9 +341,16 @@ def hooks_of(tensor: Tensor) -> dict[int, Callable[..., Any]]:
 def move_hooks(old: Tensor, new: Tensor) -> None:
     """Hand over the dictionaries themselves, so that the hooks' handles still remove them."""
     if old._backward_hooks:
-        new._backward_hooks = old._backward_hooks
+        new._backward_hooks, old._backward_hooks = old._backward_hooks, None
     if old._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+        old._post_accumulate_grad_hooks = {}
+
+
+def may_be_in_a_graph(leaf: Tensor) -> bool:
+    """Whether anything but its Python object refers to it, as a node of autograd's does."""
+    is_plain = leaf.requires_grad and not is_wrapper_subclass(leaf)
+    return is_plain and leaf._use_count() > 1  # type: ignore[attr-defined]
 
 
 has_memory: Callable[[Tensor], bool] = _C._has_storage
@@ -398,6 +413,7 @@ class hidden:
 
 NO_TASK = -1
 current_task: Callable[[], int] = _C._current_graph_task_id
+current_node: Callable[[], Any] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
@@ -409,6 +425,11 @@ def node_of(tensor: Tensor) -> Any:
 def is_node_of(node: Node, function: Any) -> bool:
     """Whether a call of this custom autograd Function made the node."""
     return isinstance(node, function._backward_cls)
+
+
+def function_of(node: Node) -> type | None:
+    """The custom autograd Function that made the node, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
@@ -556,6 +577,11 @@ def opaque(function: F, *, recursive: bool = True) -> F:
     _frames.set_code_exec_strategy(function.__code__, strategy)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def break_graph(reason: str) -> None:
+    """While the compiler tries an operation on fake tensors: have it run that one eagerly."""
+    raise torch._dynamo.exc.Unsupported(reason)
 
 
 # Tracing and profiling
@@ -916,7 +942,7 @@ _SPLIT_BACKWARD = "torch.distributed.pipelining._backward"
 
 def stage_class() -> Any:
     """The base of all stages, or `None` if the program has not imported pipelines."""
-    return getattr(sys.modules.get(_STAGES), "_PipelineStageBase", None)
+    return sys.modules[_STAGES]._PipelineStageBase if _STAGES in sys.modules else None
 
 
 def _caller_in(module: str) -> Any:

@@ -14,7 +14,7 @@ TESTED = "torch>=2.9,<2.17"
 USED_IN_FUNCTIONS = {
     "torch": """
         _foreach_copy_ Tensor._version Tensor._is_view Tensor._base Tensor._make_wrapper_subclass
-        Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
+        Tensor._backward_hooks Tensor._post_accumulate_grad_hooks Tensor._use_count
         nn.Module._call_impl nn.Module._apply nn.Module._compiled_call_impl
         nn.RNNBase._weights_have_changed utils.data.DataLoader._get_iterator
         overrides._get_current_function_mode overrides._get_current_function_mode_stack
@@ -35,8 +35,9 @@ USED_IN_FUNCTIONS = {
     "torch.autograd": """
         _unsafe_preserve_version_counter _engine_run_backward graph._engine_run_backward
         Variable._execution_engine.queue_callback profiler._is_profiler_enabled
-        Function._backward_cls
+        Function._backward_cls Function._backward_cls._forward_cls
     """,
+    "torch.optim._muon": "_zeropower_via_newtonschulz _adjust_lr",
     "torch.distributed.distributed_c10d": """
         _coalescing_manager _get_default_store _new_process_group_helper _world.pg_group_ranks
         ProcessGroup._get_backend ProcessGroup.bound_device_id

@@ -54,3 +54,20 @@ def test_models_that_step_in_turn_each_count_their_own_steps():
         assert found["steps"] == 3  # The first has no turn of the other model before it.
         assert found["tokens_per_second"] * found["step_seconds"] == pytest.approx(10)
     assert sw.stats(idle)["steps"] == 0 and "step_seconds" not in sw.stats(idle)
+
+
+class Detector(torch.nn.Conv2d):
+    def forward(self, images):
+        return super().forward(torch.stack(list(images)))
+
+
+@pytest.mark.parametrize("given_as", [torch.clone, list])
+@pytest.mark.ranks(2, alone=True, transports=("p2p",))
+def test_the_tokens_of_images_are_not_guessed(given_as):
+    model = sw.shard(Detector(3, 4, 2))
+    optimizer = sgd(model.parameters())
+    model(given_as(torch.randn(2, 3, 8, 8))).sum().backward()
+    optimizer.step()
+    found = sw.stats(model, peak_flops=1e9)
+    assert found["step_seconds"] > 0
+    assert found.keys().isdisjoint({"tokens_per_second", "flops_per_second", "mfu"})

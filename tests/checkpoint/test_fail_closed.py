@@ -11,8 +11,8 @@ from torch import nn, optim
 
 import shardwise as sw
 from shardwise._checkpoint import quantized_state
-from shardwise._checkpoint.paths import read_path
 from shardwise._cli.main import main
+from shardwise._files.storage import read_path
 from tests.harness import published
 from tests.harness.models import Net
 from tests.harness.oracle import assert_same, built, check, full

@@ -128,6 +128,16 @@ def test_a_hub_that_fails_is_not_taken_for_a_missing_file(tmp_path):
 
 
 @two_ranks
+def test_a_mirror_that_answers_with_a_bare_404(tmp_path):
+    folder = published(tmp_path / "hub")
+    os.environ["LOCAL_RANK"] = str(rank())
+    with serving(folder, tmp_path / "cache", lambda _, file: not (folder / file).is_file() and 404):
+        model = sw.from_pretrained(NAME)
+    assert_equal(state(model), state(tiny("gpt2")))
+    assert model.generation_config.max_new_tokens == 7
+
+
+@two_ranks
 def test_what_the_hub_does_not_have(tmp_path):
     folder = tmp_path / "hub"
     published(folder / "text_encoder")

@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import shardwise as sw
 from shardwise._cli.main import main
 from tests.harness import published
 from tests.harness.models import Net
-from tests.harness.oracle import rank
+from tests.harness.oracle import built, rank
 from tests.harness.runs import ONE_TRANSPORT, assert_equal, first_rank_only, start, train
 
 two_ranks = pytest.mark.ranks(2, **ONE_TRANSPORT)
@@ -25,10 +26,10 @@ def test_not_inside_gathered(tmp_path):
             function(tmp_path, model, optimizer)
 
 
-def with_adapters(*names):
+def with_adapters(*names, **settings):
     import peft
 
-    config = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
+    config = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False, **settings}
     model = published.tiny("llama")
     torch.seed()
     model = peft.get_peft_model(model, peft.LoraConfig(**config))
@@ -146,3 +147,76 @@ def test_the_command_exports_a_subclass_whose_weights_are_converted(tmp_path):
     assert any(
         ".experts.2." in name for name in published.contents(tmp_path / "out")["model.safetensors"]
     )
+
+
+@two_ranks
+@pytest.mark.parametrize("case", ["another model", "swapped", "deleted", "in extra"])
+def test_ranks_that_bring_different_weights_leave_the_files_alone(tmp_path, case):
+    model, other = sw.shard(built(Net)), sw.shard(built(Net))
+    sw.save(tmp_path, model)
+    if case == "in extra":
+        with pytest.raises(RuntimeError, match="best has different sharded weights"):
+            sw.save(tmp_path, model, extra={"best": other if rank() else model})
+    else:
+        if case == "swapped" and rank():
+            model.blocks[1], model.blocks[2] = model.blocks[2], model.blocks[1]
+        if case == "deleted":
+            del model.blocks[rank()]
+        for function in (sw.save, sw.export, sw.load):
+            with pytest.raises(RuntimeError, match="the model has different sharded weights"):
+                function(tmp_path, other if case == "another model" and rank() else model)
+    sw.load(tmp_path, plain := Net())
+    assert_equal(plain.state_dict(), built(Net).state_dict())
+
+
+@pytest.mark.parametrize("setting", [{"lora_alpha": 64}, {"use_rslora": True}], ids=str)
+def test_an_adapter_with_another_scale(tmp_path, setting):
+    sw.export(tmp_path, saved := with_adapters(**setting))
+    with pytest.raises(OSError, match="Add the adapter as it was when saved"):
+        sw.load(tmp_path, loaded := with_adapters())
+    sw.load(tmp_path, loaded, strict=False)
+    assert_equal(loaded.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_an_adapter_with_resized_embeddings(tmp_path, is_native):
+    import peft
+
+    def build():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+        if is_native:
+            model.add_adapter(config)
+        return model if is_native else peft.get_peft_model(model, config)
+
+    published.tiny("llama").save_pretrained(tmp_path / "base")
+    sw.export(tmp_path / "out", saved := build())
+    sw.load(tmp_path / "out", loaded := build())
+    assert_equal(loaded.state_dict(), saved.state_dict())
+
+
+def test_an_exported_prompt(tmp_path):
+    import peft
+
+    def build(kind):
+        config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return peft.get_peft_model(published.tiny("llama"), config)
+
+    saved, loaded = build(peft.PromptTuningConfig), build(peft.PromptTuningConfig)
+    torch.nn.init.ones_(saved.prompt_encoder.default.embedding.weight)
+    sw.export(tmp_path, saved)
+    sw.load(tmp_path, loaded)
+    assert_equal(loaded.state_dict(), saved.state_dict())
+    with pytest.raises(OSError, match="a prompt encoder's output"):
+        sw.load(tmp_path, build(peft.PromptEncoderConfig))
+
+
+def test_the_folder_of_a_checkpointer_is_not_taken_for_an_empty_one(tmp_path):
+    sw.save(tmp_path / "best", Net())
+    with pytest.raises(FileNotFoundError, match="only the folders best"):
+        sw.load(tmp_path, Net())
+    sw.save(tmp_path / "step-00000004", Net())
+    with pytest.raises(OSError, match="up to step-00000004") as caught:
+        sw.load(tmp_path, Net())
+    assert not isinstance(caught.value, FileNotFoundError)

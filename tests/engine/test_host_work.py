@@ -24,3 +24,17 @@ def test_the_calls_for_each_layer():
         return calls_by_file(stepping(model, torch.arange(16)[None])).total()
 
     assert 0 < calls(12) - calls(4) <= 8 * CALLS_FOR_EACH_LAYER
+
+
+@pytest.mark.ranks(2, transports=("p2p",))
+@pytest.mark.cpu(reason="It needs a fused optimizer.")
+def test_a_model_on_an_equal_mesh_steps_as_quickly_as_the_first():
+    def calls():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
+        model = sw.shard(layers, mesh=sw.mesh())
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        return calls_by_file(optimizer.step)["_eager/local.py"]
+
+    assert 0 < calls() == calls() < 100

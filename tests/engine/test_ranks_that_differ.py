@@ -1,5 +1,6 @@
 """Ranks use other weights, in other orders, or have other amounts of work."""
 
+import contextlib
 import random
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 import shardwise as sw
 from tests.harness.models import Block, Net, llama, net_with
-from tests.harness.oracle import check, if_sharded, plain_step
+from tests.harness.oracle import check, full, if_sharded, plain_step, rank
 
 pytestmark = pytest.mark.ranks(2, 3, transports=("p2p", "collective", "strict"))
 
@@ -171,3 +172,70 @@ def test_the_users_own_collectives_between_units():
         return x
 
     check(net_with(forward))
+
+
+OUTSIDE = {
+    "a penalty": lambda model, x: x * sum(p.square().sum() for p in model.parameters()) / 100,
+    "a norm": lambda model, x: x * model.blocks[1].up.weight.norm(),
+    "a product": lambda model, x: x @ model.stem.weight,
+    "a full tensor": lambda model, x: x @ full(model.stem.weight),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+@pytest.mark.parametrize("way", ["plain", "no_sync", "hook"])
+@pytest.mark.ranks(2, 3)
+def test_a_use_of_shards_before_and_between_calls(name, way):
+    """Its backward is a collective, which comes while the other ranks still run their layers."""
+
+    def program(model, rank, step):
+        if way == "hook" and step == 0:
+            model.stem.weight.register_hook(lambda grad: 2 * grad)
+        x = torch.randn(3, 6)
+        with if_sharded(sw.no_sync, model) if way == "no_sync" else contextlib.nullcontext():
+            for call in range(2):
+                x = model(OUTSIDE[name](model, x), range((rank + step + call) % 3))
+            x.square().mean().backward()
+
+    def forward(self, x, order):
+        for index in order:
+            x = self.blocks[index](x)
+        return x.tanh()
+
+    check(net_with(forward), program)
+
+
+@pytest.mark.parametrize("dropped", range(3))
+def test_a_rank_that_drops_one_calls_loss_between_penalties(dropped):
+    def program(model, rank, step):
+        losses = []
+        for call in range(3):
+            loss = model(torch.randn(3, 6)).square().mean()
+            losses += [loss] * (rank == 0 or call != dropped) + [model.head.weight.square().sum()]
+        sum(losses).backward()
+
+    check(Net, program, steps=2)
+
+
+@pytest.mark.parametrize("case", ["another head", "on one rank", "first", "a failure"])
+def test_a_use_of_shards_that_only_some_backwards_reach_is_refused(case):
+    def fail(*_):
+        raise torch.OutOfMemoryError("No room.")
+
+    model = sw.shard(Net())
+    early = model.stem.weight.square().sum()
+    hidden = model.blocks[0](torch.ones(3, 6))
+    heads = [(hidden @ block.up.weight.T).sum() for block in model.blocks[1:3]]
+    if case == "a failure" and rank():
+        hidden.grad_fn.register_hook(fail)
+    loss = {
+        "another head": lambda: heads[rank() % 2],
+        "on one rank": lambda: hidden.sum() if rank() else heads[0],
+        "first": lambda: hidden.sum() if rank() else hidden.sum() + early,
+        "a failure": lambda: hidden.sum() + early,
+    }[case]()
+    error = torch.OutOfMemoryError if case == "a failure" else RuntimeError
+    with pytest.raises(error, match=r"another rank's does not|failed during|No room"):
+        loss.backward()
+    model.zero_grad()
+    plain_step(model, 0, 0)

@@ -89,6 +89,38 @@ def test_a_wrapper_that_is_unfrozen_later():
     assert is_sharded(check_around(Net, Headed, program).frozen)
 
 
+def test_a_wrappers_frozen_parameters_are_those_of_rank_0():
+    inner = sw.shard(Net())
+    torch.manual_seed(rank())
+    model = Headed(inner)
+    plain_step(model, 0, 0)
+    assert_same(model.frozen.weight, built(lambda: Headed(nn.Identity())).frozen.weight)
+    model = Headed(sw.shard(Net()))
+    model.unused = nn.Linear(2, 2 + rank()).requires_grad_(False)
+    with pytest.raises(RuntimeError, match="different frozen parameters"):
+        plain_step(model, 0, 0)
+
+
+def test_a_wrapper_that_is_never_called_is_refused_at_its_step():
+    model = Headed(sw.shard(Net()))
+    with torch.no_grad():
+        features = model.body(torch.randn(3, 6))
+    model.head(features).sum().backward()
+    with pytest.raises(RuntimeError, match=rf"head\.weight of a Headed .* {REFUSED}"):
+        sgd(model.head.parameters()).step()
+    sw.shard(model.head)
+    model.head(features).sum().backward()
+    sgd(model.head.parameters()).step()
+
+
+def test_a_probe_whose_frozen_body_is_sharded_later_is_refused_at_its_step():
+    model = nn.Sequential(Net().requires_grad_(False), nn.Linear(5, 2))
+    sw.shard(model[0])
+    plain_step(model, 0, 0)
+    with pytest.raises(RuntimeError, match=rf"1\.weight of a Sequential .* {REFUSED}"):
+        sgd(model[1].parameters()).step()
+
+
 def test_a_wrapper_under_torch_compile():
     model = check_around(Net, lambda inner: torch.compile(Headed(inner), backend="eager"))
     assert is_sharded(model.head)

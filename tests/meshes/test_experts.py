@@ -1,6 +1,9 @@
 """Expert parallelism, against the same model in one process."""
 
 import copy
+import gc
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,6 +123,45 @@ def test_accumulation_and_gradients_of_inputs_and_copies():
         assert_same(model(x), expected)
 
 
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_a_layer_of_experts_that_is_deleted():
+    def step(model, rank, number):
+        if number == 2:
+            del model.blocks[1]
+            gc.collect()
+        model(torch.randn(3, 6)).square().mean().backward()
+
+    check(lambda: Net(3, Mixture), step, expert_parallel=2, units=Mixture, steps=4)
+
+
+class OnlyExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = sw.mark_experts(Experts())
+
+    def forward(self, *routed):
+        return self.experts(*routed)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.ranks(4, **ONE_TRANSPORT)
+def test_a_plain_router_around_sharded_experts(size):
+    def build():
+        model = Mixture()
+        model.experts = OnlyExperts()
+        return model
+
+    def shard(model):
+        model.experts = sw.shard(model.experts, expert_parallel=size)
+        model(torch.ones(2, 6))  # The router is sharded at its first call.
+        return model
+
+    def step(model, rank, number):
+        model(torch.randn(3, 6)).square().mean().backward()
+
+    check(build, step, shard=shard)
+
+
 @pytest.mark.skipif(not IS_SIMULATED or BACKEND == "gloo", reason="reads the simulator's counters")
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.ranks(4)
@@ -174,6 +216,49 @@ def test_one_ranks_error_in_its_experts_reaches_all():
     finally:
         Experts.forward = forward
     assert_same(model(x), expected)
+
+
+class Dropping(Experts):
+    def forward(self, hidden, index, weights):
+        return super().forward(nn.functional.dropout(hidden, 0.5, self.training), index, weights)
+
+
+class BesideAnotherThread(Experts):
+    def forward(self, hidden, index, weights):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(torch.rand, 1).result()
+        return super().forward(hidden, index, weights)
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_experts_that_draw_random_numbers_are_refused():
+    """A backward that recomputed them would draw other masks."""
+
+    def sharded(kind):
+        model = built(Mixture)
+        model.experts.__class__ = kind
+        return sw.shard(model, expert_parallel=2)
+
+    x, model = torch.randn(8, 6), sharded(Dropping)
+    with pytest.raises(RuntimeError, match=r"experts\.\w+ draw random numbers"):
+        model(x)
+    assert_same(model.eval()(x), built(Mixture)(x))
+    assert_same(sharded(BesideAnotherThread)(x), built(Mixture)(x))
+
+
+class Noisy(Experts):
+    def forward(self, hidden, index, weights):
+        return super().forward(hidden, index, weights) * (1 + random.random())
+
+
+@pytest.mark.ranks(2, **ONE_TRANSPORT)
+def test_other_noise_is_refused_when_the_experts_run_again():
+    model = built(lambda: Net(2, Mixture))
+    for each in model.modules():
+        each.__class__ = Noisy if type(each) is Experts else type(each)
+    sw.shard(model, expert_parallel=2, units=Mixture)
+    with pytest.raises(RuntimeError, match="or change between calls"):
+        model(torch.randn(8, 6), [0, 1] if rank() else [0]).sum().backward()
 
 
 @pytest.mark.parametrize("is_late", [False, True])

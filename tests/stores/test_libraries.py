@@ -154,9 +154,10 @@ def test_lightning(store, bucket, tmp_path):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*found no last checkpoint")
             fit(2, "last")
-        with first_rank_only():
-            assert names(f"{bucket}/run") == ["epoch=1-step=6.ckpt", "last.ckpt"]
-            s3.pipe_file(f"{bucket}/run/last-v9.ckpt/unfinished", b"")
+        with first_rank_only() as is_first:
+            if is_first:
+                assert names(f"{bucket}/run") == ["epoch=1-step=6.ckpt", "last.ckpt"]
+                s3.pipe_file(f"{bucket}/run/last-v9.ckpt/unfinished", b"")
         resumed = fit(3, "last", expected=f"{bucket}/run/last.ckpt")
         runs.trainer("shardwise", max_epochs=3).fit(unbroken := runs.Task(), runs.loader())
         assert_equal(resumed, runs.weights(unbroken))

@@ -61,7 +61,7 @@ def _place(
             mesh, axis, layer, overlaps=has_shared
         )
         if parallelism.exchanges:
-            parallelism.module, places = weakref.ref(layer), places_of(layer)
+            parallelism.outermost, places = weakref.ref(layer), places_of(layer)
             meshes |= dict.fromkeys(places, OtherMesh(mesh, parallelism))
             splits |= places
     return dataclasses.replace(options, other_meshes=meshes, model_splits=splits)

@@ -72,20 +72,20 @@ def stats(model: nn.Module, *, peak_flops: float | None = None) -> Stats:
     figures = {"steps": len(steps), "peak_memory_bytes": memory_usage.peak(comm.device)}
     if not steps:
         return Stats(figures)  # type: ignore[arg-type]
-    dense = next((each for each in units if not each.parallelism.exchanges), units[0])
-    sharing = dense.mesh.dims.model_parallel_size * dense.parallelism.context_size
+    state = module_state.with_weights_under(model)[0]
+    sharing = state.mesh.dims.model_parallel_size * state.parallelism.context_size
     records = [each for step in steps for each in step]
     seconds = sum(each.seconds for each in records)
     batches = [batch[1:] for each in records for batch in each.batches if batch[0] in ids]
-    per_token, per_pair = _cost_of(model)
-    flops = sum(n * (per_token + per_pair * length) for n, length in batches) / sharing / seconds
-    found: dict[str, float] = {
-        "step_seconds": seconds / len(steps),
-        "tokens_per_second": sum(tokens for tokens, _ in batches) / sharing / seconds,
-        "flops_per_second": flops,
-    }
-    if (peak := peak_flops or _peak_flops(comm.device)) is not None:
-        found["mfu"] = flops / peak
+    found = {"step_seconds": seconds / len(steps)}
+    counted = [(tokens, length) for tokens, length in batches if tokens is not None]
+    if len(counted) == len(batches):
+        per_token, per_pair = _cost_of(model)
+        flops = sum(n * (per_token + per_pair * length) for n, length in counted)
+        found["tokens_per_second"] = sum(tokens for tokens, _ in counted) / sharing / seconds
+        found["flops_per_second"] = flops / sharing / seconds
+        if (peak := peak_flops or _peak_flops(comm.device)) is not None:
+            found["mfu"] = found["flops_per_second"] / peak
     settled = [step for step in steps if all(each.settle() for each in step)]
     for kind in (timing.ALL_GATHERS, timing.REDUCTIONS, timing.RANKS) if settled else ():
         waited = sum(each.waits[kind] for step in settled for each in step)

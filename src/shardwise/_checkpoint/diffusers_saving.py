@@ -6,14 +6,11 @@ from typing import Any
 
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._files import checks, deferred, durable, sources, weight_files
-from shardwise._files.checks import MismatchError
 from shardwise._files.sources import Source
 from shardwise._files.stored import Stored
 
 LORA_METADATA = "lora_adapter_metadata"
 """The key in a safetensors header that holds the `LoraConfig`, and so alpha."""
-
-_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 def _prefix(model: Any) -> str:
@@ -62,14 +59,9 @@ def write_lora(
 
 def lora_in(model: Any, adapter: str, tensors: dict[str, Any], source: Source) -> dict[str, Any]:
     """Return a LoRA file's tensors without their prefix, if the model scales them as it says."""
-    prefix, config = _prefix(model), model.peft_config[adapter]
+    prefix = _prefix(model)
     with checks.parsing(source.label):
         saved = json.loads(source.metadata.get(LORA_METADATA, "{}"))
         saved = {key.removeprefix(prefix): value for key, value in saved.items()}
-    for key in _SCALING:
-        if key in saved and saved[key] != (own := getattr(config, key, None)):
-            raise MismatchError(
-                f"{source.label} has {key}={saved[key]!r:.80}, and the adapter {adapter!r} has "
-                f"{own!r:.80}. Add the adapter as it was when saved."
-            )
+    hf_saving.check_scaling(model, adapter, saved, source.label)
     return {name.removeprefix(prefix): each for name, each in tensors.items()}

@@ -1,7 +1,7 @@
 """The ranks that save or load together."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -13,15 +13,16 @@ from shardwise import _private
 from shardwise._api.lookup import catch_up, runtimes_of
 from shardwise._api.shard import device_type_of
 from shardwise._api.stages import Pipeline, as_module, pipeline_of
-from shardwise._checkpoint import background, interrupted, on_xla
+from shardwise._checkpoint import background, interrupted, on_xla, parts
 from shardwise._comm import errors
 from shardwise._comm.control import ControlGroup
 from shardwise._comm.votes import Vote
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Runtime
-from shardwise._modules import module_state
+from shardwise._modules import module_state, parameter_table
 from shardwise._setup import world
 from shardwise._weights.drift import DriftError
+from shardwise._weights.shard_tensor import digest
 
 T = TypeVar("T")
 
@@ -127,7 +128,30 @@ def group_of(
     """The model's ranks. A model without shards is read by each rank alone, and written by all."""
     units = module_state.units_under(model)
     with interrupted.guarding(units, phase) if writes else contextlib.nullcontext():
-        return _group_of(model, phase, writes=writes, allows_gathered=allows_gathered)
+        group = _group_of(model, phase, writes=writes, allows_gathered=allows_gathered)
+    check_same_weights(group, {"the model": model})
+    return group
+
+
+def check_same_weights(group: CheckpointGroup, modules: Mapping[str, nn.Module]) -> None:
+    """Files go by names. If a name were another weight's on each rank, its rows would be a mix."""
+    found: dict[str, list[tuple[str, int]]] = {}
+    for what, model in modules.items():
+        for path, module in model.named_modules(remove_duplicate=False):
+            for name, weight in parameter_table.weights_of(module).items():
+                ranks = weight.mesh.comm.members  # Each stage of a pipeline has other ones.
+                own = found.setdefault(f"{what} {ranks[0]},{ranks[-1]},{len(ranks)}", [])
+                own.append((parts.plain_name(f"{path}.{name}"), weight.id))
+    vote = Vote({}, {})
+    for key, own in found.items():
+        vote.compare(key, digest(sorted(own)))
+    verdict = group.agree(vote)
+    if differing := [key.rpartition(" ")[0] for _, key in verdict.lowest if verdict.differs(key)]:
+        raise RuntimeError(
+            f"In {group.phase}, {min(differing)} has different sharded weights on the ranks, or "
+            "has them under different names. Pass the same model on all ranks, and move or delete "
+            "the same layers."
+        )
 
 
 def _group_of(

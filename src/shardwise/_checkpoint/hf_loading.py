@@ -175,6 +175,10 @@ def under_own_names(
         adapter = _adapter_in(model, source, strict=strict)
         if is_diffusers:
             tensors = diffusers_saving.lora_in(model, adapter, tensors, source)
+        elif strict:
+            hf_saving.check_scaling(model, adapter, source.adapter_config, source.label)
+        if model.peft_config[adapter].is_prompt_learning:
+            return _prompt(model, adapter, tensors, source.label), True
         return _adapter(model, adapter, tensors, state)
     if is_diffusers:
         return diffusers_private.under_current_names(model, tensors), False
@@ -238,10 +242,27 @@ def _adapter(
 
     stored = {name: deferred.stored_of(each) for name, each in state.items()}
     own_name = {id(each): name for name, each in stored.items()}
-    saved = get_peft_model_state_dict(
-        model, hf_saving.as_deferred(stored), adapter, save_embedding_layers=False
-    )
     prefix = "base_model.model." if hf_saving.is_transformers(model) else ""
-    names = {prefix + k: own_name.get(id(deferred.stored_of(v)), k) for k, v in saved.items()}
+
+    def names_in_file(*, with_embeddings: bool) -> dict[str, str]:
+        saved = get_peft_model_state_dict(
+            model, hf_saving.as_deferred(stored), adapter, save_embedding_layers=with_embeddings
+        )
+        return {prefix + k: own_name.get(id(deferred.stored_of(v)), k) for k, v in saved.items()}
+
+    names = needed = names_in_file(with_embeddings=False)
+    if not tensors.keys() <= needed.keys() and hasattr(model, "get_input_embeddings"):
+        names = names_in_file(with_embeddings=True) | needed  # PEFT saves them after a resize.
     found = {names.get(name, name.removeprefix(prefix)): each for name, each in tensors.items()}
-    return found, names.keys() <= tensors.keys()
+    return found, set(needed.values()) <= found.keys()
+
+
+def _prompt(model: Any, adapter: str, tensors: dict[str, Any], label: str) -> dict[str, Any]:
+    """PEFT saves what a prompt encoder returns, which is its weight only if it is one table."""
+    if list(model.prompt_encoder[adapter].state_dict()) != ["embedding.weight"]:
+        raise MismatchError(
+            f"{label} has a prompt encoder's output, and not the weights that computed it. Open it "
+            "with PeftModel.from_pretrained. To go on training, use shardwise.save and load."
+        )
+    own = {"prompt_embeddings": f"prompt_encoder.{adapter}.embedding.weight"}
+    return {own.get(name, name): each for name, each in tensors.items()}

@@ -23,6 +23,7 @@ from shardwise._quantized.saving import without_quantizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _PACKAGE = "transformers."
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 def _is_a(model: nn.Module, module: str, name: str) -> bool:
@@ -51,6 +52,17 @@ def has_lora(model: nn.Module) -> bool:
     """Whether it is a diffusers model with adapters. A `peft_config` may outlive its layers."""
     layers = (_is_a(each, "peft.tuners.tuners_utils", "BaseTunerLayer") for each in model.modules())
     return is_diffusers(model) and bool(vars(model).get("peft_config")) and any(layers)
+
+
+def check_scaling(model: Any, adapter: str, saved: dict[str, Any], label: str) -> None:
+    """A LoRA's weights mean something else under other settings than the `saved` ones."""
+    for key in _SCALING:
+        own = getattr(model.peft_config[adapter], key, None)
+        if key in saved and (saved[key] or None) != (own or None):
+            raise checks.MismatchError(
+                f"{label} has {key}={saved[key]!r:.80}, and the adapter {adapter!r} has "
+                f"{own!r:.80}. Add the adapter as it was when saved."
+            )
 
 
 def as_deferred(tensors: dict[str, Stored]) -> dict[str, Any]:

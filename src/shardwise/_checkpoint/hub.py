@@ -73,6 +73,8 @@ class Repository:
             if is_offline and isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             cause = error.__cause__ or error
+            if getattr(getattr(cause, "response", None), "status_code", None) == 404:
+                return None  # A mirror may leave out the hub's X-Error-Code.
             raise OSError(
                 f"Downloading {self._path(file)} of {self.name} failed ({type(cause).__name__}: "
                 f"{' '.join(str(cause).split())[:300]}). Try again, or pass local_files_only=True "

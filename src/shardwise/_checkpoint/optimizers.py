@@ -106,6 +106,8 @@ class Restorer:
             if theirs != ours:
                 verb, names = ("lacks", ours - theirs) if ours - theirs else ("has", theirs - ours)
                 problem = f"{verb} {checks.some(sorted(names))} in group {index}, unlike this one"
+                if any(name.startswith("#") for name in names):
+                    problem += ". A number stands for a parameter that is not in the model"
                 break
         raise MismatchError(
             f"{self._label} {problem}. Build the optimizer as it was when saved, or pass "

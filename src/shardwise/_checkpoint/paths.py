@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from shardwise._files import storage
-from shardwise._files.storage import read_path as read_path
 from shardwise._files.urls import without_credentials
 
 
@@ -19,4 +18,4 @@ def refuse_url(path: Any, caller: str, cure: str = "Use a local folder, and copy
 def refuse_mangled(path: Any, caller: str) -> None:
     """Raise if `path` was a URL once. Use this alone for a path that another library validates."""
     if isinstance(path, (str, os.PathLike)) and path:
-        read_path(path, caller)
+        storage.read_path(path, caller)

@@ -26,12 +26,12 @@ from shardwise._checkpoint.export import read_dtype
 from shardwise._checkpoint.group import CheckpointGroup
 from shardwise._checkpoint.hf_configs import Published
 from shardwise._checkpoint.hf_options import HfOptions
-from shardwise._checkpoint.paths import read_path, refuse_url
+from shardwise._checkpoint.paths import refuse_url
 from shardwise._checkpoint.streaming import SharedFolder
 from shardwise._comm.mesh import ParallelMesh
 from shardwise._files import deferred, storage, stored
 from shardwise._files.deferred import Deferred
-from shardwise._files.storage import Location
+from shardwise._files.storage import Location, read_path
 from shardwise._files.stored import InMemoryTensor, Stored
 from shardwise._files.urls import Url
 from shardwise._quantized import files as quantized_files

@@ -2,18 +2,17 @@
 
 import contextlib
 import logging
-import re
 from pathlib import Path
 
 from shardwise._files import dcp, durable, storage
 from shardwise._files.manifest import OWN_FILE
+from shardwise._files.sources import STEP
 from shardwise._files.storage import Location
 
 MARK = "checkpointer.txt"
 """Tells a `Checkpointer`'s folder from one with the same name that somebody else has saved."""
 
 _MARK_TEXT = b"shardwise.Checkpointer wrote this checkpoint. Remove this file to hide it from it.\n"
-_STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _log = logging.getLogger("shardwise")
 
 
@@ -32,7 +31,7 @@ class RunFolder:
 
     def _steps(self) -> list[int]:
         """Newest first."""
-        found = map(_STEP.fullmatch, storage.subfolders(self._path))
+        found = map(STEP.fullmatch, storage.subfolders(self._path))
         return sorted((int(each[1]) for each in found if each), reverse=True)
 
     def resumable(self) -> list[int]:

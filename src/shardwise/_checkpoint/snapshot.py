@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwise._checkpoint import across_stages, optimizer_lists, optimizers, parts, randomness
-from shardwise._checkpoint.group import CheckpointGroup, unwrapped
+from shardwise._checkpoint.group import CheckpointGroup, check_same_weights, unwrapped
 from shardwise._checkpoint.parts import Part
 from shardwise._files import checks, manifest, trees
 from shardwise._files.trees import KeyPath, StateOf
@@ -94,6 +94,7 @@ def take(group: CheckpointGroup, model: nn.Module, optimizer: Any, extra: Any) -
     """All ranks call this. The tensors in it are still those of the run."""
     with group.together():
         states, buffers = _states(model, optimizer, extra), parts.buffer_names(model)
+    check_same_weights(group, {k: v for k, v in (extra or {}).items() if isinstance(v, nn.Module)})
     across_stages.check_shared_buffers(group, model)
     states["model",], buffers = across_stages.merged_model(group, states["model",], buffers)
     states = _with_merged_optimizers(group, states)

@@ -13,12 +13,11 @@ from shardwise import _text as text
 from shardwise._checkpoint import diffusers_loading, hf_configs, hf_saving, parts
 from shardwise._checkpoint.diffusers_saving import LORA_METADATA
 from shardwise._checkpoint.hf_saving import CONFIG, GENERATION_CONFIG
-from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.restore import matched_names
 from shardwise._files import checks, distributed_safetensors, rereading, sources, weight_files
 from shardwise._files.folder import Folder
 from shardwise._files.sources import Source
-from shardwise._files.storage import Location
+from shardwise._files.storage import Location, read_path
 from shardwise._files.store_folder import open_folder
 from shardwise._files.stored import Stored
 

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from shardwise import _text as text
-from shardwise._checkpoint.paths import read_path
 from shardwise._files import checks, rereading, sources, trees
 from shardwise._files.sources import Source
+from shardwise._files.storage import read_path
 from shardwise._files.store_folder import open_folder
 from shardwise._files.stored import Stored
 

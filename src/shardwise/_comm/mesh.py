@@ -77,5 +77,9 @@ def is_copy(tensor: Any) -> bool:
     return any(placement.is_replicate() and index for placement, index in place)
 
 
+def is_replicated(tensor: Any) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
 def is_partial(tensor: Any) -> bool:
     return any(placement.is_partial() for placement in tensor.placements)

@@ -6,6 +6,7 @@ they are outside shardwise, so a training step causes no traffic.
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -108,10 +109,15 @@ class Standby:
 
     def _place(self) -> str | None:
         """`None` while the training thread may be in the middle of an edit."""
+        # Python 3.11 can collect garbage while it makes an object for the other thread's frame.
+        # That thread may run meanwhile and leave the frame, which corrupts the process's memory.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             return self._read_stack()
-        except AttributeError:  # Python 3.11 can show a frame that the other thread has just left.
-            return None
+        finally:
+            if collects:
+                gc.enable()
 
     def _read_stack(self) -> str | None:
         frame = sys._current_frames().get(self._comm.thread.trainer.ident or 0)

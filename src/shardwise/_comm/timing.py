@@ -20,7 +20,7 @@ class Step:
     waits: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     events: list[tuple[str, torch.Event, torch.Event]] = field(default_factory=list)
     """Around the waits that the host has only queued on the device."""
-    batches: list[tuple[int, int, int]] = field(default_factory=list)
+    batches: list[tuple[int, int | None, int]] = field(default_factory=list)
     """For each forward with gradients: its model's first unit, its tokens, and a row's length."""
     stepped: set[int] = field(default_factory=set)
     """The units that the optimizers have updated at its end."""
@@ -44,7 +44,7 @@ class Timing:
         self.slowest: int | None = None
         """The rank that waited least for the others in the last step."""
 
-    def note_batch(self, model: int, tokens: int, length: int) -> None:
+    def note_batch(self, model: int, tokens: int | None, length: int) -> None:
         self.current = self.current or Step(time.perf_counter())
         if len(self.current.batches) < _MOST_EVENTS:
             self.current.batches.append((model, tokens, length))

@@ -9,9 +9,10 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import is_replicated
 from shardwise._eager import lineage_checks, recipes
 from shardwise._eager.meshes import use_of
-from shardwise._eager.operators import Kind, Operator, operands
+from shardwise._eager.operators import LOCAL_KINDS, Operator, operands
 from shardwise._eager.recipes import Operand, Replay
 from shardwise._engine import lone_call
 from shardwise._engine.lone_ranks import EDIT_GRADIENTS, EDIT_OTHER, EDIT_WEIGHTS
@@ -80,8 +81,9 @@ class _NoBackward(Function):
     def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
         raise RuntimeError(
             f"The ranks went different ways: this one computed with {ctx.what} alone, outside the "
-            "model, so the others cannot average that gradient. Compute the same on every rank, or "
-            "detach it."
+            "model, or with other numbers, so the others cannot average that gradient. Compute the "
+            "same on every rank, equally often, or detach it. For numbers or loops of one rank's "
+            "own, start from `.full_tensor()`."
         )
 
 
@@ -116,7 +118,7 @@ def before_writing(targets: Sequence[Tensor], operation: str) -> None:
                 before_edit(use.runtime, EDIT_WEIGHTS, name, operation, weight.id)
             elif lineage_of(target).is_gradient:
                 before_edit(use.runtime, EDIT_GRADIENTS, "an edit of a gradient", operation)
-            elif not all(each.is_replicate() for each in target.placements):  # type: ignore[attr-defined]
+            elif not is_replicated(target):
                 before_edit(use.runtime, EDIT_OTHER, "an edit of a sharded tensor", operation)
 
 
@@ -136,7 +138,7 @@ def recorded(
     if first is None or use is None or not use.runtime.lone.is_active:
         return run(op, func, args, kwargs)
     holdings, lineage, recipe = use.runtime.lone.holdings, lineage_of(first), None
-    is_local = op.kind in (Kind.POINTWISE, Kind.CONVERSION) and "out" not in kwargs
+    is_local = op.kind in LOCAL_KINDS and "out" not in kwargs
     if is_local and not op.takes_lists and use.runtime.passes.current is None:
         with torch.no_grad():
             recipe = recipes.begin(func, args, kwargs, holdings)

@@ -1,14 +1,11 @@
 """`tensor.data = value` where either side is sharded, which torch gets wrong in silence."""
 
-from typing import Any
-
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.mesh import is_partial
+from shardwise._comm.mesh import is_partial, is_replicated
 from shardwise._eager import alone, lineage_checks, views
 from shardwise._eager.operators import Kind, Operator
 from shardwise._engine.runtime import runtime_of
@@ -17,13 +14,12 @@ from shardwise._weights.shard_tensor import ShardTensor, digest, lineage_of, mar
 from shardwise._weights.unit import weight_of
 from shardwise._weights.write_back import low_precision_edit
 
-_plain: Any = torch.Tensor
 _SET_DATA = Operator(".data =", Kind.OTHER, digest("data"))
 
 
 def check_owner(value: Tensor) -> None:
     """A DTensor from a file remembers the rank that saved it, and holds that rank's part."""
-    if type(value) is not DTensor or views.is_replicated(value):
+    if type(value) is not DTensor or is_replicated(value):
         return
     mesh = value.device_mesh
     with _private.hidden():
@@ -44,16 +40,10 @@ def plain_copy(value: Tensor) -> Tensor:
     with _private.no_subclass_torch_function():
         check_owner(value)
         views.refresh(_SET_DATA, [value])
-        if views.is_replicated(value):
+        if is_replicated(value):
             own = _private.local(value).detach()
             return own.clone() if views.is_view(value) else own
         return views.gathered(value, lineage_checks.agree_to_read(_SET_DATA, [value]))
-
-
-def rebind(tensor: DTensor, value: DTensor) -> None:
-    with _private.hidden():
-        _plain.data.__set__(tensor, value)
-        _private.replace_local(tensor, value)
 
 
 def set_data(tensor: ShardTensor, value: Tensor) -> None:
@@ -69,7 +59,9 @@ def set_data(tensor: ShardTensor, value: Tensor) -> None:
         lineage = (
             lineage_checks.shared_lineage(value)
             if is_alike
-            else lineage_checks.derived(_SET_DATA, [tensor, value])
+            else lineage_checks.derived(
+                _SET_DATA, [tensor, value], by_values=lineage_checks.is_users_copy(tensor)
+            )
         )
         if lineage is not lineage_of(tensor):
             alone.before_writing([tensor], _SET_DATA.name)
@@ -88,7 +80,7 @@ def set_data(tensor: ShardTensor, value: Tensor) -> None:
             runtime_of(weight).invalidate(weight.unit)
             weight.drift = None
         lineage.is_gradient |= lineage_of(tensor).is_gradient
-        rebind(tensor, new)
+        _private.rebind(tensor, new)
         lineage_checks.shared_lineage(marked(tensor, lineage))
     return None
 

@@ -15,6 +15,7 @@ While a model runs, `in_model.py` gets the operations on its shards first.
 """
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,11 +26,14 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm import threads
+from shardwise._comm.mesh import is_partial, is_replicated
 from shardwise._eager import (
     alone,
     assignment,
+    custom_functions,
     gathered_fallback,
     in_model,
+    inner_gradients,
     lineage_checks,
     local,
     overflow,
@@ -37,9 +41,10 @@ from shardwise._eager import (
     sums,
     views,
 )
-from shardwise._eager.operators import Kind, Operator, operands, operator_of
+from shardwise._eager.operators import LOCAL_KINDS, Kind, Operator, operands, operator_of
 from shardwise._engine.lone_ranks import EDIT_GRADIENTS
 from shardwise._engine.runtime import runtime_of
+from shardwise._weights import unreduced
 from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import LINEAGE, Lineage, ShardTensor, lineage_of, marked
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -47,6 +52,7 @@ from shardwise._weights.unit import ShardedWeight, weight_of
 _MOVES = ("to", "cpu", "cuda")
 _plain: Any = Tensor
 _GET_GRAD, _SET_GRAD = _plain.grad.__get__, _plain.grad.__set__
+_MAKE_LEAF = (Tensor.requires_grad_, _plain.requires_grad.__set__)
 _OFTEN_ASKED = {
     *(getattr(_plain, name).__get__ for name in ("dtype", "device", "requires_grad")),
     torch.is_complex,
@@ -75,15 +81,21 @@ def _torch_function(
     if types != (ShardTensor,) and not all(e is Tensor or issubclass(e, DTensor) for e in types):
         return NotImplemented
     with _private.no_subclass_torch_function():
-        if func in _OFTEN_ASKED or torch.compiler.is_compiling():
+        if func in _OFTEN_ASKED:
             return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return _trace(func, args, kwargs)
         if func == _GET_GRAD:
             grad = func(*args)
             return grad if grad is None or LINEAGE in vars(grad) else as_gradient_of(args[0], grad)
         if func == _SET_GRAD and (weight := weight_of(args[0])) is not None:
             _before_setting_grad(weight, args[1])
             return func(*args)
+        if func in _MAKE_LEAF:
+            inner_gradients.before_requires_grad(args[0])
         op = operator_of(func)
+        if op.kind is not Kind.METADATA and unreduced.left_behind:
+            views.refuse_left_behind(operands((*args, *kwargs.values())))
         if op.kind in (Kind.METADATA, Kind.ALIAS) or lineage_checks.step.is_running:
             return _dispatch(op, func, args, kwargs)
         if args and _copies(op, args, kwargs) and alone.is_copied_alone(op, args[0]):
@@ -94,7 +106,20 @@ def _torch_function(
         for each in operands((*args, *kwargs.values())) if targets else ():
             assignment.check_owner(each)  # Before this rank waits for the others.
         alone.before_writing([getattr(views.source_of(e), "tensor", e) for e in targets], op.name)
-        return alone.recorded(_dispatch, op, func, args, kwargs, targets)
+        result = alone.recorded(_dispatch, op, func, args, kwargs, targets)
+        if torch.is_grad_enabled():
+            custom_functions.note_results(operands([result, *targets]))
+        return result
+
+
+def _trace(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The compiler would follow DTensor's rules, which take all ranks to have the same values."""
+    kind, tensors = operator_of(func).kind, operands((*args, *kwargs.values()))
+    is_local = kind in LOCAL_KINDS and all(isinstance(e, DTensor) or not e.dim() for e in tensors)
+    may_take_own = torch.is_grad_enabled() or _private.in_custom_function()
+    if kind not in (Kind.METADATA, Kind.ALIAS) and (may_take_own or not is_local):
+        _private.break_graph("An operation on a shard, outside its model")
+    return func(*args, **kwargs)
 
 
 def _copies(op: Operator, args: Any, kwargs: Any) -> bool:
@@ -119,11 +144,17 @@ def _before_setting_grad(weight: ShardedWeight, grad: Tensor | None) -> None:
     elif isinstance(grad, ShardTensor):
         runtime.lone.holdings.writes += 1
         lineage_of(grad).is_gradient = True
+        if is_partial(grad):
+            runtime.passes.gradients.note_put_off(weight)
 
 
 def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     kind = op.kind
     if kind is Kind.METADATA:
+        if op.name == "register_hook" and (weight := weight_of(args[0])) is not None:
+            unreduced.refuse_hook(weight)
+        elif op.name == "register_hook" and not args[0].is_leaf and views.is_sharded(args[0]):
+            args = (args[0], custom_functions.adapted_hook(*args))
         return func(*args, **kwargs)
     if kind is Kind.ALIAS:
         source = operands((*args, *kwargs.values()))[0]
@@ -132,6 +163,8 @@ def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) ->
         return _run_autograd(func, args, kwargs)
     if kind is Kind.UNSCALE:
         return overflow.check_and_unscale(func, *args, **kwargs)
+    if not lineage_checks.step.is_running and _needs_full(op, args, kwargs):
+        op, kind = dataclasses.replace(op, kind=Kind.OTHER), Kind.OTHER
     if kind is Kind.POINTWISE and not torch.is_grad_enabled():  # As in an optimizer's step.
         result = local.on_equal_layouts(op, func, args, kwargs)
         if result is not NotImplemented:
@@ -153,6 +186,14 @@ def _dispatch(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) ->
         return _compute(op, func, args, kwargs, tensors)
 
 
+def _needs_full(op: Operator, args: Any, kwargs: Any) -> bool:
+    """In a custom Function, a result may go on to take this rank's own values."""
+    if op.kind not in LOCAL_KINDS and not (op.kind is Kind.SUM and torch.is_grad_enabled()):
+        return False
+    tensors = operands((*args, *kwargs.values()))
+    return custom_functions.is_running(tensors) and not op.targets(args, kwargs)
+
+
 def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     with_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     result = NotImplemented
@@ -162,7 +203,7 @@ def _compute(op: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Tens
     if result is not NotImplemented:
         return result
     with lineage_checks.in_turn(
-        [e for e in tensors if isinstance(e, DTensor) and not views.is_replicated(e)]
+        [e for e in tensors if isinstance(e, DTensor) and not is_replicated(e)]
     ):
         if op.kind is Kind.SUM:
             result = sums.of_parts(op, func, args, kwargs, with_grad=with_grad)
@@ -186,7 +227,8 @@ def _convert(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any) -> 
         elif op.name in _MOVES and result.dtype == source.dtype:  # The same values, elsewhere.
             marked(result, Lineage(lineage_of(source).value))
         else:
-            marked(result, lineage_checks.derived(op, [source]))
+            fill = (*args[1:], kwargs.get("fill_value")) if "full" in op.name else ()
+            marked(result, lineage_checks.derived(op, [source, *fill], by_values=True))
     return result
 
 
@@ -220,17 +262,21 @@ def _to_local(tensor: ShardTensor, **options: Any) -> Tensor:
     return DTensor.to_local(tensor, **options)
 
 
+@_private.opaque
 def _full_tensor(tensor: ShardTensor, **options: Any) -> Tensor:
     is_users = _private.are_torch_functions_on()
     with _private.no_subclass_torch_function():
         if is_users:
             views.refresh(_FULL_TENSOR, [tensor])
-        if is_users and not views.is_replicated(tensor):
-            with_grad = torch.is_grad_enabled() and tensor.requires_grad
+        with_grad = torch.is_grad_enabled() and tensor.requires_grad
+        if is_users and not gathered_fallback.is_own(tensor, with_grad=with_grad):
             if lineage_checks.agree_to_read(
                 _FULL_TENSOR, [tensor], with_grad=with_grad, also_in_join=False
             ):
                 return alone.read(tensor, with_grad=with_grad)
+            # Torch would take it that all ranks get the same gradient for the result.
+            if with_grad and options.get("grad_placements") is None:
+                return inner_gradients.gathered_with_grad(tensor)
         return DTensor.full_tensor(tensor, **options)
 
 

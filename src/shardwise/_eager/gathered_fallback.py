@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import alone, assignment, lineage_checks, views
+from shardwise._comm.mesh import is_replicated
+from shardwise._eager import alone, inner_gradients, lineage_checks, views
 from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Kind, Operator
 from shardwise._engine.runtime import Runtime
-from shardwise._weights import dtensors
 from shardwise._weights.shard_tensor import ShardTensor, marked
 
 
@@ -32,17 +32,15 @@ def refusal(op: Operator, tensors: Sequence[Tensor]) -> RuntimeError:
     )
 
 
-def _is_own(tensor: Any, *, with_grad: bool) -> bool:
+def is_own(tensor: Any, *, with_grad: bool) -> bool:
     """Whether this rank has the full value, and no gradient of it needs averaging."""
-    return views.is_replicated(tensor) and not (
-        with_grad and tensor.is_leaf and tensor.requires_grad
-    )
+    return is_replicated(tensor) and not (with_grad and tensor.is_leaf and tensor.requires_grad)
 
 
 def _is_shared(tensor: DTensor) -> bool:
     """Whether an edit of it concerns the other ranks."""
     is_weight = lineage_checks.weight_behind(tensor) is not None
-    return is_weight or views.is_view(tensor) or not views.is_replicated(tensor)
+    return is_weight or views.is_view(tensor) or not is_replicated(tensor)
 
 
 @dataclass
@@ -77,7 +75,7 @@ def run(op: Operator, func: Callable[..., Any], args: Any, kwargs: Any, *, with_
             # Some kernels write without saying so, as batch norm does to its statistics.
             with _private.keeping_versions([_private.local(each.tensor)]):
                 views.copy_own_part(each.tensor, each.plain)
-    return _wrapped(op, result, list(given.values()), plain, arguments)
+    return _wrapped(op, result, list(given.values()), plain, arguments, with_grad=with_grad)
 
 
 def _gather(
@@ -95,7 +93,7 @@ def _gather(
         if with_grad and key in targets:
             _check_edit_with_grad(each)
     needs_values = op.kind is not Kind.RANDOM_FILL or len(sharded) > 1
-    shared = [each for each in sharded.values() if not _is_own(each, with_grad=with_grad)]
+    shared = [each for each in sharded.values() if not is_own(each, with_grad=with_grad)]
     lone: Collection[Runtime] = ()
     if (
         shared
@@ -126,12 +124,20 @@ def _gather(
 
 
 def _wrapped(
-    op: Operator, result: Any, given: Sequence[_Operand], plain: Sequence[Tensor], arguments: Any
+    op: Operator,
+    result: Any,
+    given: Sequence[_Operand],
+    plain: Sequence[Tensor],
+    arguments: Any,
+    *,
+    with_grad: bool,
 ) -> Any:
     originals = {id(each): each for each in plain} | {id(e.plain): e.tensor for e in given}
     as_plain = any(each.dim() or each.requires_grad for each in plain)
     first = next((e.tensor for e in given if isinstance(e.tensor, ShardTensor)), given[0].tensor)
     lineage, numbers = lineage_checks.derived(op, arguments).value, itertools.count()
+    # Noise for a loss is this rank's own. FSDP2's programs count on the weight's layout.
+    is_own_noise = with_grad and (use := use_of(first)) is not None and not use.as_fsdp
 
     def wrapped(value: Any) -> Any:
         if isinstance(value, numpy.ndarray):
@@ -143,7 +149,7 @@ def _wrapped(
         if as_plain and views.source_of(value) is None:
             return value
         value = DTensor.from_local(value, first.device_mesh, run_check=False)
-        if op.kind is Kind.RANDOM_FILL and views.is_sharded(first):
+        if op.kind is Kind.RANDOM_FILL and views.is_sharded(first) and not is_own_noise:
             value = value.redistribute(placements=first.placements)
         return marked(value, lineage_checks.derived(op, (lineage, next(numbers))))
 
@@ -153,7 +159,7 @@ def _wrapped(
 def _full(
     tensor: DTensor, lone: Collection[Runtime], *, needs_values: bool, with_grad: bool
 ) -> Tensor:
-    if _is_own(tensor, with_grad=with_grad):
+    if is_own(tensor, with_grad=with_grad):
         # Through autograd only where needed: without it, a view can be edited and reshaped.
         needs_graph = with_grad and tensor.requires_grad
         return DTensor.to_local(tensor) if needs_graph else _private.local(tensor).detach()
@@ -163,7 +169,7 @@ def _full(
     if alone.is_among(tensor, lone):
         full = alone.read(tensor, with_grad=with_grad)
     else:
-        full = dtensors.full_tensor(tensor) if with_grad else views.gathered(tensor)
+        full = inner_gradients.gathered_with_grad(tensor) if with_grad else views.gathered(tensor)
     if not _private.is_wrapper_subclass(full):
         views.Source(tensor, full)
     return full
@@ -191,18 +197,18 @@ def _write_back(op: Operator, operand: _Operand, arguments: Any, *, with_grad: b
         return lineage_checks.note_edit(op, [target], arguments)
     source = views.source_of(target)
     is_rearranged = full.shape != target.shape or (
-        views.is_replicated(target) and full.stride() != _private.local(target).stride()
+        is_replicated(target) and full.stride() != _private.local(target).stride()
     )
     if is_rearranged:
         if lineage_checks.weight_behind(target) is not None:
             raise refusal(op, [target])
-        return assignment.rebind(
+        return _private.rebind(
             target, DTensor.from_local(full, target.device_mesh, run_check=False)
         )
     if source is not None:
         source.write_back(op, _private.local(target), arguments)
         torch.autograd.graph.increment_version(target)
         return None
-    if not views.is_replicated(target) or full.data_ptr() != _private.local(target).data_ptr():
+    if not is_replicated(target) or full.data_ptr() != _private.local(target).data_ptr():
         views.copy_own_part(target, full)
     return lineage_checks.note_edit(op, [target], arguments)

@@ -7,16 +7,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._comm.errors import capture_error
+from shardwise._comm.mesh import is_replicated
 from shardwise._comm.votes import Vote
 from shardwise._eager import user_holds
 from shardwise._eager.meshes import use_of
-from shardwise._eager.operators import Operator
+from shardwise._eager.operators import Operator, operands
 from shardwise._engine.runtime import Runtime, runtime_of
-from shardwise._weights.shard_tensor import Lineage, ShardTensor, describe, lineage_of
+from shardwise._weights import aliases
+from shardwise._weights.shard_tensor import (
+    Lineage,
+    ShardTensor,
+    describe,
+    is_host_number,
+    lineage_of,
+)
 from shardwise._weights.unit import ShardedWeight, WeightState, weight_of
 from shardwise._weights.unreduced import is_unreduced
 
@@ -66,9 +75,33 @@ def shared_lineage(tensor: Tensor) -> Lineage:
     return lineage
 
 
-def derived(op: Operator, arguments: Iterable[Any]) -> Lineage:
-    """For a result."""
-    return Lineage(0 if step.is_running else hash((op.id, *map(describe, arguments))))
+def derived(op: Operator, arguments: Sequence[Any], *, by_values: bool = False) -> Lineage:
+    """For a result. One that is sharded goes `by_values`, so that its parts are known to fit."""
+    if step.is_running:
+        return Lineage(0)
+    values = _own_values(arguments) if by_values else ()
+    return Lineage(hash((op.id, *map(describe, arguments), *values)))
+
+
+def _own_values(arguments: Sequence[Any]) -> list[int]:
+    """Checksums of the tensors that may be this rank's own, and that `describe` does not read."""
+    found = []
+    for each in operands(arguments):
+        if isinstance(each, DTensor):
+            if not each.dim() or not is_replicated(each):
+                continue
+            each = _private.local(each)
+        is_plain = type(each) in (Tensor, nn.Parameter) and not _private.is_transformed(each)
+        if is_plain and not is_host_number(each) and not each.is_meta:
+            found.append(aliases.checksum(each.detach().to_dense()))
+    return found
+
+
+def is_users_copy(tensor: Any) -> bool:
+    """Whether it is sharded, and neither a weight nor a gradient, which may take ranks' noise."""
+    if not isinstance(tensor, ShardTensor) or lineage_of(tensor).is_gradient:
+        return False
+    return weight_behind(tensor) is None and any(each.is_shard() for each in tensor.placements)
 
 
 def end_hold(weight: ShardedWeight) -> None:
@@ -84,7 +117,7 @@ def end_hold(weight: ShardedWeight) -> None:
 def note_edit(
     op: Operator,
     targets: Sequence[Tensor],
-    arguments: Iterable[Any],
+    arguments: Sequence[Any],
     *,
     is_through_view: bool = False,
 ) -> None:
@@ -92,7 +125,7 @@ def note_edit(
     torch.autograd.graph.increment_version(targets)
     if step.is_running:
         return
-    change = derived(op, arguments).value
+    change = derived(op, arguments, by_values=any(map(is_users_copy, targets))).value
     is_overwrite, units = op.name in _OVERWRITES and not is_through_view, set()
     for target in targets:
         # Each rank may scale its own share of a gradient as it likes.
@@ -165,7 +198,8 @@ def agree_to_read(
         if (refusal := capture_error(runtime.comm.device, PHASE)) is not None:
             raise refusal
         with runtime.comm.thread.held():
-            if not runtime.lone.all_read(_fingerprint(op, tensors, settings), is_patient=with_grad):
+            mark = _fingerprint(op, tensors, (*settings, with_grad))
+            if not runtime.lone.all_read(mark, is_patient=with_grad):
                 alone.add(runtime)
     return alone
 

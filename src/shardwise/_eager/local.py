@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.mesh import is_partial
+from shardwise._comm.mesh import is_partial, is_replicated
 from shardwise._eager import lineage_checks, views
 from shardwise._eager.operators import SCALINGS, Operator, operands
 from shardwise._engine.runtime import runtime_of
@@ -46,7 +46,7 @@ def on_equal_layouts(op: Operator, func: Function, args: Any, kwargs: Any) -> An
             return NotImplemented
         return list(map(_private.local, values)) if values is value else _private.local(value)
 
-    has_replicated = any(map(views.is_replicated, layouts))
+    has_replicated = any(map(is_replicated, layouts))
     return _run(op, func, args, kwargs, first, part)
 
 
@@ -80,7 +80,7 @@ def on_parts(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         if not op.takes_lists:
             return _part_for(value, templates[0])
         if isinstance(value, DTensor):  # One number for all the lists' tensors.
-            return _private.local(value) if views.is_replicated(value) else NotImplemented
+            return _private.local(value) if is_replicated(value) else NotImplemented
         return value
 
     if targets:
@@ -106,7 +106,7 @@ def _part_for(value: Any, template: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     if isinstance(value, DTensor):
-        if not views.is_replicated(value):
+        if not is_replicated(value):
             is_alike = isinstance(template, DTensor) and _is_alike(value, template)
             return _private.local(value) if is_alike else NotImplemented
         value = _private.local(value)
@@ -137,9 +137,9 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 def _refuse_low_precision(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """In a forward, such values may be the weight's own, rounded."""
+    dtypes = {each.dtype for each in tensors if each.dim()}
     for weight in filter(None, map(lineage_checks.weight_behind, targets)):
-        is_rounded = any(each.dim() and each.dtype == weight.dtype for each in tensors)
-        if runtime_of(weight).computing and weight.is_cast_down and is_rounded:
+        if runtime_of(weight).computing and weight.is_cast_down and weight.dtype in dtypes:
             raise low_precision_edit(weight)
 
 
@@ -167,7 +167,7 @@ def _run(
         lineage_checks.note_edit(op, targets, arguments)
         return None if result is None else targets[0]
     if op.takes_lists:
-        shared = lineage_checks.derived(op, arguments).value
+        shared = lineage_checks.derived(op, arguments, by_values=True).value
         lineages = (Lineage(hash((shared, index))) for index in range(len(result)))
         return tuple(map(_like, templates, result, lineages))
     if result is first:
@@ -175,7 +175,7 @@ def _run(
     # A conjugate is a view, and `frexp` gives two tensors.
     if not isinstance(result, Tensor) or _private.is_view(result):
         return NotImplemented
-    return _like(templates[0], result, lineage_checks.derived(op, arguments))
+    return _like(templates[0], result, lineage_checks.derived(op, arguments, by_values=True))
 
 
 def _in_dtype_of(target: Any, end: Any) -> Any:
@@ -205,4 +205,7 @@ def with_autograd(op: Operator, func: Function, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
     except NotImplementedError:
         return NotImplemented
-    return result if result is tensors[0] else marked(result, lineage_checks.derived(op, arguments))
+    if result is tensors[0]:
+        return result
+    lineage = lineage_checks.derived(op, (*arguments, *(each.requires_grad for each in tensors)))
+    return marked(result, lineage)

@@ -28,6 +28,9 @@ class Kind(enum.Enum):
     OTHER = "may need any element"
 
 
+LOCAL_KINDS = (Kind.POINTWISE, Kind.CONVERSION)
+"""Those that a rank can compute from its own shards."""
+
 _NAMES = {
     Kind.METADATA: """
         size dim ndimension numel nelement stride element_size get_device data_ptr untyped_storage

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _private
+from shardwise._comm.mesh import is_replicated
 from shardwise._eager import alone, lineage_checks, views
 from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Kind, Operator
@@ -42,7 +43,7 @@ def full_on_host(tensor: Tensor) -> Tensor:
                     .view(tensor.shape)
                 )
         _check_room(tensor.numel() * tensor.itemsize, lineage_checks.name_of([tensor]))
-        sharded = [] if views.is_replicated(tensor) else [tensor]
+        sharded = [] if is_replicated(tensor) else [tensor]
         with lineage_checks.in_turn(sharded):
             is_alone = lineage_checks.agree_to_read(_SAVE, sharded)
             full = alone.read_to_host(tensor) if is_alone else views.gathered(tensor)

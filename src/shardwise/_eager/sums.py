@@ -47,7 +47,8 @@ def of_parts(
         return marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
     result = func(*args, **kwargs) if with_grad else result
     if is_partial(result):
-        full = dtensors.full_tensor(result).to(result.dtype)
+        marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
+        full = views.gathered_with_grad(result).to(result.dtype)
         result = DTensor.from_local(full, result.device_mesh, run_check=False)
     return marked(result, lineage_checks.derived(op, (*args, *kwargs.values())))
 

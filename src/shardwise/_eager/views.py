@@ -13,19 +13,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._comm.mesh import is_partial
+from shardwise._comm.mesh import is_partial, is_replicated
 from shardwise._eager import alone, lineage_checks
+from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Operator
 from shardwise._engine.runtime import Runtime
 from shardwise._files import boxes
-from shardwise._weights import dtensors
-from shardwise._weights.shard_tensor import lineage_of, marked
+from shardwise._weights import dtensors, unreduced
+from shardwise._weights.shard_tensor import describe, lineage_of, marked
 
 _SOURCE = "shardwise_source"
-
-
-def is_replicated(tensor: Any) -> bool:
-    return all(placement.is_replicate() for placement in tensor.placements)
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -40,6 +37,15 @@ def gathered(tensor: Tensor, lone: Collection[Runtime] = ()) -> Tensor:
         return alone.read(tensor)
     with _private.hidden():
         return _private.local(tensor) if is_replicated(tensor) else dtensors.full_tensor(tensor)
+
+
+def gathered_with_grad(tensor: Tensor) -> Tensor:
+    """The full values, whose backward averages the ranks' gradients."""
+    full, use = dtensors.full_tensor(tensor), use_of(tensor)
+    if use is not None and full.grad_fn is not None:
+        mark, name = hash((describe(tensor), *tensor.shape)), lineage_checks.name_of([tensor])
+        full.grad_fn.register_prehook(lambda _: use.runtime.passes.meet_in_backward(mark, name))
+    return full
 
 
 def copy_own_part(target: DTensor, full: Tensor) -> None:
@@ -104,8 +110,21 @@ def is_view(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and source_of(tensor) is not None
 
 
+def refuse_left_behind(tensors: Sequence[Tensor]) -> None:
+    own = [each for each in tensors if isinstance(each, DTensor)]
+    sources = [source.tensor for source in map(source_of, own) if source is not None]
+    if any(map(unreduced.is_left_behind, (*own, *sources))):
+        raise RuntimeError(
+            "This is an alias of a gradient, such as its .data, a view or a flat buffer, and no "
+            "longer has its values. A gradient moves to other memory under no_sync, when it is "
+            "then reduced, and when backward adds to a full one. Use .grad itself, or a new alias."
+        )
+
+
 def refresh(op: Operator, tensors: Sequence[Tensor]) -> None:
     """Bring the views among an operation's tensors up to date."""
+    if unreduced.left_behind:
+        refuse_left_behind(tensors)
     for tensor in tensors:
         source = source_of(tensor) if isinstance(tensor, DTensor) else None
         if source is not None and source.is_stale:

@@ -18,11 +18,13 @@ from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import is_partial
 from shardwise._engine.passes import Passes
 from shardwise._weights import unreduced
 from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks, with_hooks
 from shardwise._weights.unit import ShardedWeight, Unit, mask_of, shard_of, units_of, weight_of
 
+_WAITS = "shardwise_waits"
 _plain: Any = Tensor
 _data_of = _plain.data.__get__
 """Torch's own `.data`. The patched one would record each result as an alias of the user's."""
@@ -183,7 +185,8 @@ class GradSink(Function):
     def forward(ctx: Any, passes: Passes, weights: list[ShardedWeight], *shards: Tensor) -> Tensor:
         ctx.passes, ctx.weights, ctx.unreduced = passes, weights, {}
         # Other ranks may use units that this one skips, and the model may be gone by backward.
-        ctx.units = set(units_of(weights))
+        # A list frees them in the same order on all ranks, which wait for each other at each.
+        ctx.units = units_of(weights)
         return torch.empty(0, device=passes.comm.device)
 
     @staticmethod
@@ -236,6 +239,28 @@ def accept_unreduced(sink: Any, weight: ShardedWeight) -> None:
         return (grad if isinstance(grad, DTensor) else unreduced.wrap(weight, grad),)
 
     sink.accumulators[weight].register_prehook(before_accumulating)
+
+
+def expect_outside_term(passes: Passes, weight: ShardedWeight) -> None:
+    """Before a backward in which autograd itself adds to `.grad`, as for a penalty on the shard.
+
+    During a pass, a gradient that is put off has another form on each rank. Adding to it would
+    start a collective on some ranks only, so the pass closes first.
+    """
+    grad, policy = unreduced.grad_to_add_to(weight), weight.unit.grad_policy
+    is_put_off = grad is not None and is_partial(grad)
+    if not weight.shard.requires_grad or (
+        policy.reduce_scatter and policy.all_reduce and not is_put_off
+    ):
+        return
+
+    def before_accumulating(_: Any) -> None:
+        passes.close_backward_early()
+
+    with torch.enable_grad():
+        node: Any = torch.autograd.graph.get_gradient_edge(weight.shard).node
+    if _WAITS not in node.metadata:  # The node lasts while any graph has it.
+        node.metadata[_WAITS] = node.register_prehook(before_accumulating)
 
 
 class _MeanGrad(Function):

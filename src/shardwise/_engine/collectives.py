@@ -15,6 +15,7 @@ from shardwise._engine.executor import Executor
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.reduce_scatter import ReduceScatter
 from shardwise._spec.buckets import ALL_GATHER, REDUCE_SCATTER, Op
+from shardwise._weights import unreduced
 from shardwise._weights.unit import ShardedWeight, Unit, mask_of
 
 
@@ -78,8 +79,9 @@ class Collectives(Executor[ReduceScatter]):
     def _unit(self, id: int) -> Unit:
         if id not in self.units:
             raise RuntimeError(
-                "This sharded model does not exist on all ranks. Every rank must make each "
-                "copy.deepcopy of a sharded model, and keep it for as long as any rank calls it."
+                "This sharded model or block does not exist on all ranks. Every rank must make "
+                "each copy.deepcopy of a sharded model, and keep each model and block for as long "
+                "as any rank calls it."
             )
         return self.units[id]
 
@@ -141,7 +143,7 @@ class Collectives(Executor[ReduceScatter]):
         for weight, local in earlier.items():
             local = local.to(self._comm.device)
             grads[weight] = local.add_(grads[weight]) if weight in grads else local
-            weight.shard.grad = None
+            unreduced.hand_over(weight)
         op = Op(
             REDUCE_SCATTER, unit.id, mask | mask_of(earlier), includes_accumulated=bool(earlier)
         )

@@ -35,18 +35,28 @@ class Gradients:
         self._with_replica_gradient: weakref.WeakSet[ShardedWeight] = weakref.WeakSet()
         self.hooked: set[ShardedWeight] = set()
         """During a backward, the weights that have a gradient hook on any rank."""
+        self._all_reduced: int | None = None
+        """During a backward, the mask of the ids of the units that any rank wants all-reduced."""
         self.is_flushing = False
         """Whether the pass reduces all that was put off, whatever the units' policies say."""
 
     # The start of a backward
 
     def propose(self, units: Mapping[int, Unit]) -> dict[Any, int]:
-        """A hook needs the mean, so all ranks must reduce a weight that has one on any of them."""
+        """A hook needs the mean, so all ranks must reduce a weight that has one on any of them.
+
+        In the same way they all join an all-reduce that one wants, as for its last microbatch.
+        """
         with _private.no_torch_function():
             hooked = grads.with_hooks(
                 [weight for each in units.values() for weight in each.weights]
             )
-        masks: dict[Any, int] = {}
+        wanted = [
+            1 << id
+            for id, each in units.items()
+            if each.grad_policy.all_reduce and each.transports.all_reduce is not None
+        ]
+        masks: dict[Any, int] = {"all-reduce": sum(wanted)}
         for weight in hooked:
             masks["hooked", weight.unit_id] = (
                 masks.get(("hooked", weight.unit_id), 0) | 1 << weight.index
@@ -54,6 +64,7 @@ class Gradients:
         return masks
 
     def open(self, union: Mapping[Any, int], units: Mapping[int, Unit]) -> None:
+        self._all_reduced = union.get("all-reduce")
         masks = {key[1]: mask for key, mask in union.items() if key[0] == "hooked"}
         self.hooked = {
             w for id in masks.keys() & units.keys() for w in units[id].selected(masks[id])
@@ -70,12 +81,14 @@ class Gradients:
     def start(self, bucket: ReduceScatter) -> None:
         weights, policy = bucket.weights, bucket.unit.grad_policy
         hooked, earlier = set(grads.with_hooks(weights)), {}
-        all_reduce = policy.all_reduce or self.is_flushing or not self.hooked.isdisjoint(weights)
+        agreed = self._all_reduced
+        is_wanted = policy.all_reduce if agreed is None else bool(agreed >> bucket.unit.id & 1)
+        all_reduce = is_wanted or self.is_flushing or not self.hooked.isdisjoint(weights)
         for weight in weights if all_reduce and self._with_replica_gradient else ():
             self._with_replica_gradient.discard(weight)
             if (shard := unreduced.replica_shard_of(weight)) is not None:
                 earlier[weight] = shard.to(weight.mesh.comm.device) / unreduced.replicas_of(weight)
-                weight.shard.grad = None
+                unreduced.hand_over(weight)
         bucket.start(earlier, all_reduce=all_reduce)
         direct = {weight for weight, is_direct in bucket.given.items() if is_direct}
         self._in_flight.append((bucket, direct - hooked - self.hooked))
@@ -110,6 +123,11 @@ class Gradients:
         for weight, grad in unsharded.items():
             local = unreduced.make(weight)
             local.add_(grad.to(local.device))
+
+    def note_put_off(self, weight: ShardedWeight) -> None:
+        """The user has given it such a gradient, of either kind."""
+        self._with_unreduced.add(weight.unit)
+        self._with_replica_gradient.add(weight)
 
     def unreduced_of(self, unit: Unit) -> Shards:
         if unit not in self._with_unreduced:

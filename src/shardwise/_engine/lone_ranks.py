@@ -294,6 +294,10 @@ class LoneRanks:
                     )
                     result = comm.agree(report if holdings.writes == writes else missing, what)
         if comm.rank != reader:
+            # If the readers all wait for each other, they give up together.
+            lack, has_waited = result.lowest.get("missing"), verdict.lowest["reader"][0]
+            if has_waited and lack is not None and lack[0] == _AFTER_ITS_READ:
+                verdict.lowest["missing"] = lack
             return None
         if error is not None:
             raise error
@@ -372,8 +376,9 @@ def _output_for(part: Part) -> Tensor:
 
 def _not_there(verdict: Vote) -> RuntimeError:
     return RuntimeError(
-        f"This rank reads a sharded tensor alone, and rank {verdict.lowest['missing'][1]} does not "
-        "have its part of it. That rank has changed or freed the tensor already, or never made it. "
-        "Read it before the other ranks edit it, or on every rank. To keep a copy for later on "
-        "one rank, take `.full_tensor()` of it."
+        f"A rank reads a sharded tensor alone, and rank {verdict.lowest['missing'][1]} does not "
+        "have its part of it. That rank has changed or freed the tensor already, never made it, or "
+        "has put other values into it. Read it before the other ranks edit it, or on every rank. "
+        "For a copy or values of one rank's own, start from `.full_tensor()`, or from a plain "
+        "tensor such as `torch.zeros(weight.shape)`."
     )

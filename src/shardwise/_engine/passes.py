@@ -50,6 +50,8 @@ class Pass:
     """The output of each weight's `GradSink`."""
     calls: set[int] = field(default_factory=set)
     """The keys of the calls since the schedule last began. One that repeats starts a loop's lap."""
+    meetings: int = 0
+    """How often the ranks have met in this backward, for a collective outside the schedule."""
     opened_at: float = field(default_factory=time.monotonic)
 
 
@@ -126,6 +128,30 @@ class Passes:
             _private.after_backward(_EndOfBackward(self, current))
             return current
 
+    def meet_in_backward(self, mark: int, name: str) -> None:
+        """Before a collective outside the schedule: check that all ranks are at the one `mark`.
+
+        Until they are, this rank serves those that still run layers. No pass opens if none does.
+        """
+        own = Vote({}, {"meets": True}).compare("mark", mark)
+        with self._lock:
+            current, verdict = self.current, own
+            if current is None and not self.agreements.in_join:
+                verdict = self.agree_on(BACKWARD, own, checks_drift=False)
+                current = self.open_backward() if "kind" in verdict.lowest else None
+            if current is not None and current.phase == BACKWARD:
+                current.meetings += 1
+                kind = hash((current.kind, current.meetings))
+                with _private.hidden():
+                    verdict = self.collectives.run(self.collectives.schedule.meet(kind, own))
+        errors.raise_failure(verdict, BACKWARD)
+        if verdict.differs("mark") or verdict.union.get("ends"):
+            raise RuntimeError(
+                f"The ranks went different ways: this backward reaches a use of {name} outside "
+                "the model, and another rank's does not. Let each rank's loss include it, if only "
+                "multiplied by zero, or move that computation into the model's forward."
+            )
+
     def flush(self, phase: str, *, takes_all: bool = True) -> None:
         """Reduce the gradients that were put off, in a pass of its own. All ranks call this.
 
@@ -171,6 +197,8 @@ class Passes:
             verdict, units = self.agreements.agree(phase, vote, error, place)
             if "kind" not in verdict.lowest or error is not None:
                 return None
+            if "meets" in verdict.union:  # Those ranks have yet to vote on the pass.
+                verdict, units = self.agreements.agree(phase, vote, error, place)
 
             if "waited" in verdict.lowest and self.comm.timing.steps:
                 self.comm.timing.slowest = self.comm.members[verdict.lowest["waited"][1]]

@@ -156,13 +156,19 @@ class Schedule:
         """Give up prefetched copies of a unit whose shards have changed."""
         return self._abandon([e for e in self._unclaimed if self._ops[e] == Op(ALL_GATHER, unit)])
 
+    def meet(self, kind: int, report: Vote) -> Commands[Vote]:
+        """As `restart`. Returns the merge of the reports, which says if any rank "ends" instead."""
+        while True:
+            verdict = yield from self._agree((_RESTART, kind), report=report)
+            if verdict.lowest["request"][0] != _NEED:
+                return verdict
+
     def restart(self, kind: int) -> Commands[int]:
         """Go on as a pass of `kind`, so that a loop within a pass is learnt only once.
 
         Returns the lowest kind that any rank asked for, which is the one that all follow.
         """
-        while (yield from self._agree((_RESTART, kind))).lowest["request"][0] == _NEED:
-            pass
+        yield from self.meet(kind, Vote({}, {}))
         return self._kind
 
     def drain(self) -> Commands[None]:
@@ -176,6 +182,7 @@ class Schedule:
 
     def try_to_end(self, report: Vote) -> Commands[Vote | None]:
         """Returns the merge of all ranks' reports, or `None` if some rank still has work."""
+        report = Vote(report.lowest, {**report.union, "ends": True})
         verdict = yield from self._agree((_END,), report=report)
         return verdict if verdict.lowest["request"][0] == _END else None
 
@@ -244,6 +251,7 @@ class Schedule:
     def _learn(self, needed: int) -> None:
         """Expect what any rank needed this time. The least recently used kind is forgotten."""
         self._expected.pop(self._kind, None)
-        self._expected[self._kind] = [op for i, op in enumerate(self._ops) if needed >> i & 1]
+        if ops := [op for i, op in enumerate(self._ops) if needed >> i & 1]:
+            self._expected[self._kind] = ops
         if len(self._expected) > _MAX_KINDS:
             del self._expected[next(iter(self._expected))]

@@ -13,6 +13,7 @@ from shardwise._files import (
     distributed_safetensors,
     manifest,
     safetensors,
+    storage,
     torch_save,
     trees,
 )
@@ -27,7 +28,10 @@ INDEX = ".index.json"
 TRANSFORMERS, DIFFUSERS, LORA = "model", "diffusion_pytorch_model", "pytorch_lora_weights"
 """The names of the libraries' weight files, without a suffix."""
 ADAPTER = "adapter_model.safetensors"
+STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+"""The folders that a `Checkpointer` saves in."""
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = re.compile(r"\.index(\.[^/]+)?\.json$", re.IGNORECASE)
 _VARIANT = re.compile(r"(?:\w+_)?model(?:-\d+-of-\d+)?\.(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 _PART = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
@@ -45,6 +49,8 @@ class Source:
     manifest: Manifest | None = None
     has_config: bool = False
     """Whether its folder has a config of transformers or diffusers."""
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+    """PEFT's, if this is the adapter's file beside it."""
     is_named: bool = False
     """Whether the path named this file, and not only its folder."""
     export: "tuple[str, Source] | None" = None
@@ -110,6 +116,8 @@ def open_any(folder: Folder, file: str | None) -> Source:
         if source.gone:
             raise BadFileError(min(source.gone.values()))
         source.has_config, source.is_named = folder.has("config.json"), file is not None
+        if source.label == folder.label(ADAPTER) and folder.has(_ADAPTER_CONFIG):
+            source.adapter_config = folder.read_json(_ADAPTER_CONFIG)
         return source
     stamp = manifest.read_stamp(folder)
     if stamp is None:
@@ -172,7 +180,14 @@ def other_files(folder: Folder) -> list[str]:
         found = [name for name in visible if name.lower().endswith(suffixes)]
         if found := [name for name in found if name != "training_args.bin"]:
             return _all_parts(folder, found)
-    raise _not_found(f"{folder.path} has no checkpoint, safetensors or pytorch_model.bin")
+    inside = sorted(name for name in storage.subfolders(folder.path) if not name.startswith("."))
+    if steps := [name for name in inside if STEP.fullmatch(name)]:
+        raise MismatchError(
+            f"{folder.path} has a checkpoint for each saved step, up to {steps[-1]}. Pass one of "
+            "those folders, or resume with shardwise.Checkpointer."
+        )
+    hint = f", only the folders {checks.some(inside)}" if inside else ""
+    raise _not_found(f"{folder.path} has no checkpoint, safetensors or pytorch_model.bin{hint}")
 
 
 def _all_parts(folder: Folder, names: list[str]) -> list[str]:

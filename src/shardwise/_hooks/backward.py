@@ -7,6 +7,7 @@ would differ. A failed backward would be closed on that thread while the caller 
 recomputation from all older ones.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from typing import Any
 import torch
 
 from shardwise import _private
-from shardwise._eager import dispatch, meshes
-from shardwise._hooks import out_of_memory, unaveraged
+from shardwise._eager import custom_functions, dispatch, inner_gradients, meshes
+from shardwise._hooks import earlier_uses, out_of_memory, unaveraged
+from shardwise._modules import late_parameters
 
 
 class _Running(threading.local):
@@ -27,11 +29,25 @@ _running = _Running()
 
 
 @_private.opaque
-def _check(graph: unaveraged.Graph, args: Any, kwargs: Any) -> None:
+def _prepare(graph: unaveraged.Graph, args: Any, kwargs: Any, stack: contextlib.ExitStack) -> Any:
+    """Returns the arguments to run the backward with."""
+    pairs = (args[:2], args[1::-1])  # The roots and their gradients, each way round.
+    args = (*(tuple(map(custom_functions.full_beside, *each)) for each in pairs), *args[2:])
     roots, inputs, accumulates = _private.backward_arguments(args, kwargs)
-    if accumulates and any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
+    stack.enter_context(inner_gradients.asking_for(() if accumulates else inputs))
+    if accumulates and late_parameters.grown and _private.current_task() == _private.NO_TASK:
+        unaveraged.Graph().shard_new_parameters(roots)
+    if inputs and earlier_uses.parameters:
         with _private.no_torch_function():
-            graph.check(roots, inputs)
+            unaveraged.Graph().check_earlier_uses(roots, inputs)
+    if any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
+        with _private.no_torch_function():
+            custom_functions.agree_on_given(args[1])
+            if accumulates:
+                graph.check(roots, inputs)
+            if not _private.pipelines_backward():
+                unaveraged.Graph().watch_users_gradients(roots, stack)
+    return args
 
 
 def around(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,11 +56,10 @@ def around(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         outer = _running.graph
         _running.graph = graph = outer or unaveraged.Graph()
         try:
-            _check(graph, args, kwargs)
-            with (
-                torch.autograd.set_multithreading_enabled(False),
-                dispatch.torch_functions_for_backward(),
-            ):
+            with contextlib.ExitStack() as stack:
+                args = _prepare(graph, args, kwargs, stack)
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                stack.enter_context(dispatch.torch_functions_for_backward())
                 return run_backward(*args, **kwargs)
         except RuntimeError as error:
             out_of_memory.explain(error, "backward")

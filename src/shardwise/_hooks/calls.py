@@ -1,10 +1,9 @@
 """What happens around a call of a sharded module, or of one of its methods."""
 
 import functools
-import math
 import operator
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -14,7 +13,14 @@ from torch import Tensor, nn
 from shardwise import _hf_conventions, _private
 from shardwise._eager import user_holds
 from shardwise._engine.runtime import Call
-from shardwise._hooks import generating, out_of_memory, pipelines, saving
+from shardwise._hooks import (
+    batches,
+    generate_arguments,
+    generating,
+    out_of_memory,
+    pipelines,
+    saving,
+)
 from shardwise._modules import late_parameters, module_state
 from shardwise._modules.module_state import ModuleState
 from shardwise._transforms import blocks
@@ -52,6 +58,7 @@ def _is_gathered(state: ModuleState) -> bool:
 def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Wraps `module(...)`, so that the module's hooks see unsharded weights too."""
     state = module_state.of(module)
+    # This and `forward` run for every module in every step, so they call few helpers.
     own = state.calls.own_methods.get(_private.CALL)
     function = own or getattr(type(module), _private.CALL).__get__(module)
     if _is_covered_by_head(state):
@@ -92,7 +99,7 @@ def method(name: str) -> Callable[..., Any]:
             return saving.transformers_save(module, function, *args, **kwargs)
         if _hf_conventions.only_saves(name) and name not in state.calls.forward_methods:
             return function(*args, **kwargs)
-        if name == "generate" and _hf_conventions.generates(module) and not _is_gathered(state):
+        if name == "generate" and generate_arguments.generates(module) and not _is_gathered(state):
             function = functools.partial(generating.run, module, function)
         return _run(module, name, function, args, kwargs)
 
@@ -201,7 +208,6 @@ def _call_of(module: nn.Module, name: str, given: Any, *, is_forward: bool, comp
     state = module_state.of(module)
     first = state.units[0].id if state.units else -1
     key = hash((first, state.position, zlib.crc32(name.encode()), module.training))
-    inputs = functools.partial(tensors_in, given, objects=False)
     root_call_key = (key, torch.is_grad_enabled()) if computes and state.root() is module else None
     return Call(
         key,
@@ -209,20 +215,16 @@ def _call_of(module: nn.Module, name: str, given: Any, *, is_forward: bool, comp
         state.covered if is_forward else (),
         is_forward,
         computes,
-        shares_pass=computes or any(True for _ in inputs()),
-        on_open=functools.partial(_on_open, state, root_call_key, inputs),
+        shares_pass=computes or any(True for _ in tensors_in(given, objects=False)),
+        on_open=functools.partial(_on_open, state, root_call_key, given),
     )
 
 
-def _on_open(state: ModuleState, key: object, inputs: Callable[[], Iterable[Tensor]]) -> None:
-    """The call has opened a forward. Its batch is its first tensor of ids, or else its first."""
-    state.parallelism.start_forward(key, inputs)
+def _on_open(state: ModuleState, key: object, given: Any) -> None:
+    """The call has opened a forward."""
+    state.parallelism.start_forward(key, functools.partial(tensors_in, given, objects=False))
     if torch.is_grad_enabled() and state.units:
-        given = [each for each in inputs() if each.dim() and not each.is_nested][::-1]
-        ids = next((e for e in given if e.dim() == 2 and not e.is_floating_point()), None)
-        shape = ids.shape if ids is not None else given[0].shape[:-1][:2] if given else ()
-        length = shape[1] if len(shape) > 1 else 1
-        state.runtime.comm.timing.note_batch(state.units[0].id, math.prod(shape), length)
+        state.runtime.comm.timing.note_batch(state.units[0].id, *batches.tokens_in(*given))
 
 
 def _unshard_own_units(state: ModuleState, call: Call) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise import _hf_conventions, _options
+from shardwise import _generators, _options
 from shardwise._comm import free_memory
 from shardwise._engine.generation import Generation
-from shardwise._hooks import out_of_memory
+from shardwise._hooks import generate_arguments, out_of_memory
 from shardwise._hooks.shortcuts import Shortcuts
 from shardwise._modules import module_state
 
@@ -26,7 +26,7 @@ def run(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs:
         return generate(*args, **kwargs)
     limit = _options.generate_memory()
     itemsize = max(2, *(weight.dtype.itemsize for weight in state.weights))
-    needed = _hf_conventions.bytes_to_generate(model, args, kwargs, itemsize)
+    needed = generate_arguments.bytes_to_generate(model, args, kwargs, itemsize)
 
     def room() -> int:
         if needed is None or limit == 0:
@@ -42,8 +42,8 @@ def run(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs:
     generation = Generation(runtime.passes, state.units, room, is_short, Shortcuts(model).on_lap)
     # Transformers makes the ranks of FSDP's models meet for each token, so none can start again.
     may_repeat = not generation.has_axes and not state.units[0].as_fsdp
-    may_repeat = may_repeat and _hf_conventions.can_generate_again(args, kwargs)
-    rewind = _random_state(device)
+    may_repeat = may_repeat and generate_arguments.can_generate_again(args, kwargs)
+    random_states = [(each, each.get()) for each in _generators.defaults(device)]
     runtime.generation = generation
     try:
         try:
@@ -54,23 +54,11 @@ def run(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the cache of keys and values.
         generation.give_up()
-        rewind()
+        for generator, random_state in random_states:
+            generator.set(random_state)
         return generate(*args, **kwargs)
     finally:
         runtime.generation = None
         generation.release()
         if generation.has_kept and device.type != "cpu":
             torch.accelerator.empty_cache()  # An inference engine cannot use torch's cache.
-
-
-def _random_state(device: torch.device) -> Callable[[], None]:
-    """Returns a function that puts the generators back to where they are now."""
-    module, host = torch.get_device_module(device), torch.get_rng_state()
-    own = None if device.type == "cpu" else module.get_rng_state(device)
-
-    def rewind() -> None:
-        torch.set_rng_state(host)
-        if own is not None:
-            module.set_rng_state(own, device)
-
-    return rewind

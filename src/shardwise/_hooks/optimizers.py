@@ -1,6 +1,7 @@
 """Around every optimizer's step, so that any optimizer works on shards unchanged."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import (
-    Optimizer,
-)
+from torch.optim.optimizer import Optimizer
 
 from shardwise import _private
 from shardwise._comm.errors import capture_error
@@ -23,9 +22,17 @@ from shardwise._optim import bnb_steps
 from shardwise._weights import memory_usage, unreduced
 from shardwise._weights.grads import as_gradient_of
 from shardwise._weights.shard_tensor import LINEAGE, ShardTensor, describe, lineages_of, marked
-from shardwise._weights.unit import ShardedWeight, Unit, shard_of, units_of, weights_of_all
+from shardwise._weights.unit import (
+    ShardedWeight,
+    Unit,
+    WeightState,
+    shard_of,
+    units_of,
+    weights_of_all,
+)
 
 _STEP = "optimizer.step()"
+_offloader_of, _state_of = operator.attrgetter("mesh.offloader"), operator.attrgetter("state")
 _REPLACED = frozenset(("shardwise_replacement", "shardwise_successor"))
 _plain_at: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
 _states_before: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
@@ -107,6 +114,7 @@ def _parameters(optimizer: Optimizer) -> tuple[list[ShardedWeight], list[Tensor]
     if weights:
         _plain_at.pop(optimizer, None)
     else:
+        unaveraged.check_plain_optimizer(others)
         _plain_at[optimizer] = now
     return weights, others
 
@@ -144,7 +152,7 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
     unaveraged.check_optimizer(weights, others)
     bnb_steps.refuse_projecting(optimizer)
     memory_usage.optimizers.add(optimizer)
-    if {weight.mesh.offloader is None for weight in weights} != {True}:
+    if any(map(_offloader_of, weights)):
         _bring_scale_to_host(optimizer)
     for runtime in _runtimes(weights):
         runtime.passes.agreements.refuse_in_join(_STEP)
@@ -153,7 +161,7 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
         own = [weight for weight in weights if weight.mesh.comm is runtime.comm]
         for unit in units_of(own):
             user_holds.reshard(unit)
-        if [weight for weight in own if weight.unsharded_param is not None]:
+        if set(map(_state_of, own)) != {WeightState.SHARDED}:
             raise RuntimeError(
                 f"{_STEP} cannot be called inside shardwise.gathered(), where the model has "
                 "copies of its weights. Step after leaving it."
@@ -218,7 +226,7 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
             changed += _note_step(own, settings)
     # Fused optimizers leave a DTensor's version as it was.
     torch.autograd.graph.increment_version(changed)
-    units = list(units_of(weights))
+    units = units_of(weights)
     for unit in units:
         runtime_of(unit).invalidate(unit)
         half_stepped.discard(unit)

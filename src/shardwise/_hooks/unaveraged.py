@@ -3,6 +3,7 @@
 Each rank would step them with its own gradients, so their copies would drift apart in silence.
 """
 
+import contextlib
 import gc
 import weakref
 from collections.abc import Iterable, Sequence
@@ -13,16 +14,20 @@ from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import meshes
+from shardwise._eager import custom_functions, meshes
 from shardwise._engine import saved_weights
 from shardwise._engine.agreement import BACKWARD
+from shardwise._engine.autograd import expect_outside_term
 from shardwise._engine.runtime import Runtime, runtime_of
-from shardwise._modules import late_parameters, module_state
+from shardwise._hooks import earlier_uses
+from shardwise._modules import late_parameters, module_state, outer_modules
 from shardwise._weights.replaced import ReplacedParameter
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 _accepted: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 """By id, the parameters that a search has found to be looked after."""
+_searched_at = 0
+"""How many weights had been sharded at the last search for wrappers."""
 
 
 class Graph:
@@ -34,8 +39,7 @@ class Graph:
 
     def check(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Before one of those backwards starts. If it has `inputs`, only those get gradients."""
-        nodes = [node for node in map(_node_of, roots) if node is not None]
-        wanted = {id(getattr(getattr(each, "node", None), "variable", each)) for each in inputs}
+        nodes, wanted = _ends(roots, inputs)
         plain = self._walk(nodes, wanted, is_exact=False)
         if not plain and not self._plain:
             return
@@ -50,8 +54,36 @@ class Graph:
                 runtime.passes.agree_on(BACKWARD, error=error)
             raise error
 
+    def shard_new_parameters(self, roots: Sequence[Any]) -> None:
+        """Those of a new head, say, that has run on features from before it was added."""
+        with _private.no_torch_function():
+            leaves = self._leaves(_ends(roots, ())[0], is_exact=False)
+        late_parameters.adopt_for_backward(leaves)
+
+    def check_earlier_uses(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        nodes, wanted = _ends(roots, inputs)
+        earlier_uses.refuse_as_inputs(self._leaves(nodes, is_exact=True), wanted)
+
+    def watch_users_gradients(self, roots: Sequence[Any], stack: contextlib.ExitStack) -> None:
+        """Until `stack` closes."""
+        functions: list[Node] = []
+        leaves = self._leaves(_ends(roots, ())[0], is_exact=False, functions=functions)
+        custom_functions.average_gradients(functions, stack)
+        custom_functions.refuse_own_gradients(leaves, stack)
+
     def _walk(self, nodes: list[Node], wanted: set[int], *, is_exact: bool) -> list[Tensor]:
-        """The parameters that may be unaveraged. Unless `is_exact`, it jumps over sharded calls."""
+        """The parameters that may be unaveraged."""
+        leaves = self._leaves(nodes, is_exact=is_exact)
+        for weight in filter(None, map(weight_of, leaves)):
+            self._runtimes[runtime_of(weight)] = None
+            if not is_exact:
+                expect_outside_term(runtime_of(weight).passes, weight)
+        return [e for e in leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
+
+    def _leaves(
+        self, nodes: list[Node], *, is_exact: bool, functions: list[Node] | None = None
+    ) -> list[Tensor]:
+        """Unless `is_exact`, it jumps over sharded calls. It adds custom nodes to `functions`."""
         stack, seen, leaves = list(nodes), set[object](), list[Tensor]()
         while stack:
             node = stack.pop()
@@ -62,6 +94,8 @@ class Graph:
                 leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
             elif is_exact or (frontier := saved_weights.frontier_of(node)) is None:
                 stack += [next for next, _ in node.next_functions if next is not None]
+                if functions is not None and _private.function_of(node):
+                    functions.append(node)
             elif frontier not in seen:
                 seen.add(frontier)
                 stack += frontier.nodes
@@ -69,9 +103,13 @@ class Graph:
                 for runtime in meshes.runtimes():
                     if runtime.passes is frontier.passes:
                         self._runtimes[runtime] = None
-        for weight in filter(None, map(weight_of, leaves)):
-            self._runtimes[runtime_of(weight)] = None
-        return [e for e in leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
+        return leaves
+
+
+def _ends(roots: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Node], set[int]]:
+    """The nodes at which a backward starts, and the ids of the leaves that it is limited to."""
+    nodes = [node for node in map(_node_of, roots) if node is not None]
+    return nodes, {id(getattr(getattr(each, "node", None), "variable", each)) for each in inputs}
 
 
 def _node_of(root: Any) -> Node | None:
@@ -103,6 +141,28 @@ def check_optimizer(weights: Sequence[ShardedWeight], others: Iterable[Tensor]) 
         and (found := among(plain))
     ):
         raise _refusal(found[0], "is in the same optimizer as a sharded model")
+
+
+def check_plain_optimizer(parameters: Iterable[Tensor]) -> None:
+    """Before a step without shards, for a wrapper whose parameters no call has sharded."""
+    unknown = [each for each in parameters if _is_unknown(each)]
+    ids = set(map(id, unknown))
+    if ids and _searched_at != ShardedWeight.count and any(map(_has_data_ranks, meshes.runtimes())):
+        _find_earlier_wrappers(_modules(_heap(unknown)))
+    for wrapper in list(outer_modules.wrappers) if ids else ():
+        own = [each for each in wrapper.parameters() if id(each) in ids]
+        states = module_state.with_weights_under(wrapper) if own else ()
+        if any(each.mesh.dims.data_size > 1 for each in states) and (found := among(own)):
+            raise _refusal(found[0], "trains beside a sharded model")
+
+
+def _find_earlier_wrappers(modules: list[nn.Module]) -> None:
+    """Those that were built before the model in them was sharded, which no hook has seen."""
+    global _searched_at
+    _searched_at = ShardedWeight.count
+    for module in modules:
+        if module_state.find(module) is None and any(map(module_state.find, module.modules())):
+            outer_modules.wrappers.add(module)
 
 
 def refuse_ddp(wrapper: nn.Module, _: str, module: nn.Module | None) -> None:
@@ -164,7 +224,11 @@ def _accept_owned(objects: list[Any]) -> None:
             # These are copies of ignored ones, or new ones that the next step will shard.
             for module in root.modules():
                 for name, each in dict.items(_private.parameters_of(module)):
-                    if type(each) is nn.Parameter and name not in late_parameters.frozen_in(module):
+                    if (
+                        type(each) is nn.Parameter
+                        and name not in late_parameters.frozen_in(module)
+                        and not late_parameters.is_unnoticed(module, name, each)
+                    ):
                         _accepted[id(each)] = each
 
 
@@ -173,7 +237,8 @@ def _refusal(parameter: Tensor, place: str) -> RuntimeError:
         f"{_name_of(parameter)} {place}, but is not sharded, so its gradients would not be "
         "averaged over the ranks. Call shardwise.shard on its module, or on one around both; for "
         "a lone parameter, on nn.ParameterList([it]). If each rank is meant to keep its own, call "
-        "shardwise.shard(module, ignore=module). If it is not meant to train, freeze it."
+        "shardwise.shard(module, ignore=module). If it is not meant to train, freeze it. "
+        "To add it to a sharded module, set it as an attribute, and not through `_parameters`."
     )
 
 

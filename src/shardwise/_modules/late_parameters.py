@@ -5,8 +5,10 @@ Left alone they would train on each rank's own gradients, and drift apart in sil
 
 import dataclasses
 import weakref
+from collections.abc import Container, Iterable, Sequence
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwise import _private
 from shardwise._modules import module_state, outer_modules, parameter_table
@@ -14,7 +16,8 @@ from shardwise._spec.codecs import Codec, SubclassCodec
 from shardwise._weights.unit import ShardedWeight
 
 _registrations = 0
-_grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+grown: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+"""The models that may have gained parameters."""
 ignored: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 """By id, the parameters that the user has chosen to leave plain."""
 frozen: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -28,7 +31,7 @@ def on_registration(module: nn.Module, name: str, value: object) -> None:
     state = module_state.find(module)
     if state is not None:
         _registrations += 1
-        _grown.add(module_state.root_of(module))
+        grown.add(module_state.root_of(module))
         if not isinstance(value, nn.Module):
             state.late.new_names.add(name)
 
@@ -48,6 +51,33 @@ def adopt_when_unfrozen(module: nn.Module, name: str) -> None:
     vars(module)[_FROZEN] = (*frozen_in(module), name)
 
 
+def is_unnoticed(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    """Whether a plain parameter was put straight into `_parameters`, which calls no hook."""
+    state = module_state.find(module)
+    if state is None or id(parameter) in ignored:
+        return False
+    return name not in (*state.late.new_names, *state.late.plain_names, *frozen_in(module))
+
+
+def plain_parameters(roots: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+    return [
+        (module, name, each)
+        for root in roots
+        for module in root.modules()
+        for name, each in _private.parameters_of(module).items()
+        if each is not None and not isinstance(each, DTensor)
+    ]
+
+
+def leave_plain(roots: Sequence[nn.Module], but: Container[int]) -> None:
+    """After sharding: whatever is still plain is meant to be, `but` for these ids."""
+    for module, name, parameter in plain_parameters(roots):
+        if id(parameter) not in but:
+            ignored[id(parameter)] = parameter
+            if (state := module_state.find(module)) is not None:
+                state.late.plain_names |= {name}
+
+
 def _note_unfrozen(module: nn.Module, state: module_state.ModuleState) -> None:
     table = _private.parameters_of(module)
     state.late.new_names.update(
@@ -58,8 +88,11 @@ def _note_unfrozen(module: nn.Module, state: module_state.ModuleState) -> None:
     )
 
 
-def _has_grown(root: nn.Module) -> bool:
+def _has_changed(root: nn.Module) -> bool:
+    """Whether it has gained parameters, or has lost a unit, or has got a lost one back."""
     stack, seen, has_grown = [root], {root}, False
+    known = set(module_state.of(root).owned_below)
+    lost = set(known)
     while stack:
         module = stack.pop()
         state = module.__dict__.get(module_state.ATTRIBUTE)
@@ -67,11 +100,14 @@ def _has_grown(root: nn.Module) -> bool:
             _note_unfrozen(module, state)
         if state is None or state.late.new_names:
             has_grown = True
+        if state is not None and state.owned:
+            lost.difference_update(state.owned)
+            has_grown |= state.owned[0] not in known and state.root() is root
         for child in _private.children_of(module).values():
             if child is not None and child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return has_grown
+    return has_grown or bool(lost)
 
 
 def _adopt(root: nn.Module) -> None:
@@ -84,17 +120,31 @@ def adopt_new_parameters(module: nn.Module) -> None:
     state = module_state.of(root)
     # The root always looks, since `ModuleList.insert` and its like call no hook.
     if root is module or state.late.registrations != _registrations:
-        if _has_grown(root):
+        if _has_changed(root):
             _adopt(root)
         state.late.registrations = _registrations
 
 
 def adopt_for_optimizer(parameters: list[Tensor]) -> None:
     """Before a step: new parameters may have been used without any call that would notice."""
-    ids = set(map(id, parameters))
-    for root in sorted(_grown, key=lambda each: [unit.id for unit in module_state.of(each).units]):
-        if not _has_grown(root):
-            _grown.discard(root)
+    _adopt_owners(parameters, grown)
+
+
+def adopt_for_backward(leaves: list[Tensor]) -> None:
+    """The same before a backward, so that a clip sees the mean. Where it cannot, the step will."""
+
+    def can_adopt(state: module_state.ModuleState) -> bool:
+        is_busy = state.runtime.calls or state.runtime.passes.agreements.in_join
+        return not is_busy and all(each.unsharded_param is None for each in state.weights)
+
+    _adopt_owners(leaves, [each for each in grown if can_adopt(module_state.of(each))])
+
+
+def _adopt_owners(parameters: list[Tensor], roots: Iterable[nn.Module]) -> None:
+    ids = {id(each) for each in parameters if not isinstance(each, DTensor)}
+    for root in sorted(roots, key=lambda each: [unit.id for unit in module_state.of(each).units]):
+        if not _has_changed(root):
+            grown.discard(root)
         elif any(id(each) in ids for each in root.parameters()):
             _adopt(root)
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from shardwise import _private
+from shardwise._comm.mesh import ParallelMesh
 from shardwise._engine.runtime import Runtime
 from shardwise._modules.parameter_table import refuse_pickling, weights_of
 from shardwise._options import Precision
@@ -70,6 +71,8 @@ class LateState:
     """Shards those that a model has gained."""
     new_names: set[str] = field(default_factory=set)
     """The module's names that have been given a new parameter."""
+    plain_names: frozenset[str] = frozenset()
+    """Those whose parameters were left plain on purpose. A copy of the model has them too."""
     registrations: int = 0
     """How many the process had made when the model was last searched for new parameters."""
 
@@ -79,6 +82,8 @@ class ModuleState:
     """A module's place in its sharded model, as FSDP2's `FSDPState` is. Heads own their units."""
 
     runtime: Runtime
+    mesh: ParallelMesh
+    """The one that the model was sharded on. The units of experts may lie on another."""
     precision: Precision
     parallelism: Parallelism
     root: "weakref.ref[nn.Module]"
@@ -96,6 +101,8 @@ class ModuleState:
     """All units that have weights under this module."""
     weights: list[ShardedWeight] = field(default_factory=list)
     """Those weights."""
+    owned_below: list[Unit] = field(default_factory=list)
+    """On the root: the units of all heads, to notice when a head is removed from the model."""
     position: int = 0
     """The module's index among the model's."""
 
@@ -103,7 +110,7 @@ class ModuleState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleState":
         new = memo[id(self)] = replace(self, block=replace(self.block))
-        for name in ("owned", "covered", "units", "weights", "parallelism"):
+        for name in ("owned", "owned_below", "covered", "units", "weights", "parallelism"):
             setattr(new, name, copy.deepcopy(getattr(self, name), memo))
         new.late = replace(self.late, new_names=copy.deepcopy(self.late.new_names, memo))
         own_methods = copy.deepcopy(self.calls.own_methods, memo)
@@ -149,9 +156,16 @@ def units_under(model: nn.Module) -> list[Unit]:
     return list(dict.fromkeys(unit for each in found for unit in each.units))
 
 
+def with_weights_under(model: nn.Module) -> list[ModuleState]:
+    """The states of the modules that have sharded weights of their own."""
+    return [of(module) for module in model.modules() if weights_of(module)]
+
+
 def index_units(root: nn.Module) -> None:
     """Work out which units lie under each module, after a change to the model."""
-    _index_units(root, [], weakref.ref(root), {})
+    seen: dict[nn.Module, list[ShardedWeight]] = {}
+    _index_units(root, [], weakref.ref(root), seen)
+    of(root).owned_below = [unit for module in seen for unit in of(module).owned]
 
 
 def _index_units(
@@ -164,7 +178,7 @@ def _index_units(
     if module in seen:
         return seen[module]
     here, seen[module] = of(module), []
-    here.position, here.root = len(seen), root
+    here.position, here.root, here.owned_below = len(seen), root, []
     owned = here.owned if here.is_head else owned
     weights = dict.fromkeys(weights_of(module).values())
     for child in _private.children_of(module).values():

@@ -68,7 +68,8 @@ class ParameterTable(dict[str, Any]):
         )
         new.weights, new.statistics = copy.deepcopy((self.weights, self.statistics), memo)
         for name, value in self.items():
-            is_held = name in self.weights and value is self.weights[name].unsharded_param
+            held = self.weights[name].unsharded_param if name in self.weights else None
+            is_held = held is not None and value is held
             new[name] = new.weights[name].shard if is_held else copy.deepcopy(value, memo)
         return new
 

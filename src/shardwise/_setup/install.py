@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardwise import _options, _private, _quantized
 from shardwise._comm import transport
@@ -35,6 +34,7 @@ from shardwise._setup.survey import plan_for, survey
 from shardwise._spec.inventory import Entry, Inventory
 from shardwise._spec.plan import ShardingPlan
 from shardwise._transforms import blocks, compiling
+from shardwise._transforms.precision import master_weights
 from shardwise._weights.parallelism import Parallelism
 from shardwise._weights.policies import ReshardPolicy, Transports
 from shardwise._weights.unit import Unit, weight_of
@@ -66,6 +66,12 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         )
     with same_model.together(runtime) as vote:
         roots, options, ignored = read_request()
+        if options.is_late and runtime.passes.agreements.in_join:
+            raise RuntimeError(
+                f"This {type(roots[0]).__name__} has parameters that are not sharded yet, and that "
+                "cannot be done inside shardwise.join(). Call it once on all ranks before, with "
+                "gradients enabled."
+            )
         kind = transport.choose(_options.transport_name(), comm.backend, comm.device)
         pack_below = _options.pack_below()
         if options.compile is not None:
@@ -92,6 +98,9 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
 
     # All that can fail is done, and the model changes.
     _patch_process(options)
+    plain = late_parameters.plain_parameters(roots)
+    unnoticed = {id(each[-1]) for each in plain if late_parameters.is_unnoticed(*each)}
+    del plain  # So that each full weight is freed once it is sharded.
     has_meta = any(entry.tensor.is_meta for entry in found.entries)
     deferred_values.make_plain(found, values)
     new = {each: name for each, name in found.modules.items() if module_state.find(each) is None}
@@ -107,13 +116,13 @@ def install(runtime: Runtime, read_request: Callable[[], Request]) -> None:
         roots, new, options.recompute, options.compile, offloads_inputs=options.offloads_inputs
     )
     options.parallelism.attach(new)
-    late_parameters.ignored.update(
-        {id(p): p for root in roots for p in root.parameters() if not isinstance(p, DTensor)}
-    )
+    late_parameters.leave_plain(roots, but=unnoticed.difference(ignored))
     for mesh in options.meshes:
         meshes.register(mesh, runtime, options.precision.param_dtype, options.as_fsdp is not None)
     for root in roots:
         _private.mark_as_fully_sharded(root)
+        if options.precision.has_master_weights:
+            master_weights.attach_to_root(root)
     runtime.lone.holdings.note_write()
 
 
@@ -138,6 +147,7 @@ def _attach_states(
         if module_state.find(module) is None:
             state = ModuleState(
                 runtime,
+                options.mesh,
                 options.precision,
                 options.parallelism,
                 weakref.ref(roots[0]),
@@ -171,7 +181,8 @@ def _make_units(
             continue
         own, parallelism = options.mesh_of(entry.places[0])
         parallelism.note_weight(plan.params[entry], entry.tensor)
-        if weight := placing.place_weight(entry, plan.params[entry], value, own):
+        spec = plan.params[entry]
+        if weight := placing.place_weight(entry, spec, value, own, is_late=options.is_late):
             new[entry] = weight
     for name, head, entries in plan.units:
         if weights := [new[each] for each in entries if each in new]:
@@ -186,7 +197,13 @@ def _make_units(
             for weight in weights:
                 unit.add(weight)
             for each in roots if head is roots[0] else [head]:
-                module_state.of(each).owned = [*module_state.of(each).owned, unit]
+                state = module_state.of(each)
+                state.owned = [*filter(_has_modules, state.owned), unit]
+
+
+def _has_modules(unit: Unit) -> bool:
+    """Not after all of them are gone, as when a small head in the root's care is replaced."""
+    return any(any(True for _ in weight.places) for weight in unit.weights)
 
 
 def _wrap_modules(roots: Sequence[nn.Module], found: Inventory) -> None:
@@ -208,13 +225,15 @@ def _wrap_modules(roots: Sequence[nn.Module], found: Inventory) -> None:
 def _adopt(options: ShardOptions, root: nn.Module) -> None:
     """Shard what a model has gained since it was sharded with these options."""
     state = module_state.of(root)
-    options = dataclasses.replace(options, parallelism=state.parallelism)
+    options = dataclasses.replace(options, parallelism=state.parallelism, is_late=True)
     if options.with_other_meshes is not None:
         options = options.with_other_meshes(options, root)
     found = survey([root], options.choose_heads, (), options)
     if found.entries:
         state.parallelism.check_new_modules(found.modules)
-        install(state.runtime, lambda: ([root], options, ()))
+        # Shards that are made in inference mode could never train.
+        with torch.inference_mode(False), torch.no_grad():
+            install(state.runtime, lambda: ([root], options, ()))
     else:  # Nothing to agree on, so one rank may do this alone.
         _attach_states(state.runtime, [root], options, found)
         _wrap_modules([root], found)

@@ -46,6 +46,8 @@ class ShardOptions:
     offloads_inputs: bool = False
     """Whether the inputs of recomputed blocks wait in host memory."""
     compile: dict[str, Any] | None = None
+    is_late: bool = False
+    """Whether shardwise has found these parameters itself, in the middle of the user's step."""
     other_meshes: Mapping[Place, OtherMesh] = field(default_factory=dict)
     """For the parameters that do not lie on `mesh`."""
     with_other_meshes: Callable[["ShardOptions", nn.Module], "ShardOptions"] | None = None

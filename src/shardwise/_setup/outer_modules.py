@@ -8,14 +8,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
+from shardwise._comm.mesh import ParallelMesh
+from shardwise._engine.runtime import Runtime
 from shardwise._hooks import unaveraged
 from shardwise._modules import late_parameters, module_state, outer_modules
 from shardwise._options import Precision
+from shardwise._setup import same_model
 from shardwise._setup.install import install
 from shardwise._setup.options import ShardOptions
 from shardwise._spec.dims import SHARD
 from shardwise._spec.units import read_units
 from shardwise._transforms.precision.casts import Cast
+from shardwise._weights.shard_tensor import digest
 
 
 @_private.opaque
@@ -33,10 +37,9 @@ def before_forward(wrapper: nn.Module, args: Any) -> None:
         return None
     for module in inner:  # New adapters belong to the inner model, and this may be one of them.
         late_parameters.adopt_new_parameters(module)
-    units = (unit for module in inner for unit in module_state.of(module).units)
-    meshes = {unit.mesh for unit in units if not unit.parallelism.exchanges}
+    meshes = {state.mesh for module in inner for state in module_state.with_weights_under(module)}
     is_one_mesh = len({mesh.device_mesh for mesh in meshes}) == 1
-    if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().dims.data_size > 1:
+    if module_state.find(wrapper) is None and is_one_mesh and meshes.pop().device_mesh.size() > 1:
         own = unaveraged.among(trainable)
         if own:
             _shard(wrapper, inner, plain, set(map(id, own)))
@@ -81,10 +84,10 @@ def _shard(
 ) -> None:
     """On the inner model's mesh, and in the parameters' own dtypes."""
     state = module_state.of(inner[0])
-    mesh = next(unit.mesh for unit in state.units if not unit.parallelism.exchanges)
+    mesh = module_state.with_weights_under(inner[0])[0].mesh
     choose_heads = read_units("auto", wrapper)
     options = ShardOptions(
-        mesh, Precision(), mesh.dims[SHARD].size, choose_heads, state.parallelism
+        mesh, Precision(), mesh.dims[SHARD].size, choose_heads, state.parallelism, is_late=True
     )
     left = [(m, k, p) for m in plain for k, p in _own(m).items() if id(p) not in chosen]
     frozen = [
@@ -96,12 +99,31 @@ def _shard(
     ]
     install(state.runtime, lambda: ([wrapper], options, {id(each) for _, _, each in left}))
     outer_modules.forget(wrapper)
+    _broadcast(state.runtime, mesh, [_own(module)[name] for module, name in frozen])
     for module, name in frozen:
         late_parameters.adopt_when_unfrozen(module, name)
     for module in inner:
         # Only the outermost call casts its output, and that is now the wrapper's.
         if (dtype := module_state.of(module).precision.output_dtype) is not None:
             module.register_forward_hook(functools.partial(_cast_output, dtype))
+
+
+def _broadcast(runtime: Runtime, mesh: ParallelMesh, frozen: list[Tensor]) -> None:
+    """They stay plain, but take rank 0's values as the others do. Only those that differ change."""
+    frozen = [each for each in frozen if type(each) is nn.Parameter and not each.is_meta]
+    with same_model.together(runtime) as vote:
+        vote.compare("frozen", digest([(each.shape, each.dtype) for each in frozen]))
+    if vote.differs("frozen"):
+        raise RuntimeError(
+            "The module around a sharded model has different frozen parameters on different "
+            "ranks. Build the same one on all, or call shardwise.shard on it with `ignore`."
+        )
+    with _private.hidden():
+        for each in frozen:
+            values = each.to(mesh.comm.device, memory_format=torch.contiguous_format, copy=True)
+            mesh.broadcast(values, "rank 0's frozen parameters")
+            if not torch.equal(values := values.to(each.device), each):
+                each.copy_(values)
 
 
 def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:

@@ -10,6 +10,7 @@ from shardwise import _private
 from shardwise._comm.mesh import ParallelMesh, from_local
 from shardwise._engine.runtime import runtime_of
 from shardwise._files import unread
+from shardwise._hooks import earlier_uses
 from shardwise._modules import module_state, parameter_table
 from shardwise._setup.options import ShardOptions
 from shardwise._spec.inventory import Entry
@@ -36,10 +37,11 @@ def place_buffer(entry: Entry, value: Tensor, options: ShardOptions) -> None:
 
 
 def place_weight(
-    entry: Entry, spec: ParamSpec, local: Tensor, mesh: ParallelMesh
+    entry: Entry, spec: ParamSpec, local: Tensor, mesh: ParallelMesh, *, is_late: bool
 ) -> ShardedWeight | None:
     """Returns the weight if it is new, and so has yet to join a unit."""
     old = entry.tensor
+    is_in_graph = _private.may_be_in_a_graph(old)
     unread.discard(old)
     shard = _shard_like(
         old, from_local(mesh.for_storage(local), mesh.device_mesh, spec.placements(), spec.shape)
@@ -57,7 +59,10 @@ def place_weight(
         register(weight, module, name)
     if not _private.is_wrapper_subclass(old):  # Whoever still refers to it keeps no memory alive.
         old.grad = None
-        old.data = old.data.new_empty(0)
+        if is_in_graph:
+            earlier_uses.forward_gradient(old, weight, differs=entry.differs_in_graph)
+        if not (is_in_graph and is_late):
+            old.data = old.data.new_empty(0)
     replaced.redirect(old, weight)
     return None if earlier else weight
 

@@ -7,16 +7,19 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 
+from shardwise import _private
 from shardwise._comm.votes import Vote
 from shardwise._deferred.tensor import DeferredTensor
 from shardwise._engine.runtime import Runtime
 from shardwise._setup.options import ShardOptions
 from shardwise._spec.dims import REPLICATE, SHARD
-from shardwise._spec.inventory import Inventory
+from shardwise._spec.inventory import Entry, Inventory
 from shardwise._spec.plan import ShardingPlan
+from shardwise._weights import aliases
 from shardwise._weights.unit import ShardedWeight
 
 PHASE = "shard()"
+_SAMPLES = 256
 
 
 @contextlib.contextmanager
@@ -89,6 +92,8 @@ def propose(vote: Vote, lines: list[str], found: Inventory, rank: int) -> None:
     vote.compare("digest", digest)
     with_grad = (each.is_parameter and each.tensor.grad is not None for each in found.entries)
     vote.union["grads"] = sum(bit << index for index, bit in enumerate(with_grad))
+    in_graph = (_private.may_be_in_a_graph(each.tensor) for each in found.entries)
+    vote.union["in graph"] = sum(bit << index for index, bit in enumerate(in_graph))
     metas = sum(each.is_meta << index for index, each in enumerate(found.entries))
     deferred = (isinstance(each.tensor, DeferredTensor) for each in found.entries)
     vote.lowest["meta"] = (rank, metas, sum(bit << index for index, bit in enumerate(deferred)))
@@ -103,6 +108,17 @@ def conclude(runtime: Runtime, verdict: Vote, lines: list[str], found: Inventory
         entry.is_deferred = bool(verdict.lowest["meta"][2] >> index & 1)
         has_values = not entry.is_meta and not entry.is_deferred
         entry.has_grad = bool(verdict.union["grads"] >> index & 1) and has_values
+    used = [e for i, e in enumerate(found.entries) if verdict.union["in graph"] >> i & 1]
+    if used := [each for each in used if not each.is_meta and not each.is_deferred]:
+        _compare_values(runtime, used)
+
+
+def _compare_values(runtime: Runtime, entries: list[Entry]) -> None:
+    with together(runtime) as vote, _private.hidden():
+        for entry in entries:
+            vote.compare(entry.name, aliases.checksum(aliases.sample(entry.tensor, _SAMPLES)))
+    for entry in entries:
+        entry.differs_in_graph = vote.differs(entry.name)
 
 
 def _first_difference(runtime: Runtime, lines: list[str]) -> str:

@@ -26,6 +26,8 @@ class Entry:
     """Why its initial values may not be those that the constructor meant."""
     has_grad: bool = False
     """Whether it has a gradient on any rank."""
+    differs_in_graph: bool = False
+    """Whether a graph may have computed with values that are not rank 0's."""
 
 
 @dataclass

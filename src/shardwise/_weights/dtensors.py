@@ -29,6 +29,11 @@ def full_tensor(value: Tensor) -> Tensor:
         return _Gather.apply(value, (inner.device_mesh, placements, isinstance(inner, ShardTensor)))
 
 
+def mean(grad: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Tensor:
+    """Of the ranks' full gradients, as the backward of `full_tensor` gives it."""
+    return _Mean.apply(grad, (mesh, placements, True))
+
+
 def _shift(placements: Any, dims: int) -> tuple[Any, ...]:
     return tuple(Shard(max(each.dim + dims, 0)) if each.is_shard() else each for each in placements)
 

@@ -24,12 +24,13 @@ def with_hooks(weights: Iterable[ShardedWeight]) -> list[ShardedWeight]:
 
 def accumulate(weight: ShardedWeight, reduced: Tensor) -> None:
     """Add to `.grad` directly, without autograd or hooks."""
-    shard, grad = weight.shard, weight.shard.grad
+    shard = weight.shard
+    grad = None if shard.grad is None else unreduced.grad_to_add_to(weight)
     if grad is None:
         shard.grad = as_gradient(_private.like(shard, reduced), weight.id)
     elif (local := unreduced.local_of(weight)) is not None:
         unreduced.add_reduced(weight, local, reduced)
-    elif isinstance(grad, DTensor) and grad.placements == shard.placements:
+    elif grad.placements == shard.placements:
         _private.local(grad).add_(reduced)
     else:
         shard.grad = grad + _private.like(shard, reduced)
@@ -37,10 +38,10 @@ def accumulate(weight: ShardedWeight, reduced: Tensor) -> None:
 
 def for_autograd(weight: ShardedWeight, reduced: Tensor) -> DTensor:
     """In the form that `.grad` has now, so that adding the two needs no communication."""
-    local = unreduced.local_of(weight)
-    if local is None:
+    grad = unreduced.grad_to_add_to(weight)
+    if not unreduced.is_unreduced(grad):
         return _private.like(weight.shard, reduced)
-    local = torch.zeros_like(local)
+    local = torch.zeros_like(_private.local(grad))
     unreduced.add_reduced(weight, local, reduced)
     return unreduced.wrap(weight, local)
 

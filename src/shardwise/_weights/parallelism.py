@@ -88,6 +88,9 @@ class Parallelism:
     exchanges = False
     """Whether the weights are all-gathered only by an exchange: see `_engine/schedule.py`."""
 
+    is_gone = False
+    """Whether the module that would serve an exchange has been freed."""
+
     def exchanged_weights(self) -> list[Any]:
         """The `ShardedWeight`s that an exchange all-gathers."""
         raise NotImplementedError

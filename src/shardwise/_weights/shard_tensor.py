@@ -27,7 +27,7 @@ LINEAGE = "shardwise_lineage"
 class Lineage:
     """Shared by a tensor and its aliases, such as `.data` and `detach()`."""
 
-    __slots__ = ("born", "is_gradient", "is_outdated", "recipe", "value", "weight")
+    __slots__ = ("__weakref__", "born", "is_gradient", "is_outdated", "recipe", "value", "weight")
 
     def __init__(self, value: int) -> None:
         self.value = value
@@ -133,6 +133,12 @@ def tags_of(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != LINEAGE}
 
 
+def is_host_number(tensor: Tensor) -> bool:
+    """Whether `describe` reads this plain tensor's value."""
+    is_number = type(tensor) is Tensor and tensor.is_cpu and not tensor.dim()
+    return is_number and not _private.is_transformed(tensor)
+
+
 def describe(value: Any) -> int:
     """What an argument adds to a lineage. Of plain tensors, only numbers on the host are read."""
     if isinstance(value, ShardTensor):
@@ -140,8 +146,7 @@ def describe(value: Any) -> int:
     if isinstance(value, (list, tuple)):
         return hash(tuple(map(describe, value)))
     if isinstance(value, Tensor):
-        is_number = type(value) is Tensor and value.is_cpu and not value.dim()
-        return digest(value.item()) if is_number and not _private.is_transformed(value) else 0
+        return digest(value.item()) if is_host_number(value) else 0
     if isinstance(value, slice):
         return describe((value.start, value.stop, value.step))
     value = value.item() if isinstance(value, numpy.generic) else value

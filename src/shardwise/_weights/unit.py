@@ -338,7 +338,10 @@ class UnitRegistry:
         return self.next_id - 1
 
     def alive(self) -> dict[int, Unit]:
-        return {id: unit for id, ref in self._units.items() if (unit := ref()) is not None}
+        found = self._units.items()
+        return {
+            id: e for id, ref in found if (e := ref()) is not None and not e.parallelism.is_gone
+        }
 
     def missing_from(self, alive: dict[int, Unit]) -> list[int]:
         return [id for id in self._units if id not in alive]

@@ -18,8 +18,8 @@ from shardwise import _private
 from shardwise._checkpoint import hf_saving, parts
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.group import CheckpointGroup, group_of, unwrapped
-from shardwise._checkpoint.paths import read_path
 from shardwise._files import sources, weight_files
+from shardwise._files.storage import read_path
 from shardwise._files.urls import Url
 from shardwise._patching import attributes
 from shardwise.hf import _local_copies

@@ -63,7 +63,7 @@ class Sharder:
         if module_state.find(model) is None and (has_more or not units):
             self._shard(model, trains=trains)
         elif units and not is_seen:
-            self._log(model, f"is taken as it is, {_layout(units)}")
+            self._log(model, f"is taken as it is, {_layout(model)}")
             vars(model)[_IS_OURS] = False
 
     def _shard(self, model: nn.Module, *, trains: bool) -> None:
@@ -102,8 +102,8 @@ class Sharder:
         vars(model)[_IS_OURS] = True
         for module in ignored:
             module.to(self.device)
-        if own := module_state.units_under(model):
-            self._log(model, self._summary(own, len(ignored), options))
+        if module_state.units_under(model):
+            self._log(model, self._summary(model, len(ignored), options))
 
     def _check(self, model: nn.Module, *, is_first: bool) -> None:
         name = type(model).__name__
@@ -166,22 +166,22 @@ class Sharder:
         return list(named.values())
 
     def _check_earlier(self, model: nn.Module, units: list[Unit]) -> None:
-        unit = _main(units)
-        settings, name, dims = self.settings, type(model).__name__, unit.mesh.dims
-        if (tensor := _tensor_size(unit)) != settings.sizes[2]:
+        state, unit = module_state.with_weights_under(model)[0], units[0]
+        settings, name, dims = self.settings, type(model).__name__, state.mesh.dims
+        if (tensor := dims.model_parallel_size) != settings.sizes[2]:
             raise ValueError(
                 f"This {name} is split over {tensor} tensor ranks, which take "
                 f"the same batch, and tp_size in parallelism_config is {settings.sizes[2]}. Make "
                 "the two agree."
             )
-        if (context := unit.parallelism.context_size) != settings.context:
+        if (context := state.parallelism.context_size) != settings.context:
             raise ValueError(
                 f"This {name} splits its sequence over {context} context ranks, which take the "
                 f"same batch, and cp_size in parallelism_config is {settings.context}. Make the "
                 "two agree."
             )
-        sharding, experts = dims[SHARD].size * dims[EXPERT].size, _expert_size(units)
-        blocks = [state for each in model.modules() if (state := module_state.find(each))]
+        sharding, experts = dims[SHARD].size, _expert_size(units)
+        blocks = list(filter(None, map(module_state.find, model.modules())))
         wanted = self.precision.param_dtype
         lacking = {
             "mesh": settings.is_mesh_chosen and sharding != settings.sizes[1] * context,
@@ -208,10 +208,11 @@ class Sharder:
                 stacklevel=2,
             )
 
-    def _summary(self, units: list[Unit], ignored: int, options: dict[str, Any]) -> str:
+    def _summary(self, model: nn.Module, ignored: int, options: dict[str, Any]) -> str:
         settings, dtype = self.settings, self.precision.param_dtype
+        units = module_state.units_under(model)
         notes = {
-            f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(units)}": True,
+            f"in {len(units)} unit{'s' * (len(units) > 1)}, {_layout(model)}": True,
             f"computing in {str(dtype).removeprefix('torch.')}": dtype,
             "kept gathered until backward": not settings.reshard,
             "offloaded": settings.offload,
@@ -238,30 +239,21 @@ class Sharder:
             print(line, file=sys.stderr, flush=True)
 
 
-def _main(units: list[Unit]) -> Unit:
-    """One on the model's own mesh, if there is any. Experts may lie on another."""
-    return next((each for each in units if not each.parallelism.exchanges), units[0])
-
-
-def _tensor_size(unit: Unit) -> int:
-    return unit.mesh.dims.model_parallel_size // unit.mesh.dims[EXPERT].size
-
-
 def _expert_size(units: list[Unit]) -> int:
     return max(each.mesh.dims[EXPERT].size for each in units)
 
 
-def _layout(units: list[Unit]) -> str:
-    unit = _main(units)
-    dims = unit.mesh.dims
+def _layout(model: nn.Module) -> str:
+    state = module_state.with_weights_under(model)[0]
+    dims = state.mesh.dims
     axes = {
         "replicated": dims[REPLICATE].size,
-        "split by tensor parallelism": _tensor_size(unit),
-        "with the sequence split": unit.parallelism.context_size,
-        "with the experts divided": _expert_size(units),
+        "split by tensor parallelism": dims.model_parallel_size,
+        "with the sequence split": state.parallelism.context_size,
+        "with the experts divided": _expert_size(module_state.units_under(model)),
     }
     more = "".join(f", {text} {size} ways" for text, size in axes.items() if size > 1)
-    ranks = dims[SHARD].size * dims[EXPERT].size
+    ranks = dims[SHARD].size
     return f"sharded over {ranks} rank{'s' * (ranks > 1)}{more}"
 
 

@@ -12,12 +12,11 @@ from torch import nn
 from shardwise._checkpoint import hf_saving
 from shardwise._checkpoint.group import group_of, unwrapped
 from shardwise._checkpoint.load import load, load_part
-from shardwise._checkpoint.paths import read_path
 from shardwise._checkpoint.save import save
 from shardwise._files import dcp, manifest, safetensors, sources, storage
 from shardwise._files.checks import MismatchError
 from shardwise._files.sources import ADAPTER
-from shardwise._files.storage import Location
+from shardwise._files.storage import Location, read_path
 from shardwise._files.store_folder import open_folder
 from shardwise._files.urls import Url
 from shardwise.hf import _local_copies

@@ -19,6 +19,7 @@ from shardwise._files import checks
 from shardwise._parallel.expert import local
 from shardwise._parallel.expert.axis import ExpertAxis
 from shardwise._parallel.expert.local import Graph, Settings, Weights
+from shardwise._parallel.expert.noise import RepeatCheck
 from shardwise._spec.buckets import ALL_GATHER, Op
 from shardwise._spec.layout import Split
 from shardwise._weights.unit import ShardedWeight, mask_of
@@ -45,6 +46,7 @@ class Layer:
     def __init__(self, axis: ExpertAxis, count: int) -> None:
         self.axis, self.split = axis, Split((count,), axis.ranks, 0)
         self.number = 0
+        self.repeats = RepeatCheck()
         self.shared: set[str] = set()
         """The names of weights that serve all experts. They are split only for storage."""
         self.load: list[int] = []
@@ -154,8 +156,7 @@ class Exchange:
         try:
             graph = call.graph if call and is_kept else None
             if again is not None and len(incoming):
-                graph = Graph(functools.partial(self._compute, again[1]), weights, again[0])
-                graph.take_output()
+                graph = self._recompute(weights, *again)
             if graph is not None:
                 output, found = graph.backward(weights, incoming, with_weights=bool(wanted))
                 grads.update(found)
@@ -172,6 +173,13 @@ class Exchange:
         self._reduce(grads, is_captured=bool(wanted & _CAPTURES))
         axis.wait()
         return returned
+
+    def _recompute(self, weights: Weights, tokens: Tensor, experts: Tensor) -> Graph:
+        compute = functools.partial(self._compute, experts)
+        graph = Graph(compute, weights, tokens)
+        name = self._weights[0].name
+        self._layer.repeats.check(graph.take_output(), lambda: compute(weights, tokens), name)
+        return graph
 
     def _reduce(self, grads: dict[ShardedWeight, Tensor], *, is_captured: bool) -> None:
         passes, current = self._passes, self._passes.current

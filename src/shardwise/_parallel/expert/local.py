@@ -1,6 +1,7 @@
 """Running the model's own code on this rank's experts, and differentiating that run."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.autograd import Function
 
 from shardwise import _patching, _private
 from shardwise._modules import module_state, parameter_table
+from shardwise._parallel.expert import noise
 from shardwise._quantized.modules import as_plain
 from shardwise._weights.unit import ShardedWeight
 
@@ -59,7 +61,10 @@ def run(
         dtype = getattr(torch, settings.autocast, None)
         stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
         ones = torch.ones(len(tokens), 1, dtype=tokens.dtype, device=tokens.device)
-        return type(module).forward(module, tokens, experts[:, None], ones).to(tokens.dtype)
+        forward = functools.partial(type(module).forward, module, tokens, experts[:, None], ones)
+        return noise.without_draws(forward, tokens.device, next(iter(weights)).name).to(
+            tokens.dtype
+        )
 
 
 def _add_adapters(

@@ -83,17 +83,28 @@ class ExpertParallelism(Parallelism):
         self, mesh: ParallelMesh, axis: ExpertAxis, module: nn.Module, *, overlaps: bool
     ) -> None:
         self.mesh, self._overlaps = mesh, overlaps
-        self.layer = Layer(axis, _hf_conventions.adapted_experts(module)[-1].num_experts)  # type: ignore[arg-type]
-        self.module = weakref.ref(module)
+        experts = _hf_conventions.adapted_experts(module)[-1]
+        self.layer = Layer(axis, experts.num_experts)  # type: ignore[arg-type]
+        self.outermost, self._experts = weakref.ref(module), weakref.ref(experts)
+
+    def module(self) -> Any:
+        """The outermost of PEFT's wrappers around the experts, or else the experts."""
+        return self._experts() if (found := self.outermost()) is None else found
+
+    @property
+    def is_gone(self) -> bool:  # type: ignore[override]
+        return self._experts() is None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertParallelism":
         new = memo[id(self)] = copy.copy(self)
         new.layer = copy.deepcopy(self.layer, memo)
-        new.module = weakref.ref(copy.deepcopy(self.module(), memo))  # type: ignore[arg-type]
+        if not self.is_gone:
+            modules: Any = copy.deepcopy((self.module(), self._experts()), memo)
+            new.outermost, new._experts = map(weakref.ref, modules)
         return new
 
     def _chain(self) -> list[Any]:
-        return _hf_conventions.adapted_experts(self.module())  # type: ignore[arg-type]
+        return _hf_conventions.adapted_experts(self.module())
 
     def attach(self, modules: Collection[nn.Module]) -> None:
         chain = self._chain()
@@ -218,7 +229,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return stock(module, *args, **kwargs)
     parallelism = parallelism_of(module)
     if parallelism.module() is not module:  # Adapters have been taken off.
-        parallelism.module = weakref.ref(module)
+        parallelism.outermost = weakref.ref(module)
     pairs = (pair for each in module.modules() for pair in _places(each))
     if any(value is not weight.shard for weight, value in pairs):
         raise RuntimeError(

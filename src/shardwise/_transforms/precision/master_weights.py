@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from shardwise import _private
-from shardwise._modules import parameter_table
+from shardwise._modules import late_parameters, module_state, parameter_table
 from shardwise._options import HALF_DTYPES
 from shardwise._weights.master_weights import (
     PROMOTED_FROM,
@@ -27,6 +27,8 @@ from shardwise._weights.master_weights import (
 )
 from shardwise._weights.replaced import current
 from shardwise._weights.unit import Unit, weight_of
+
+_HAS_HOOK = "_shardwise_loads_masters"
 
 other_engines: list[Callable[[Tensor], None]] = []
 """Each promotes a parameter, if that is one of its own and lacks a master weight."""
@@ -47,6 +49,26 @@ _seen: "weakref.WeakKeyDictionary[Optimizer, _Seen]" = weakref.WeakKeyDictionary
 def attach(module: nn.Module) -> None:
     """For each module that has weights of its own under mixed precision."""
     module.register_load_state_dict_pre_hook(_before_load_state_dict)
+
+
+def attach_to_root(root: nn.Module) -> None:
+    if not vars(root).get(_HAS_HOOK):
+        vars(root)[_HAS_HOOK] = True
+        root.register_load_state_dict_pre_hook(_shard_new_parameters)
+
+
+def _shard_new_parameters(root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A new head has no master weight until it is sharded. All ranks are here if shards load."""
+    loaded = [(v, state[prefix + k]) for k, v in root.named_parameters() if prefix + k in state]
+    would_round = any(
+        type(own) is nn.Parameter
+        and own.dtype in HALF_DTYPES
+        and getattr(value, "dtype", None) not in HALF_DTYPES
+        for own, value in loaded
+    )
+    has_shards = any(weight_of(own) is not None for own, _ in loaded)
+    if would_round and has_shards and not module_state.of(root).runtime.calls:
+        late_parameters.adopt_new_parameters(root)
 
 
 def before_training(units: Iterable[Unit]) -> None:
