@@ -22,6 +22,7 @@ from shardwise._eager.meshes import use_of
 from shardwise._eager.operators import Kind, Operator
 from shardwise._engine.passes import Passes
 from shardwise._weights import dtensors
+from shardwise._weights.grads import accumulator_of
 from shardwise._weights.shard_tensor import ShardTensor, describe, marked
 
 _INPUT, _OUTSIDE, _AVERAGED = "shardwise_input", "shardwise_outside", "shardwise_averaged"
@@ -142,9 +143,7 @@ def refuse_own_gradients(leaves: Iterable[Tensor], stack: contextlib.ExitStack) 
     for leaf in (each for each in leaves if isinstance(each, ShardTensor) and each.requires_grad):
         if INNER_LEAF in vars(leaf):
             continue
-        with torch.enable_grad():
-            node = torch.autograd.graph.get_gradient_edge(leaf).node
-        name = lineage_checks.name_of([leaf])
+        node, name = accumulator_of(leaf), lineage_checks.name_of([leaf])
         stack.enter_context(node.register_prehook(functools.partial(_refuse_plain, name)))
 
 

@@ -21,7 +21,13 @@ from shardwise import _private
 from shardwise._comm.mesh import is_partial
 from shardwise._engine.passes import Passes
 from shardwise._weights import unreduced
-from shardwise._weights.grads import adapt_hooks, for_autograd, has_hooks, with_hooks
+from shardwise._weights.grads import (
+    accumulator_of,
+    adapt_hooks,
+    for_autograd,
+    has_hooks,
+    with_hooks,
+)
 from shardwise._weights.unit import ShardedWeight, Unit, mask_of, shard_of, units_of, weight_of
 
 _WAITS = "shardwise_waits"
@@ -257,9 +263,8 @@ def expect_outside_term(passes: Passes, weight: ShardedWeight) -> None:
     def before_accumulating(_: Any) -> None:
         passes.close_backward_early()
 
-    with torch.enable_grad():
-        node: Any = torch.autograd.graph.get_gradient_edge(weight.shard).node
-    if _WAITS not in node.metadata:  # The node lasts while any graph has it.
+    node = accumulator_of(weight.shard)
+    if _WAITS not in node.metadata:
         node.metadata[_WAITS] = node.register_prehook(before_accumulating)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise import _private
 from shardwise._engine.runtime import runtime_of
+from shardwise._weights.grads import accumulator_of
 from shardwise._weights.unit import ShardedWeight
 
 parameters: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -25,9 +26,7 @@ _CURE = "Call the model once before you use the new parameter outside it."
 def forward_gradient(old: Tensor, weight: ShardedWeight, *, differs: bool) -> None:
     """The hook goes with the graph. `differs` says that the ranks had different values."""
     parameters[id(old)] = old
-    with torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(old).node
-    node.register_prehook(functools.partial(_to_shard, weight, differs))
+    accumulator_of(old).register_prehook(functools.partial(_to_shard, weight, differs))
 
 
 def _to_shard(weight: ShardedWeight, differs: bool, grads: tuple[Tensor | None]) -> tuple[None]:

@@ -14,6 +14,12 @@ from shardwise._weights.shard_tensor import Lineage, as_gradient, has_lineage, l
 from shardwise._weights.unit import ShardedWeight, weight_of
 
 
+def accumulator_of(leaf: Tensor) -> Any:
+    """Autograd's node that adds to the leaf's `.grad`. It lasts while any graph has it."""
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
 def has_hooks(weight: ShardedWeight) -> bool:
     return any(_private.all_hooks_of(weight.shard))
 
