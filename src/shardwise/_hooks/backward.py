@@ -17,8 +17,11 @@ import torch
 
 from shardwise import _private
 from shardwise._eager import custom_functions, dispatch, inner_gradients, meshes
-from shardwise._hooks import earlier_uses, out_of_memory, unaveraged
+from shardwise._engine.autograd import expect_outside_term
+from shardwise._engine.runtime import runtime_of
+from shardwise._hooks import backward_graph, earlier_uses, out_of_memory, unaveraged
 from shardwise._modules import late_parameters
+from shardwise._weights.unit import weight_of
 
 
 class _Running(threading.local):
@@ -36,17 +39,28 @@ def _prepare(graph: unaveraged.Graph, args: Any, kwargs: Any, stack: contextlib.
     roots, inputs, accumulates = _private.backward_arguments(args, kwargs)
     stack.enter_context(inner_gradients.asking_for(() if accumulates else inputs))
     if accumulates and late_parameters.grown and _private.current_task() == _private.NO_TASK:
-        unaveraged.Graph().shard_new_parameters(roots)
-    if inputs and earlier_uses.parameters:
+        # A new head, say, may have run on features from before it was added.
         with _private.no_torch_function():
-            unaveraged.Graph().check_earlier_uses(roots, inputs)
-    if any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
-        with _private.no_torch_function():
-            custom_functions.agree_on_given(args[1])
-            if accumulates:
-                graph.check(roots, inputs)
-            if not _private.pipelines_backward():
-                unaveraged.Graph().watch_users_gradients(roots, stack)
+            leaves = backward_graph.walk(roots).leaves
+        late_parameters.adopt_for_backward(leaves)
+    with _private.no_torch_function():
+        if inputs and earlier_uses.parameters:
+            leaves = backward_graph.walk(roots, is_exact=True).leaves
+            earlier_uses.refuse_as_inputs(leaves, backward_graph.leaf_ids(inputs))
+        if not any(runtime.comm.ranks > 1 for runtime in meshes.runtimes()):
+            return args
+        custom_functions.agree_on_given(args[1])
+        is_split = _private.pipelines_backward()
+        if is_split and not accumulates:
+            return args
+        reached = backward_graph.walk(roots)
+        if accumulates:
+            for weight in filter(None, map(weight_of, reached.leaves)):
+                expect_outside_term(runtime_of(weight).passes, weight)
+            graph.check(roots, inputs, reached)
+        if not is_split:
+            custom_functions.average_gradients(reached.functions, stack)
+            custom_functions.refuse_own_gradients(reached.leaves, stack)
     return args
 
 

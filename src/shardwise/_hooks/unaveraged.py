@@ -3,23 +3,19 @@
 Each rank would step them with its own gradients, so their copies would drift apart in silence.
 """
 
-import contextlib
 import gc
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
 from shardwise import _private
-from shardwise._eager import custom_functions, meshes
-from shardwise._engine import saved_weights
+from shardwise._eager import meshes
 from shardwise._engine.agreement import BACKWARD
-from shardwise._engine.autograd import expect_outside_term
 from shardwise._engine.runtime import Runtime, runtime_of
-from shardwise._hooks import earlier_uses
+from shardwise._hooks import backward_graph
 from shardwise._modules import late_parameters, module_state, outer_modules
 from shardwise._weights.replaced import ReplacedParameter
 from shardwise._weights.unit import ShardedWeight, weight_of
@@ -37,16 +33,18 @@ class Graph:
         self._runtimes: dict[Runtime, None] = {}
         self._plain: list[Tensor] = []
 
-    def check(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+    def check(
+        self, roots: Sequence[Any], inputs: Sequence[Any], reached: backward_graph.Reached
+    ) -> None:
         """Before one of those backwards starts. If it has `inputs`, only those get gradients."""
-        nodes, wanted = _ends(roots, inputs)
-        plain = self._walk(nodes, wanted, is_exact=False)
+        wanted = backward_graph.leaf_ids(inputs)
+        plain = self._note(reached, wanted)
         if not plain and not self._plain:
             return
         runtime = next(filter(_has_data_ranks, self._runtimes), None)
         if plain and runtime is not None:
             # A frontier stands for all outputs of its call, and this backward may not need all.
-            plain = self._walk(nodes, wanted, is_exact=True)
+            plain = self._note(backward_graph.walk(roots, is_exact=True), wanted)
         self._plain += plain
         if runtime is not None and (found := among(self._plain)):
             error = _refusal(found[0], "is in the same backward graph as a sharded model")
@@ -54,66 +52,15 @@ class Graph:
                 runtime.passes.agree_on(BACKWARD, error=error)
             raise error
 
-    def shard_new_parameters(self, roots: Sequence[Any]) -> None:
-        """Those of a new head, say, that has run on features from before it was added."""
-        with _private.no_torch_function():
-            leaves = self._leaves(_ends(roots, ())[0], is_exact=False)
-        late_parameters.adopt_for_backward(leaves)
-
-    def check_earlier_uses(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        nodes, wanted = _ends(roots, inputs)
-        earlier_uses.refuse_as_inputs(self._leaves(nodes, is_exact=True), wanted)
-
-    def watch_users_gradients(self, roots: Sequence[Any], stack: contextlib.ExitStack) -> None:
-        """Until `stack` closes."""
-        functions: list[Node] = []
-        leaves = self._leaves(_ends(roots, ())[0], is_exact=False, functions=functions)
-        custom_functions.average_gradients(functions, stack)
-        custom_functions.refuse_own_gradients(leaves, stack)
-
-    def _walk(self, nodes: list[Node], wanted: set[int], *, is_exact: bool) -> list[Tensor]:
-        """The parameters that may be unaveraged."""
-        leaves = self._leaves(nodes, is_exact=is_exact)
-        for weight in filter(None, map(weight_of, leaves)):
+    def _note(self, reached: backward_graph.Reached, wanted: set[int]) -> list[Tensor]:
+        """Note the sharded models that it has. Returns the parameters that may be unaveraged."""
+        for passes in reached.passes:
+            for runtime in meshes.runtimes():
+                if runtime.passes is passes:
+                    self._runtimes[runtime] = None
+        for weight in filter(None, map(weight_of, reached.leaves)):
             self._runtimes[runtime_of(weight)] = None
-            if not is_exact:
-                expect_outside_term(runtime_of(weight).passes, weight)
-        return [e for e in leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
-
-    def _leaves(
-        self, nodes: list[Node], *, is_exact: bool, functions: list[Node] | None = None
-    ) -> list[Tensor]:
-        """Unless `is_exact`, it jumps over sharded calls. It adds custom nodes to `functions`."""
-        stack, seen, leaves = list(nodes), set[object](), list[Tensor]()
-        while stack:
-            node = stack.pop()
-            if node in seen:
-                continue
-            seen.add(node)
-            if _private.sequence_number(node) == _private.LEAF_NUMBER:
-                leaves.append(getattr(node, "variable", None))  # type: ignore[arg-type]
-            elif is_exact or (frontier := saved_weights.frontier_of(node)) is None:
-                stack += [next for next, _ in node.next_functions if next is not None]
-                if functions is not None and _private.function_of(node):
-                    functions.append(node)
-            elif frontier not in seen:
-                seen.add(frontier)
-                stack += frontier.nodes
-                leaves += frontier.parameters.values()
-                for runtime in meshes.runtimes():
-                    if runtime.passes is frontier.passes:
-                        self._runtimes[runtime] = None
-        return leaves
-
-
-def _ends(roots: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Node], set[int]]:
-    """The nodes at which a backward starts, and the ids of the leaves that it is limited to."""
-    nodes = [node for node in map(_node_of, roots) if node is not None]
-    return nodes, {id(getattr(getattr(each, "node", None), "variable", each)) for each in inputs}
-
-
-def _node_of(root: Any) -> Node | None:
-    return _private.node_of(root) if isinstance(root, Tensor) else root.node
+        return [e for e in reached.leaves if (not wanted or id(e) in wanted) and _is_unknown(e)]
 
 
 def _has_data_ranks(runtime: Runtime) -> bool:
